@@ -1,0 +1,61 @@
+"""The program that a command runs: `script.py ARGS`, `-m module ARGS` or `-- any command`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+
+import click
+
+
+class TargetCommand(click.Command):
+    """Our options stop where the target starts. The target arrives as the `command` parameter, ready to run."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [param for param in self.params if isinstance(param, click.Option) and not param.is_flag]
+        takes_value = {name for option in options for name in option.opts}
+        at = 0
+        while at < len(args) and args[at].startswith("-") and args[at] != "--" and not args[at].startswith("-m"):
+            at += 2 if args[at] in takes_value else 1
+        rest = super().parse_args(ctx, args[:at])
+        if not ctx.resilient_parsing:
+            ctx.params["command"] = _command(args[at:], ctx)
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND"]
+
+
+def _command(target: list[str], ctx: click.Context) -> list[str]:
+    if target in ([], ["--"], ["-m"]):
+        raise click.UsageError("name the program: train.py, -m package.train, or -- any command", ctx)
+    first = target[0]
+    if first.startswith("-m"):
+        return [sys.executable, *target]
+    if first == "--":
+        return _any_command(target[1:], ctx)
+    if not os.path.exists(first):
+        hint = f"; to run a command, put -- before it: -- {' '.join(target)}" if _find(first) else ""
+        raise click.UsageError(f"there is no file {first}{hint}", ctx)
+    if first.endswith(".ipynb"):
+        raise click.UsageError(f"{first} is a notebook; export it first: jupyter nbconvert --to script {first}", ctx)
+    if first.endswith((".sh", ".bash")):
+        raise click.UsageError(f"{first} is a shell script; run it as a command: -- bash {' '.join(target)}", ctx)
+    if os.path.isdir(first) and not os.path.exists(os.path.join(first, "__main__.py")):
+        raise click.UsageError(f"{first} is a folder without a __main__.py; name the script to run", ctx)
+    return [sys.executable, *target]
+
+
+def _any_command(words: list[str], ctx: click.Context) -> list[str]:
+    if found := _find(words[0]):
+        return words if shutil.which(words[0]) else [found, *words[1:]]
+    if words[0].endswith(".py") and os.path.isfile(words[0]):
+        return [sys.executable, *words]
+    problem = "is not executable" if os.path.isfile(words[0]) else "was not found"
+    raise click.UsageError(f"the command {words[0]} {problem}", ctx)
+
+
+def _find(program: str) -> str | None:
+    """On PATH, or else beside this interpreter, for an environment that is not activated."""
+    return shutil.which(program) or shutil.which(program, path=os.path.dirname(sys.executable))

@@ -1,0 +1,90 @@
+"""What a check concludes. Every report is a function of these."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from samebits.recording.events import Site
+
+REPRODUCIBLE, DIVERGES, INCONCLUSIVE = "reproducible", "diverges", "inconclusive"
+
+CATEGORIES = {
+    "unseeded-rng": "arguments",
+    "entropy": "arguments",
+    "clock": "arguments",
+    "leftover-state": "arguments",
+    "hash-order": "software",
+    "address-order": "software",
+    "parallel-reduction": "algorithmic",
+    "scheduling-order": "algorithmic",
+    "data-race": "algorithmic",
+    "uninitialized-memory": "algorithmic",
+    "unknown": "none",
+}
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    elements: int
+    differing: int
+    #: None for integers, and where every differing element is a NaN on one side.
+    max_ulp: int | None
+
+
+@dataclass(frozen=True)
+class FirstDifference:
+    #: The first result that differs, in words.
+    result: str
+    step: int
+    rank: int
+    site: Site | None
+    #: The rest is None where no op could be blamed.
+    op: str | None = None
+    module: str | None = None
+    phase: str | None = None
+    #: Which of the op's arguments agree and which differ, in words.
+    detail: str | None = None
+    magnitude: Magnitude | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    proved: bool
+    origin: Site | None
+    meaning: str
+    #: The experiments, in words: the proof, or the evidence that falls short of one.
+    evidence: str
+    fix: str
+    first_difference: FirstDifference
+
+    @property
+    def category(self) -> str:
+        return CATEGORIES[self.cause]
+
+
+@dataclass
+class Outcome:
+    verdict: str = INCONCLUSIVE
+    runs: int = 0
+    #: Why the check is inconclusive, and the end of the program's output if that bears on it.
+    reason: str | None = None
+    output: str | None = None
+    #: The step at which the verdict runs part.
+    step: int | None = None
+    findings: list[Finding] = field(default_factory=list)
+    #: How many results of each kind the first run had.
+    compared: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    not_observed: list[str] = field(default_factory=list)
+
+
+def shown_path(file: str) -> str:
+    """Relative to the current folder if it lies within it."""
+    relative = os.path.relpath(file)
+    return file if file.startswith("<") else os.path.abspath(file) if relative.startswith(os.pardir) else relative
+
+
+def shown_site(site: Site) -> str:
+    return f"{shown_path(site.file)}:{site.line}"

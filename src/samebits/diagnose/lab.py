@@ -1,0 +1,64 @@
+"""Runs trials and compares each with a reference as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from samebits.diagnose.compare import Difference, Judge, is_past
+from samebits.plan import Plan
+from samebits.recording.store import Recording
+
+
+class RunTrial(Protocol):
+    def __call__(
+        self, plan: Plan, purpose: str, until: Callable[[Recording], bool], patience: float | None = None
+    ) -> Recording: ...
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    recording: Recording
+    #: Where it first differs from the reference that it was run against.
+    difference: Difference | None = None
+
+    @property
+    def broke(self) -> bool:
+        """Whether it failed or hung before it could tell anything."""
+        return self.difference is None and self.recording.ending.how in ("failed", "timeout")
+
+
+class Lab:
+    def __init__(self, run_trial: RunTrial) -> None:
+        self._run_trial = run_trial
+        self.judge = Judge()
+        self.trials: list[Trial] = []
+        #: How long an experiment may take. A pin can make a program wait for ever.
+        self.patience: float | None = None
+
+    def run(
+        self,
+        plan: Plan,
+        purpose: str,
+        against: Trial | None = None,
+        horizon: Difference | None = None,
+        *,
+        to_the_end: bool = False,
+    ) -> Trial:
+        """Run `plan` until it differs from `against` or gets past `horizon`."""
+        if against is None or to_the_end:
+            recording = self.run_until(plan, purpose, lambda so_far: is_past(so_far, horizon))
+        else:
+            recording = self.run_until(plan, purpose, self.judge.stop_at_difference(against.recording, horizon))
+        self.trials[-1] = Trial(plan, recording, against and self.compare(against, self.trials[-1]))
+        return self.trials[-1]
+
+    def run_until(self, plan: Plan, purpose: str, until: Callable[[Recording], bool]) -> Recording:
+        patience = self.patience and self.patience * (10 if plan.ops or plan.deterministic else 1)
+        self.trials.append(Trial(plan, self._run_trial(plan, purpose, until, patience)))
+        return self.trials[-1].recording
+
+    def compare(self, reference: Trial, other: Trial) -> Difference | None:
+        return self.judge.compare(reference.recording, other.recording, skipping=bool(other.plan.carried()))

@@ -1,0 +1,133 @@
+"""Finds the first op that differs between two runs and feeds the result that differs.
+
+It walks one run's ops backwards from that result, following only the tensors that differ from the other run's. Within
+a process tensors are followed by their storage, between processes by their digest, and between ranks by collectives.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from samebits.diagnose.compare import Difference
+from samebits.recording.events import FRESH, IN_PLACE, OPAQUE, SHARED, VIEW, Op, Result
+from samebits.recording.store import Recording
+
+
+@dataclass(frozen=True)
+class Located:
+    op: Op
+    #: The same op in the other run, if it ran there.
+    twin: Op | None
+    #: The run that `op` is from, and the other one.
+    ours: Recording
+    theirs: Recording
+    #: The earliest op on the way that wrote to memory shared between processes.
+    shared_write: Op | None = None
+
+    @property
+    def differing_inputs(self) -> list[list[str]]:
+        return _differing_inputs(self.op, self.twin)
+
+    @property
+    def generator_differs(self) -> bool:
+        return self.twin is not None and self.op.generator != self.twin.generator
+
+    @property
+    def same_arguments(self) -> bool:
+        """Whether the op was given exactly the same in both runs, and so varies by itself."""
+        if self.twin is None or self.op.scalars != self.twin.scalars or not self.op.inputs:
+            return False
+        return not self.differing_inputs and not self.generator_differs
+
+    @property
+    def output(self) -> int:
+        """The position of the first output that differs."""
+        pairs = zip(self.op.outputs, self.twin.outputs if self.twin else [], strict=False)
+        return next((at for at, (ours, theirs) in enumerate(pairs) if ours[1] != theirs[1]), 0)
+
+
+def locate(reference: Recording, other: Recording, difference: Difference) -> Located | None:
+    ours, theirs = (other, reference) if difference.other else (reference, other)
+    walk = _Walk(ours, theirs, difference, set())
+    if walk.collectives:  # Again, now also following what the other ranks gave to them.
+        walk = _Walk(ours, theirs, difference, walk.collectives)
+    return walk.first and Located(*walk.first, ours, theirs, walk.shared_write)
+
+
+def differing_parts(difference: Difference) -> list[int]:
+    """The positions of the parts of `difference.result` that the other run does not have in the same place."""
+    digests = difference.result.part_digests
+    theirs = difference.reference.part_digests if difference.reference and difference.other else []
+    return [at for at, digest in enumerate(digests) if at >= len(theirs) or theirs[at] != digest]
+
+
+def first_differing_draw(located: Located) -> Op | None:
+    """The first random op whose generator was in another state, up to the located op."""
+    if located.generator_differs:
+        return located.op
+    for op in located.ours.ops():
+        if op.time > located.op.time:
+            return None
+        if op.generator and (twin := located.theirs.op(op.key)) and twin.generator != op.generator:
+            return op
+    return None
+
+
+def _differing_inputs(op: Op, twin: Op | None) -> list[list[str]]:
+    theirs = [digest for _, _, digest in twin.inputs] if twin else []
+    return [entry for at, entry in enumerate(op.inputs) if at >= len(theirs) or theirs[at] != entry[2]]
+
+
+class _Walk:
+    def __init__(self, ours: Recording, theirs: Recording, difference: Difference, collectives: set[object]) -> None:
+        self.first: tuple[Op, Op | None] | None = None
+        self.shared_write: Op | None = None
+        self.collectives: set[object] = set()
+        self._theirs, self._known_collectives = theirs, collectives
+        result: Result = difference.result
+        parts = differing_parts(difference)
+        #: Each tensor being followed, by process and storage, with its digest where it was read.
+        self._wanted = {(result.process, result.storages[at]): result.part_digests[at] for at in parts}
+        self._digests = Counter(self._wanted.values())
+        for op in ours.ops_before(result.time):
+            self._visit(op)
+
+    def _visit(self, op: Op) -> None:
+        here = [(op.process, storage) for storage, _ in op.outputs if (op.process, storage) in self._wanted]
+        if op.flags & OPAQUE:
+            name = op.op, op.step, op.nth
+            if name in self._known_collectives:
+                for storage, _ in op.outputs:
+                    self._want((op.process, storage), "")
+            elif here:
+                self.collectives.add(name)
+            return
+        if not here and not any(digest and self._digests[digest] > 0 for _, digest in op.outputs):
+            return
+        if not op.flags & (IN_PLACE | VIEW):
+            for place in here:  # The storage begins here; before, its address belonged to another.
+                self._forget(place)
+        if op.flags & FRESH:
+            return
+        twin = self._theirs.op(op.key)
+        if op.flags & VIEW:
+            if twin is not None and twin.scalars != op.scalars and not op.op.startswith("aten.set_"):
+                self.first = op, twin
+        elif twin is None or [digest for _, digest in op.outputs] != [digest for _, digest in twin.outputs]:
+            self.first = op, twin
+            if op.flags & SHARED and op.flags & IN_PLACE:
+                self.shared_write = op
+            for _, storage, digest in _differing_inputs(op, twin):
+                self._want((op.process, int(storage)), digest)
+
+    def _want(self, place: tuple[str, int], digest: str) -> None:
+        self._forget(place)
+        self._wanted[place] = digest
+        self._digests[digest] += 1
+
+    def _forget(self, place: tuple[str, int]) -> None:
+        if (digest := self._wanted.pop(place, None)) is not None:
+            self._digests[digest] -= 1
+            if self._digests[digest] <= 0:
+                del self._digests[digest]

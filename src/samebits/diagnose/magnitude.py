@@ -1,0 +1,50 @@
+"""How far apart two tensors are: the elements that differ, and the greatest distance in units in the last place."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from samebits.diagnose.findings import Magnitude
+
+_CHUNK = 1 << 20
+#: For each floating dtype: the bytes of one number, the numbers in one element, and the bits of infinity.
+_FLOATS = {
+    "float64": (8, 1, 0x7FF << 52),
+    "float32": (4, 1, 0xFF << 23),
+    "float16": (2, 1, 0x1F << 10),
+    "bfloat16": (2, 1, 0xFF << 7),
+    "complex128": (8, 2, 0x7FF << 52),
+    "complex64": (4, 2, 0xFF << 23),
+    "complex32": (2, 2, 0x1F << 10),
+    "float8_e5m2": (1, 1, 0x1F << 2),
+    "float8_e4m3fn": (1, 1, 0x7E),
+}
+_WIDTHS = {"int64": 8, "uint64": 8, "int32": 4, "uint32": 4, "int16": 2, "uint16": 2}
+
+
+def measure(ours: list[Any], theirs: list[Any]) -> Magnitude | None:
+    """Each is [path, offset, dtype, shape]. None unless their dtypes and shapes are equal."""
+    import numpy as np
+
+    (_, _, dtype, shape), elements = ours, math.prod(ours[3])
+    if [dtype, shape] != theirs[2:] or not elements:
+        return None
+    width, numbers, infinity = _FLOATS.get(dtype, (_WIDTHS.get(dtype, 1), 1, None))
+    differing, greatest = 0, None
+    for start in range(0, elements, _CHUNK):
+        count = min(_CHUNK, elements - start) * numbers
+        a, b = (
+            np.fromfile(path, f"u{width}", count, offset=offset + start * width * numbers).astype(np.uint64)
+            for path, offset, _, _ in (ours, theirs)
+        )
+        unequal = a != b
+        differing += int(unequal.reshape(-1, numbers).any(axis=1).sum())
+        if infinity is not None:
+            sign = np.uint64(1 << (8 * width - 1))
+            size_a, size_b = a & ~sign, b & ~sign
+            apart = np.where((a ^ b) & sign, size_a + size_b, np.maximum(size_a, size_b) - np.minimum(size_a, size_b))
+            apart = apart[unequal & (size_a <= infinity) & (size_b <= infinity)]
+            if apart.size:
+                greatest = max(greatest or 0, int(apart.max()))
+    return Magnitude(elements, differing, greatest)

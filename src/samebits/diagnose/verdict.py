@@ -1,0 +1,154 @@
+"""The verdict: run the program under different settings, watching only results."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from samebits.diagnose.compare import Difference, lacks_results, resumed_to_same_end
+from samebits.diagnose.describe import site_of
+from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, shown_path, shown_site
+from samebits.diagnose.lab import Lab, Trial
+from samebits.diagnose.suspects import leak_of
+from samebits.plan import Plan
+from samebits.recording.events import FINAL, MAIN
+from samebits.recording.store import Recording
+
+#: An experiment may take this many times as long as the first run, and a minute more.
+_PATIENCE = 5
+
+
+@dataclass(frozen=True)
+class Divergence:
+    first: Trial
+    other: Trial
+    difference: Difference
+
+
+def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergence | None:
+    """Fills in the verdict, and returns the two runs that differ if there are any."""
+    lab.patience = None
+    first = lab.run(dataclasses.replace(plan, keep_files=True), "for the verdict")
+    outcome.compared = first.recording.result_counts()
+    _list_blind_spots(first.recording, plan, outcome)
+    if _is_unusable(first.recording, "the program", outcome):
+        return None
+    crashed_on_leftovers = None
+    for setting in range(1, runs):
+        varied = dataclasses.replace(plan, default=setting)
+        leftovers = first.recording.ending.changes if setting == 1 else {}
+        second = dataclasses.replace(varied, leftovers=leftovers, keep_files=setting == 1)
+        other = lab.run(second, "for the verdict", first, to_the_end=bool(leftovers))
+        if leftovers and _needs_clean_rerun(first, other, outcome):
+            crashed_on_leftovers = other if other.recording.ending.how == "failed" else None
+            other = lab.run(varied, "for the verdict, without the first run's files", first)
+        if other.difference is not None:
+            outcome.verdict, outcome.step = DIVERGES, other.difference.result.step
+            lab.patience = 60 + _PATIENCE * first.recording.ending.seconds
+            return Divergence(first, other, other.difference)
+        if _is_unusable(other.recording, f"run {len(lab.trials)} of the program", outcome):
+            return None
+        _note_harmless_differences(first.recording, other.recording, outcome)
+    if crashed_on_leftovers is not None:
+        _is_unusable(crashed_on_leftovers.recording, "run again over its own files, the program", outcome)
+        outcome.notes.append("without those files the runs agree; to remove them before each run, use --prepare")
+    else:
+        outcome.verdict = REPRODUCIBLE
+        _note_unused_sources(first.recording, outcome)
+    return None
+
+
+def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
+    """Whether the first run's files kept the second from doing the work that is to be compared."""
+    if second.recording.ending.how == "failed":
+        return second.difference is None
+    if second.difference is None and lacks_results(first.recording, second.recording) is None:
+        return False
+    if second.difference is None or resumed_to_same_end(first.recording, second.recording):
+        if second.recording.steps() < first.recording.steps():
+            outcome.notes.append("a second run resumes from the first one's files, and ends on the same results")
+        return True
+    return False
+
+
+def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:
+    reason = _why_unusable(recording, who)
+    if reason is not None:
+        outcome.verdict, outcome.reason, outcome.output = INCONCLUSIVE, reason, recording.ending.output
+    return reason is not None
+
+
+def _why_unusable(recording: Recording, who: str) -> str | None:
+    ending = recording.ending
+    if ending.how == "timeout":
+        return f"{who} was stopped by --timeout after {recording.steps()} steps; --steps checks a long job's beginning"
+    if ending.how == "failed":
+        status = ending.status or 0
+        return f"{who} was killed by signal {-status}" if status < 0 else f"{who} failed with exit status {status}"
+    for fact in recording.facts("unobserved-process"):
+        return f"{who} started a Python process that cannot be observed, because of -E, -I or -S: {fact.value}"
+    working = recording.processes_with_results()
+    for process in recording.processes():
+        if process.state == "failed" and process.role == MAIN and (process.process in working or "/" in process.process):
+            if process.process in working or _uses_torch(recording, process.process):
+                return f"a process of {who} failed, though the program went on"
+        elif process.state == "running" and process.role == MAIN and process.process in working and ending.how != "limit":
+            return f"a process of {who} was killed, or was still running when the program ended"
+    if not recording.processes():
+        return f"{who} started no Python process that samebits could observe (CPython 3.10 or later, without -E, -I, -S)"
+    if not set(recording.result_counts()) - {FINAL}:
+        where = " outside background threads" if recording.facts("background") else ""
+        return (
+            f"{who} showed no result{where}: no step, model call, saved tensor or value read from a tensor; "
+            "declare one with samebits.watch(name, value)"
+        )
+    return None
+
+
+def _uses_torch(recording: Recording, process: str) -> bool:
+    return any(use.process == process and use.knob.startswith("torch.") for use in recording.uses())
+
+
+def _list_blind_spots(recording: Recording, plan: Plan, outcome: Outcome) -> None:
+    found = [fact.value for fact in recording.facts("not-observed")] + recording.ending.not_observed
+    if recording.ending.how == "limit":
+        found.append(f"everything after the first {plan.steps} steps (--steps)")
+    elif plan.steps is not None and recording.ending.how == "finished" and not recording.steps():
+        outcome.notes.append("--steps had no effect, because the program takes no steps; samebits.step() marks one")
+    found += [f"what a first run adds to the cache {shown_path(cache)}" for cache in notable_caches(recording)]
+    outcome.not_observed += found
+
+
+def notable_caches(recording: Recording) -> list[str]:
+    """The caches that the run wrote to, less those of compiled code, which hold none of its data."""
+    code = ("__pycache__", "torchinductor", ".triton", ".nv")
+    return [cache for cache in recording.ending.caches if not any(name in cache for name in code)]
+
+
+def _note_harmless_differences(first: Recording, other: Recording, outcome: Outcome) -> None:
+    if first.ending.stdout_digest != other.ending.stdout_digest and first.ending.how == "finished":
+        outcome.notes.append(
+            "the runs printed different text, which is no result by itself; "
+            "if a printed value should be one, pass it to samebits.watch"
+        )
+    if lone := lacks_results(first, other) or lacks_results(other, first):
+        where = f" at {shown_site(site)}" if (site := site_of(lone)) else ""
+        if first.ending.how == "finished":
+            outcome.notes.append(f"the {lone.kind}{where} happens at different steps in the runs, as if on a timer")
+    sums = [{fact.process: fact.value for fact in run.facts("background")} for run in (first, other)]
+    if sums[0] != sums[1] or None in sums[0].values():
+        outcome.notes.append(
+            "what background threads or daemon processes read from tensors and models did not match; "
+            "that is expected of a monitor, and is not counted as a result"
+        )
+
+
+def _note_unused_sources(recording: Recording, outcome: Outcome) -> None:
+    """Two runs cannot rule out a draw that matters once in a hundred."""
+    drawn = [use for use in recording.uses() if leak_of(use).cause in ("unseeded-rng", "entropy") and use.odds >= 64]
+    lines = list(dict.fromkeys(shown_site(site) for use in drawn if (site := site_of(use))))
+    if lines:
+        outcome.notes.append(
+            f"unseeded randomness at {', '.join(lines[:5])} changed no result in these runs; "
+            "if it could do so rarely, check with more --runs"
+        )

@@ -1,0 +1,1 @@
+"""Leaving the user's files as a trial found them."""

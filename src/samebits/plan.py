@@ -1,0 +1,63 @@
+"""What one trial does: the setting of every knob, and how much to record.
+
+A *knob* is one place where the outside can leak into a run, such as one line that iterates a set of strings. Its
+*setting* is a small integer. Two trials with equal settings get the same input there, and two with different settings
+get different input, by force.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+HASH_SEED = "hash-seed"
+EVERYWHERE = "*"
+
+
+def leftover_knob(path: str) -> str:
+    return f"leftover:{path}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: The setting of every knob that `settings` does not name.
+    default: int = 0
+    settings: dict[str, int] = field(default_factory=dict)
+    #: Sources to take over that verdict runs leave real: clock, entropy, pid, threads, hashes, libraries.
+    control: list[str] = field(default_factory=list)
+    #: Lines (`file:line`, or EVERYWHERE) whose ops run with PyTorch's deterministic algorithms.
+    deterministic: list[str] = field(default_factory=list)
+    #: What an earlier trial left behind, as path to saved copy (None: it deleted the path). Each path is a knob.
+    leftovers: dict[str, str | None] = field(default_factory=dict)
+    #: Drawn afresh for each check, so that controlled entropy repeats between its trials and nowhere else.
+    secret: str = ""
+    #: The controlled clock starts at `epoch` and advances by `tick` seconds at each reading.
+    epoch: float = 0.0
+    tick: float = 0.001
+    #: Stop once this many steps have ended.
+    steps: int | None = None
+    #: Record every op, not only results.
+    ops: bool = False
+    #: Keep the output values of this one op (its `Op.key`), instead of those of the first ops.
+    capture: list[str | int] | None = None
+    #: Keep the files that the trial writes.
+    keep_files: bool = False
+
+    def setting(self, knob: str) -> int:
+        return self.settings.get(knob, self.default)
+
+    @property
+    def hash_seed(self) -> str:
+        """The value of PYTHONHASHSEED. It is odd enough that a process can tell it from one that the user chose."""
+        return str(1_830_426_577 + self.setting(HASH_SEED))
+
+    def carried(self) -> dict[str, str | None]:
+        """The leftovers that this trial starts with."""
+        return {path: copy for path, copy in self.leftovers.items() if self.setting(leftover_knob(path))}
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Plan:
+        return cls(**json.loads(text))

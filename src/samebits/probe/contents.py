@@ -1,0 +1,101 @@
+"""Finds the tensors in a value, and digests each under a name that doesn't depend on the order of dicts."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from samebits.recording.digest import digest_array, digest_tensor
+from samebits.recording.hashing import hash_text
+
+_MAX_DEPTH = 12
+_PLAIN = (str, bytes, numbers.Number, type(None))
+#: The states of torch's and NumPy's generators. One that mattered shows in other results; an unused one is no result.
+_GENERATOR_STATES = {("torch.uint8", (5056,)), ("uint32", (624,))}
+
+
+class Part(NamedTuple):
+    name: str
+    digest: str
+    storage: int = 0
+
+
+def tensor_part(name: str, tensor: torch.Tensor) -> list[Part]:
+    found = digest_tensor(tensor)
+    return [] if found is None else [Part(name, found[1], found[0])]
+
+
+def parts_of(value: object, *, objects: bool = False, scalars: bool = False) -> list[Part]:
+    """`objects` also looks into the attributes of any object, and `scalars` also takes numbers and strings."""
+    return list(_Walk(objects, scalars).parts(value, "", 0))
+
+
+def module_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and buffers. Unlike `state_dict` and `named_parameters`, it runs no hook and no override."""
+    for path, each in torch.nn.Module.named_modules(module):
+        for name, tensor in (*each._parameters.items(), *each._buffers.items()):
+            if tensor is not None:
+                yield f"{path}.{name}" if path else name, tensor
+
+
+class _Walk:
+    def __init__(self, objects: bool, scalars: bool) -> None:
+        self._objects, self._scalars = objects, scalars
+        self._open: set[int] = set()
+        self._numpy: Any = sys.modules.get("numpy")
+
+    def parts(self, value: Any, name: str, depth: int) -> Iterator[Part]:
+        is_array = self._numpy is not None and isinstance(value, self._numpy.ndarray)
+        if is_array or isinstance(value, torch.Tensor):
+            if depth and not getattr(value, "is_nested", False) and _is_generator_state(value):
+                return
+            if not is_array:
+                yield from tensor_part(name, value)
+            elif digest := digest_array(value):
+                yield Part(name, digest)
+            else:
+                yield from self.parts(value.tolist(), name, depth + 1)
+        elif isinstance(value, _PLAIN) or (self._numpy is not None and isinstance(value, self._numpy.generic)):
+            if self._scalars:
+                yield Part(name, hash_text(repr(value)))
+        elif depth < _MAX_DEPTH and id(value) not in self._open:
+            self._open.add(id(value))
+            for key, member in self._members(value):
+                yield from self.parts(member, f"{name}.{key}" if name else key, depth + 1)
+            self._open.discard(id(value))
+
+    def _members(self, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping):
+            yield from ((_key_name(key), member) for key, member in list(value.items()))
+            if self._scalars:
+                yield from (("(key)", key) for key in value)
+        elif isinstance(value, list | tuple | range) or type(value).__name__ == "deque":
+            yield from ((str(index), member) for index, member in enumerate(value))
+        elif isinstance(value, set | frozenset):
+            yield from (("*", member) for member in value)
+        elif isinstance(value, torch.nn.Module):
+            yield from module_state(value)
+        elif isinstance(value, torch.optim.Optimizer):
+            yield from value.state_dict().items()
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            yield from ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
+        elif self._objects and not isinstance(value, type | FunctionType | ModuleType):
+            yield from list(getattr(value, "__dict__", {}).items())
+
+
+def _is_generator_state(value: Any) -> bool:
+    return value.ndim == 1 and (str(value.dtype), tuple(value.shape)) in _GENERATOR_STATES
+
+
+def _key_name(key: object) -> str:
+    """Paths and addresses change between runs that are otherwise the same, so they don't name anything."""
+    if isinstance(key, str):
+        return "*" if os.sep in key and os.path.splitext(key)[1] else key
+    return str(key) if isinstance(key, int) else "*"

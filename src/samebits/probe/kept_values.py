@@ -1,0 +1,52 @@
+"""Keeps the outputs of ops on disk, so that the size of a difference can be measured once it is located."""
+
+from __future__ import annotations
+
+import _thread
+import os
+from typing import Any
+
+import torch
+
+from samebits.recording.digest import Quiet, logical_bytes
+from samebits.recording.events import WORKER
+from samebits.recording.hashing import hash_text
+from samebits.runtime.session import Session
+
+#: Unless the plan names an op, each process keeps its first outputs up to this size, which is enough for most faults.
+_BUDGET_BYTES = 1 << 26
+_WORKER_BUDGET_BYTES = 1 << 22
+_LEAST_COST_BYTES = 1 << 14
+
+
+class KeptValues:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._process = ""
+
+    def keep(self, key: tuple[Any, ...], tensors: list[torch.Tensor]) -> list[list[Any] | None] | None:
+        session = self._session
+        if self._process != session.name:
+            self._process, self._lock = session.name, _thread.allocate_lock()
+            self._path = os.path.join(session.folder, f"{hash_text(session.name)}.values")
+            self._budget = _WORKER_BUDGET_BYTES if session.role == WORKER else _BUDGET_BYTES
+        if session.plan.capture is not None:
+            return [self._write(tensor) for tensor in tensors] if list(key) == session.plan.capture else None
+        if self._budget <= 0:
+            return None
+        self._budget -= max(_LEAST_COST_BYTES, sum(tensor.nbytes for tensor in tensors if _is_plain(tensor)))
+        return [self._write(tensor) for tensor in tensors] if self._budget > 0 else None
+
+    def _write(self, tensor: torch.Tensor) -> list[Any] | None:
+        if not _is_plain(tensor):
+            return None
+        with self._lock, Quiet(), open(self._path, "ab") as file:
+            offset = file.tell()
+            for chunk in logical_bytes(tensor):
+                file.write(chunk)
+        return [self._path, offset, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    plain_type = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return plain_type and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)

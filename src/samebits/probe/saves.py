@@ -1,0 +1,45 @@
+"""Results from the tensors and arrays that a program saves. They are matched by order and key, never by path."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from samebits.probe.contents import parts_of
+from samebits.probe.results import Results
+from samebits.recording.events import SAVE
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import wrap
+from samebits.runtime.session import Session
+
+_USER = (sites.USER,)
+_USER_OR_LIBRARY = (sites.USER, sites.LIBRARY)
+#: The module, the function, which of its positional arguments hold data, and whose calls count.
+_SAVERS = [
+    ("torch", "save", slice(0, 1), _USER_OR_LIBRARY),
+    ("torch.distributed.checkpoint", "save", slice(0, 1), _USER_OR_LIBRARY),
+    ("torch.distributed.checkpoint", "async_save", slice(0, 1), _USER_OR_LIBRARY),
+    ("safetensors.torch", "save_file", slice(0, 1), _USER_OR_LIBRARY),
+    ("safetensors.numpy", "save_file", slice(0, 1), _USER_OR_LIBRARY),
+    ("numpy", "save", slice(1, 2), _USER),
+    ("numpy", "savetxt", slice(1, 2), _USER),
+    ("numpy", "savez", slice(1, None), _USER),
+    ("numpy", "savez_compressed", slice(1, None), _USER),
+    ("pickle", "dump", slice(0, 1), _USER),
+]
+_NOT_DATA = ("f", "file", "fname", "filename", "storage_writer", "planner", "process_group", "pickle_module")
+
+
+def observe(session: Session, results: Results) -> None:
+    def save(data: slice, callers: tuple[int, ...], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        frame = sites.caller()
+        if frame is not None and sites.owner(frame) in callers and results.wanted(SAVE):
+            saved = [*args[data], *([{key: value} for key, value in kwargs.items() if key not in _NOT_DATA])]
+            parts = parts_of(saved[0] if len(saved) == 1 else saved, objects=True)
+            results.add(SAVE, parts, sites.user_site(frame))
+        return original(*args, **kwargs)
+
+    for module, name, data, callers in _SAVERS:
+        when_imported(module, functools.partial(wrap, name=name, around=functools.partial(save, data, callers)))

@@ -1,0 +1,20 @@
+"""The environment variables through which a trial reaches the probe."""
+
+from __future__ import annotations
+
+import os
+
+TRIAL = "SAMEBITS_TRIAL"  # The folder that holds the plan and takes the streams.
+BOOT = "SAMEBITS_BOOT"  # The folder with our sitecustomize.
+PROJECT = "SAMEBITS_PROJECT"  # The folder in which the check was started.
+PROCESS = "SAMEBITS_PROCESS"  # The name that the next Python process is to take.
+JOURNAL = "SAMEBITS_JOURNAL"  # Set if the probe has to guard the files, because the keeper cannot.
+GUARD_ONLY = "SAMEBITS_GUARD_ONLY"  # Set for the --prepare command.
+ALL = (TRIAL, BOOT, PROJECT, PROCESS, JOURNAL, GUARD_ONLY)
+
+
+def with_entry(entry: str, path: str | None) -> str:
+    """A search path that starts with `entry`."""
+    if path and path.split(os.pathsep)[0] == entry:
+        return path
+    return f"{entry}{os.pathsep}{path}" if path else entry

@@ -1,0 +1,1 @@
+"""Digests, the streams that processes append to, and the recording file that holds a whole trial."""

@@ -1,0 +1,110 @@
+"""Digests of tensors: their dtype, their shape, and their bytes in logical order.
+
+Strides, memory format and device don't matter. Every bit and every position does, the sign of zero included.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from samebits import torch_internals as internals
+from samebits.recording.hashing import hash_bytes, hash_text, hasher
+
+#: A tensor that must be copied to be read is copied this many bytes at a time.
+_CHUNK_BYTES = 1 << 24
+# One view of the whole address space. Slicing it costs a tenth of `Tensor.numpy()`, takes every dtype, and does not
+# mark the storage as unresizable.
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Quiet:
+    """A context in which our own tensor operations are invisible to modes, subclasses and transforms."""
+
+    def __enter__(self) -> None:
+        self._guards = (internals.no_dispatch_modes(), internals.no_function_modes(), internals.no_transforms())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def digest_tensor(tensor: torch.Tensor, *, any_order: bool = False) -> tuple[int, str] | None:
+    """The identity of the tensor's storage and the tensor's digest, or None if it holds no data.
+
+    With `any_order` a permuted tensor is read as it lies in memory, without a copy. That digest can be compared only
+    with one of a tensor with the same strides.
+    """
+    if type(tensor) in _PLAIN and tensor.is_cpu and not tensor.is_quantized:
+        try:
+            if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+                storage, start, size = tensor.untyped_storage(), tensor.data_ptr() - 1, tensor.nbytes
+                if 0 < size <= storage.nbytes() and start > 0:
+                    digest = hash_bytes(_MEMORY[start : start + size], _seed(tensor.dtype, tensor.shape))
+                    return internals.storage_identity(storage), digest
+        except RuntimeError:  # An unusual layout.
+            pass
+    with internals.no_function_modes():
+        if internals.is_transformed(tensor) or internals.is_functionalized(tensor) or internals.is_fake(tensor):
+            return None
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            return None
+        parts = internals.inner_tensors(tensor)
+        if parts is not None:
+            found = [digest for part in parts if (digest := digest_tensor(part)) is not None]
+            return (found[-1][0], hash_text("".join(digest for _, digest in found))) if found else None
+    with Quiet():
+        return _digest_strided(tensor, any_order)
+
+
+def _digest_strided(tensor: torch.Tensor, any_order: bool) -> tuple[int, str] | None:
+    storage = tensor.untyped_storage()
+    if tensor.numel() and not (storage.nbytes() and storage.data_ptr()):  # Freed, as FSDP does between uses.
+        return None
+    state = hasher(seed=_seed(tensor.dtype, tensor.shape))
+    if any_order and tensor.dim() > 1:
+        strides = tensor.stride()
+        tensor = tensor.detach().permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    for chunk in logical_bytes(tensor):
+        state.update(chunk)
+    return internals.storage_identity(storage), state.hexdigest()
+
+
+def logical_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The bytes of a strided tensor in logical order. Each chunk is valid until the next. Call it within `Quiet`."""
+    if not tensor.numel():
+        return
+    readable = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    if readable or tensor.nbytes <= _CHUNK_BYTES:
+        dense = tensor if readable else tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+        start = dense.data_ptr() - 1
+        yield _MEMORY[start : start + dense.nbytes]
+    elif len(tensor) == 1:
+        yield from logical_bytes(tensor.detach()[0])
+    else:
+        for rows in tensor.detach().split(max(1, _CHUNK_BYTES * len(tensor) // tensor.nbytes)):
+            yield from logical_bytes(rows)
+
+
+def digest_array(array: Any) -> str | None:
+    """The digest of a NumPy array, equal to that of the same data as a tensor. None for an array of objects."""
+    if array.dtype.hasobject:
+        return None
+    if array.dtype.names:  # The padding between fields is arbitrary.
+        return hash_text(repr([digest_array(array[name]) for name in array.dtype.names]))
+    numpy = sys.modules["numpy"]
+    flat = numpy.ascontiguousarray(array).reshape(-1)
+    return hash_bytes(flat.view("u1") if flat.nbytes else b"", _seed(array.dtype, array.shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _seed(dtype: object, shape: tuple[int, ...]) -> int:
+    return int(hash_text(f"{str(dtype).removeprefix('torch.')}{list(shape)}"), 16)

@@ -1,0 +1,189 @@
+"""The rows of a recording, and the stream in which one process sends them.
+
+A stream is one JSON array a line: a table's name, then the row. Each line is one unbuffered append, so a process that
+is killed loses nothing that it had finished writing.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+# The roles of a lane, which decide what counts as a result there.
+MAIN, TASK, BACKGROUND, WORKER = "main", "task", "background", "worker"
+
+# The kinds of result.
+STEP, FINAL, OUTPUT, SAVE, WATCH, READOUT = "step", "final", "output", "save", "watch", "readout"
+
+# The flags of an op.
+VIEW, FRESH, IN_PLACE, IMPORTED, OPAQUE, SHARED = (1 << bit for bit in range(6))
+
+COMPILED_REGION = "torch.compile region"
+DIGEST_LENGTH = 16
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Process(NamedTuple):
+    process: str
+    role: str
+    #: running (no end marker), finished, failed, or limit (stopped by --steps)
+    state: str
+
+
+class Result(NamedTuple):
+    process: str
+    time: int
+    lane: str
+    step: int
+    kind: str
+    label: str
+    nth: int
+    digest: str
+    rank: int
+    file: str | None
+    line: int | None
+    #: The id of the row in `names` that names the parts.
+    names: str
+    #: The digests of the parts, end to end.
+    parts: str
+    #: The storage of each part, when ops are recorded.
+    storages: list[int]
+
+    @property
+    def key(self) -> tuple[str, int, str, str, int]:
+        return self.lane, self.step, self.kind, self.label, self.nth
+
+    @property
+    def part_digests(self) -> list[str]:
+        return [self.parts[at : at + DIGEST_LENGTH] for at in range(0, len(self.parts), DIGEST_LENGTH)]
+
+
+class Names(NamedTuple):
+    process: str
+    id: str
+    names: list[str]
+
+
+class Op(NamedTuple):
+    process: str
+    time: int
+    lane: str
+    step: int
+    op: str
+    label: str
+    nth: int
+    rank: int
+    file: str | None
+    line: int | None
+    module: str | None
+    phase: str
+    flags: int
+    #: The arguments that are not tensors.
+    scalars: str
+    #: The digest of the generator's state, if the op drew from one.
+    generator: str | None
+    #: [argument name, storage, digest] for each tensor read.
+    inputs: list[list[Any]]
+    #: [storage, digest] for each tensor written.
+    outputs: list[list[Any]]
+    #: [path, offset, dtype, shape] for each output, if the values were kept. They stand outside the recording.
+    kept: list[list[Any] | None] | None
+
+    @property
+    def key(self) -> tuple[str, int, str, str, int]:
+        return self.lane, self.step, self.op, self.label, self.nth
+
+
+class Leak(NamedTuple):
+    """One way in which a source reaches a run, with the words that a finding about it needs."""
+
+    name: str
+    cause: str
+    #: What happens at the origin line; what is held still when it is pinned; what to change.
+    meaning: str
+    pin: str
+    fix: str
+    #: The entry of `Plan.control` without which equal settings don't give equal input.
+    control: str | None = None
+    #: Whether each line of a family is a fault of its own. Otherwise one fix cures the whole family.
+    separate: bool = False
+
+
+class Use(NamedTuple):
+    """A knob that the program reached."""
+
+    process: str
+    knob: str
+    time: int
+    file: str | None
+    line: int | None
+    #: Knobs that must turn together to give a run that could really happen.
+    family: str
+    #: The odds that this knob is at fault, relative to others. They only order the search.
+    odds: int
+    #: The fields of its `Leak`.
+    leak: dict[str, Any]
+
+
+class Fact(NamedTuple):
+    process: str
+    kind: str
+    value: Any
+
+
+TABLES: dict[str, Any] = {
+    "processes": Process,
+    "results": Result,
+    "names": Names,
+    "ops": Op,
+    "uses": Use,
+    "facts": Fact,
+}
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_urandom = os.urandom
+
+
+class StreamWriter:
+    def __init__(self, folder: str) -> None:
+        self.path = os.path.join(folder, _urandom(8).hex() + ".stream")
+        self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def write(self, *event: Any) -> None:
+        data = (_encode(event) + "\n").encode()
+        while data:
+            data = data[os.write(self._file, data) :]
+
+    def close(self) -> None:
+        os.close(self._file)
+
+
+class StreamReader:
+    """Follows every stream in a folder as it grows."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._offsets: dict[str, int] = {}
+
+    def read(self) -> Iterator[list[Any]]:
+        with os.scandir(self._folder) as entries:
+            sizes = {entry.path: entry.stat().st_size for entry in entries if entry.name.endswith(".stream")}
+        for path, size in sizes.items():
+            offset = self._offsets.get(path, 0)
+            if offset == size:
+                continue
+            with open(path, "rb") as stream:
+                stream.seek(offset)
+                while offset < size and (line := stream.readline()).endswith(b"\n"):
+                    offset += len(line)
+                    self._offsets[path] = offset
+                    yield json.loads(line)

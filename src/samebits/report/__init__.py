@@ -1,0 +1,1 @@
+"""An outcome as terminal text or as JSON, and the progress on the way to it."""

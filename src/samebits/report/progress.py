@@ -1,0 +1,40 @@
+"""Says on standard error what is running: one live line on a terminal, and a line for each run elsewhere."""
+
+from __future__ import annotations
+
+import os
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+
+def console(*, stderr: bool = False) -> Console:
+    # Rich alone would still print bold under NO_COLOR.
+    plain = bool(os.environ.get("NO_COLOR"))
+    return Console(stderr=stderr, highlight=False, soft_wrap=True, color_system=None if plain else "auto")
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._status: Status | None = None
+        self._run = 0
+
+    def tell(self, message: str) -> None:
+        self._console.print(Text(message, "dim"))
+
+    def __call__(self, run: int, purpose: str, steps: int) -> None:
+        line = f"run {run}, {purpose}"
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            if self._status is None:
+                self._status = self._console.status("", refresh_per_second=5)
+                self._status.start()
+            self._status.update(Text(f"{line}: step {steps:,}" if steps else line))
+        elif run != self._run:
+            self.tell(line)
+        self._run = run
+
+    def close(self) -> None:
+        if self._status is not None:
+            self._status.stop()

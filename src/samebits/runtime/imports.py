@@ -1,0 +1,52 @@
+"""Run a function as soon as the program has imported a module, without importing it ourselves."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+_waiting: dict[str, list[Callable[[Any], None]]] = {}
+_searching: set[str] = set()
+
+
+def when_imported(name: str, action: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+        return
+    if _Finder not in sys.meta_path:  # type: ignore[comparison-overlap]
+        sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+    _waiting.setdefault(name, []).append(action)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _waiting or name in _searching:
+            return None
+        _searching.add(name)
+        try:
+            for finder in sys.meta_path:
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    if spec.loader is not None:
+                        spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            _searching.discard(name)
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        for action in _waiting.pop(name, []):
+            action(module)

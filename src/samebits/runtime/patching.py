@@ -1,0 +1,131 @@
+"""Replacing attributes, undoably, in ways that the program and `torch.compile` don't notice."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Undo = Callable[[], None]
+
+_MISSING = object()
+_IMMUTABLE_TYPE = 1 << 8
+_undo: list[Undo] = []
+
+#: Code that calls back into the program, whose callees `torch.compile` must therefore still see.
+transparent_code: set[CodeType] = set()
+
+
+def traced() -> bool:
+    """Whether `torch.compile` is tracing the caller. The probe puts torch's own function here once there is one."""
+    return False
+
+
+def transparent(function: Function) -> Function:
+    transparent_code.add(function.__code__)
+    return function
+
+
+def replace(owner: Any, name: str, value: Any) -> Undo:
+    """Set an attribute, even on a built-in type. Returns the function that restores it."""
+    previous = vars(owner).get(name, _MISSING)
+    _assign(owner, name, value)
+    undo = functools.partial(_assign, owner, name, previous)
+    _undo.append(undo)
+    return undo
+
+
+def undo_all() -> None:
+    while _undo:
+        _undo.pop()()
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
+    """Route calls of `owner.name` to `around(original, *args, **kwargs)`. For a method, `args` starts with self."""
+    original = getattr(owner, name)
+    if not isinstance(owner, type) and not isinstance(original, FunctionType):
+        return replace(owner, name, StandIn(original, around, owner, name))
+
+    @functools.wraps(original)
+    @transparent
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if traced():
+            return original(*args, **kwargs)
+        return around(original, *args, **kwargs)
+
+    return replace(owner, name, wrapper)
+
+
+class StandIn:
+    """Takes the place of a built-in function or a bound method.
+
+    A Python function would not do: it binds when a class stores it, and it misses the tables that libraries key on the
+    original, such as the factories that `with torch.device(...)` redirects.
+    """
+
+    def __init__(self, original: Callable[..., Any], around: Callable[..., Any], owner: Any, name: str) -> None:
+        self.__wrapped__ = original
+        self.__doc__ = original.__doc__
+        self.__module__ = getattr(original, "__module__", None)  # type: ignore[assignment]
+        self._around = around
+        self._home = (getattr(owner, "__name__", ""), name)
+
+    @transparent
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if traced():
+            return self.__wrapped__(*args, **kwargs)
+        return self._around(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or self.__wrapped__ == other
+
+    def __hash__(self) -> int:
+        return self.__wrapped__.__hash__()
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        import pkgutil
+
+        return pkgutil.resolve_name, (":".join(self._home),)
+
+
+def _assign(owner: Any, name: str, value: Any) -> None:
+    flags = _type_flags(owner) if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE else None
+    if flags is not None:
+        flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        if value is not _MISSING:
+            setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
+    finally:
+        if flags is not None:
+            flags.value |= _IMMUTABLE_TYPE
+
+
+def without_fast_call(cls: type) -> None:
+    """Make calls of a built-in type go through its `__init__`, by clearing its `tp_vectorcall`."""
+    _type_flags(cls)
+    fields_before = 48
+    field = ctypes.c_void_p.from_address(id(cls) + object.__basicsize__ + fields_before * ctypes.sizeof(ctypes.c_void_p))
+    _undo.append(functools.partial(setattr, field, "value", field.value))
+    field.value = None
+
+
+def _type_flags(cls: type) -> ctypes.c_ulong:
+    """The `tp_flags` field of a type. With its immutable bit cleared, `setattr` updates the C slots by itself."""
+    fields_before = 19
+    address = id(cls) + object.__basicsize__ + fields_before * ctypes.sizeof(ctypes.c_void_p)
+    flags = ctypes.c_ulong.from_address(address)
+    if sys.implementation.name != "cpython" or flags.value != cls.__flags__:
+        raise RuntimeError(f"cannot patch {cls.__name__}: this interpreter lays its types out in an unknown way")
+    return flags

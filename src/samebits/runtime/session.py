@@ -1,0 +1,162 @@
+"""The state of one observed process: its plan, its name, its lanes and its stream of events.
+
+A *lane* is a line of execution whose name is the same in every run: a process's main thread, a thread, or one task of a
+pool (whichever worker happens to take it). Runs are compared lane by lane.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+from samebits.plan import Plan
+from samebits.recording.events import BACKGROUND, Leak, Site, StreamWriter
+
+now = time.monotonic_ns  # Bound before the clock source replaces it.
+sleep = time.sleep
+
+
+@dataclass
+class Lane:
+    name: str
+    role: str
+    #: The user's line that started the lane.
+    site: Site | None = None
+    step: int = 0
+    #: Modules being called, outermost first.
+    modules: list[Any] = field(default_factory=list)
+    #: By `id`: the modules that were called outermost, their labels, and those called with gradients in this step.
+    models: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    model_labels: dict[int, str] = field(default_factory=dict)
+    trained: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    #: By number, the line and the module that made each recent autograd node.
+    nodes: dict[int, tuple[Site | None, str | None]] = field(default_factory=dict)
+    has_called_module: bool = False
+    has_marked_step: bool = False
+    in_optimizer: bool = False
+    _counts: dict[Hashable, int] = field(default_factory=dict)
+    _step_counts: dict[Hashable, int] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lane, (self.name, self.role, self.site)
+
+    def count(self, what: Hashable) -> int:
+        """How often `what` was counted in this lane before."""
+        seen = self._counts.get(what, 0)
+        self._counts[what] = seen + 1
+        return seen
+
+    def count_in_step(self, what: Hashable) -> int:
+        seen = self._step_counts.get(what, 0)
+        self._step_counts[what] = seen + 1
+        return seen
+
+    def end_step(self) -> None:
+        self.step += 1
+        self._step_counts.clear()
+
+    def child_name(self, label: str) -> str:
+        return f"{self.name}/{label}-{self.count(label)}"
+
+
+class Session:
+    def __init__(self, plan: Plan, folder: str, name: str, role: str) -> None:
+        self.plan = plan
+        self.folder = folder
+        #: Called when the process ends, before the end marker is written.
+        self.at_end: list[Callable[[], None]] = []
+        #: Called in each new thread, before the program's code.
+        self.in_new_thread: list[Callable[[], None]] = []
+        #: What one source leaves for another.
+        self.shared: dict[str, Any] = {}
+        self._threads = _thread._local()
+        self._stream: StreamWriter | None = None
+        self.become(name, role, None)
+
+    def become(self, name: str, role: str, site: Site | None) -> None:
+        """Start afresh as the process `name`, with the calling thread as its main lane."""
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None
+        self._opening = _thread.RLock()
+        self._noted: set[Hashable] = set()
+        self._ended = False
+        self._rank: int | None = None
+        self.name, self.role = name, role
+        self.main = self.lane = Lane(name, role, site)
+
+    @property
+    def lane(self) -> Lane:
+        try:
+            return self._threads.lane  # type: ignore[no-any-return]
+        except AttributeError:  # A thread that Python did not start.
+            self.lane = Lane(f"{self.name}/native", BACKGROUND)
+            return self.lane
+
+    @lane.setter
+    def lane(self, lane: Lane) -> None:
+        self._threads.lane = lane
+
+    @property
+    def rank(self) -> int:
+        if distributed := _process_group():
+            self._rank = int(distributed.get_rank())
+        elif self._rank is None:
+            declared = os.environ.get("RANK", "")
+            self._rank = int(declared) if declared.isdecimal() else 0
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        distributed = _process_group()
+        return int(distributed.get_world_size()) if distributed else 1
+
+    def emit(self, table: str, *row: Any) -> None:
+        if self._stream is None:
+            with self._opening:
+                if self._stream is None:
+                    self._stream = StreamWriter(self.folder)
+                    self._stream.write("processes", self.name, self.role, "running")
+        self._stream.write(table, self.name, *row)
+
+    def first_time(self, what: Hashable) -> bool:
+        if what in self._noted:
+            return False
+        self._noted.add(what)
+        return True
+
+    def turn(self, leak: Leak, site: Site | None, odds: int, *, knob: str = "", family: str = "") -> int:
+        """Record that the program has reached a knob, and return the knob's setting."""
+        knob = knob or f"{leak.name}@{site}"
+        if self.first_time((knob, odds)):
+            self.emit("uses", knob, now(), *(site or (None, None)), family or knob, odds, leak._asdict())
+        return self.plan.setting(knob)
+
+    def fact(self, kind: str, value: Any) -> None:
+        self.emit("facts", kind, value)
+
+    def cannot_observe(self, what: str) -> None:
+        if self.first_time(what):
+            self.fact("not-observed", what)
+
+    def end(self, state: str) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        if state == "finished":
+            for action in self.at_end:
+                action()
+        if self._stream is not None:
+            self.emit("processes", self.role, state)
+
+
+def _process_group() -> Any:
+    """`torch.distributed`, if it is initialised."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    return distributed if hasattr(distributed, "get_rank") and distributed.is_initialized() else None

@@ -1,0 +1,115 @@
+"""Whose code a frame belongs to, and which line of the user's led to it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+from samebits.files.caches import is_cache
+from samebits.recording.events import Site
+
+USER, OURS, STDLIB, IMPORTER, TORCH, LIBRARY = range(6)
+
+#: How a line reached a source: by itself, through a library, or by importing one. The number is the odds we give it.
+DIRECT, THROUGH_LIBRARY, THROUGH_IMPORT = 64, 8, 1
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
+_SCRIPTS_FOLDER = os.path.join(sys.prefix, "bin") + os.sep
+_LAUNCHERS = {"torch", "accelerate", "deepspeed", "lightning", "pytest", "coverage", "ray", "IPython", "pip"}
+_owners: dict[str, int] = {}
+
+
+def owner(frame: FrameType) -> int:
+    file = frame.f_code.co_filename
+    try:
+        return _owners[file]
+    except KeyError:
+        _owners[file] = OURS  # Classifying may itself reach a hook.
+        found = _owners[file] = owner_of_file(file, frame.f_globals)
+        return found
+
+
+def owner_of_file(file: str, namespace: dict[str, Any]) -> int:
+    if file.startswith("<"):
+        if file.startswith("<frozen importlib"):
+            return IMPORTER
+        typed_in = file == "<stdin>" or (file == "<string>" and _is_users_one_liner())
+        return USER if typed_in else STDLIB
+    if file.startswith(_OUR_FOLDER):
+        return OURS
+    if package := _installed_package(file):
+        return USER if package == _main_package() else TORCH if package == "torch" else LIBRARY
+    if file.startswith(_STDLIB_FOLDER):
+        return STDLIB
+    if file.startswith(_SCRIPTS_FOLDER) or is_cache(os.path.abspath(file)) or not os.path.isfile(file):
+        return LIBRARY
+    # A library's generated code stands in a temporary file, under a name within the library's package.
+    top, dot, _ = str(namespace.get("__name__")).partition(".")
+    package_file = getattr(sys.modules.get(top), "__file__", None) if dot else None
+    return LIBRARY if package_file and _installed_package(package_file) else USER
+
+
+def _installed_package(file: str) -> str:
+    _, found, rest = file.replace("/dist-packages/", "/site-packages/").rpartition("/site-packages/")
+    return rest.partition("/")[0].removesuffix(".py") if found else ""
+
+
+def _is_users_one_liner() -> bool:
+    arguments = sys.orig_argv
+    return "-c" in arguments[:-1] and not arguments[arguments.index("-c") + 1].startswith("from multiprocessing")
+
+
+def _main_package() -> str:
+    """The package run with -m. It is the user's program even when installed, unless it only launches one."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    arguments = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    name = spec.name if spec else arguments[-1] if arguments[-2:-1] == ["-m"] else ""
+    package = name.partition(".")[0]
+    return "" if package in _LAUNCHERS else package
+
+
+def user_files() -> list[str]:
+    """The source files of the user's modules that are loaded, and of those seen on the stack."""
+    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    loaded = [(space.get("__file__"), space) for space in namespaces if isinstance(space.get("__file__"), str)]
+    files = [file for file, space in loaded if "-packages" not in file and owner_of_file(file, space) == USER]
+    return list(dict.fromkeys(files + [file for file, whose in _owners.items() if whose == USER]))
+
+
+def caller() -> FrameType | None:
+    """The nearest frame that is not ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and owner(frame) == OURS:
+        frame = frame.f_back
+    return frame
+
+
+def site_of(frame: FrameType) -> Site:
+    return Site(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+def user_site(frame: FrameType | None) -> Site | None:
+    """The innermost line of the user's code, from `frame` outwards."""
+    while frame is not None:
+        if owner(frame) == USER:
+            return site_of(frame)
+        frame = frame.f_back
+    return None
+
+
+def trace_back() -> tuple[Site | None, int]:
+    """The innermost line of the user's code, and how it reached the caller (DIRECT, THROUGH_...)."""
+    route, frame = DIRECT, caller()
+    while frame is not None:
+        whose = owner(frame)
+        if whose == USER:
+            return site_of(frame), route
+        if whose == IMPORTER:
+            route = THROUGH_IMPORT
+        elif whose in (TORCH, LIBRARY):
+            route = min(route, THROUGH_LIBRARY)
+        frame = frame.f_back
+    return None, min(route, THROUGH_LIBRARY)

@@ -1,0 +1,165 @@
+"""Results that a program takes in the order in which they happen to finish.
+
+Setting 0 delivers them in the order of submission. The others rearrange each few neighbours, as a busy machine could.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from samebits.recording.events import Leak, Site
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import wrap
+from samebits.runtime.session import Session
+from samebits.sources._identity import birth
+from samebits.sources._orders import arrange
+
+T = TypeVar("T")
+
+TASKS = Leak(
+    "completion-order",
+    "scheduling-order",
+    meaning="results are taken in the order in which their tasks finish",
+    pin="that order",
+    fix="take them in the order of submission: `for job in jobs`, map or imap",
+)
+BATCHES = Leak(
+    "batch-order",
+    "scheduling-order",
+    meaning="with in_order=False, batches arrive in the order in which the workers finish them",
+    pin="the order of the batches",
+    fix="leave in_order at its default, True",
+)
+
+_WINDOW = 4
+#: How long to hold finished tasks back for one that is due first. It may be waiting for the program's next move.
+_PATIENCE_SECONDS = 20
+_ONLY_WORKER = "_samebits_only_worker"
+
+
+def _rearranged(items: Iterable[T], setting: int) -> Iterator[T]:
+    items = iter(items)
+    while window := list(itertools.islice(items, _WINDOW if setting else 1)):
+        yield from arrange(window, setting)
+
+
+def install(session: Session) -> None:
+    source = _Source(session)
+    when_imported("concurrent.futures", source.patch_futures)
+    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
+    when_imported("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
+    when_imported("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", source.imap_unordered))
+    when_imported("torch", source.patch_loader)
+
+
+def _submit(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    future = original(pool, *args, **kwargs)
+    if pool._max_workers == 1:
+        setattr(future, _ONLY_WORKER, id(pool))
+    return future
+
+
+def _finish_in_any_order(futures: list[Any]) -> bool:
+    workers = [getattr(future, _ONLY_WORKER, None) for future in futures]
+    return len(futures) > 1 and (workers[0] is None or any(worker != workers[0] for worker in workers))
+
+
+class _Source:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def _turn(self) -> tuple[int, Site] | None:
+        site, route = sites.trace_back()
+        if site is None or (route != sites.DIRECT and "libraries" not in self._session.plan.control):
+            return None
+        return self._session.turn(TASKS, site, route), site
+
+    def patch_futures(self, module: Any) -> None:
+        wait = module.wait
+
+        def arrives(due: Any, others: list[Any], site: Site, timeout: float | None) -> bool:
+            if not due.done() and wait(others, timeout, module.FIRST_COMPLETED).done:
+                wait([due], min(_PATIENCE_SECONDS, timeout or _PATIENCE_SECONDS))
+            if not due.done() and self._session.first_time((TASKS, site)):
+                self._session.fact("unpinned", [TASKS._asdict(), *site])
+            return bool(due.done())
+
+        def as_completed(original: Callable[..., Any], fs: Any, timeout: float | None = None) -> Any:
+            futures = sorted(dict.fromkeys(fs), key=birth)
+            turned = self._turn() if _finish_in_any_order(futures) else None
+            if turned is None:
+                return original(futures, timeout)
+
+            def deliver() -> Iterator[Any]:
+                pending = list(_rearranged(futures, turned[0]))[::-1]
+                futures.clear()
+                while pending and arrives(pending[-1], pending[-_WINDOW:], turned[1], timeout):
+                    yield pending.pop()
+                yield from original(pending, timeout)
+
+            return deliver()
+
+        def wait_for(original: Callable[..., Any], fs: Any, timeout: Any = None, return_when: str = "ALL_COMPLETED") -> Any:
+            futures = sorted(dict.fromkeys(fs), key=birth)
+            free = return_when == module.FIRST_COMPLETED and _finish_in_any_order(futures)
+            if free and (turned := self._turn()) is not None:
+                due = arrange(futures[:2], turned[0])[0]
+                if arrives(due, futures, turned[1], timeout):
+                    return original([due])._replace(not_done={future for future in futures if future is not due})
+            return original(futures, timeout, return_when)
+
+        wrap(module, "as_completed", as_completed)
+        wrap(module, "wait", wait_for)
+
+    def imap_unordered(self, original: Callable[..., Any], pool: Any, *args: Any, **kwargs: Any) -> Any:
+        turned = self._turn() if pool._processes > 1 else None
+        if turned is None:
+            return original(pool, *args, **kwargs)
+        return _Delivery(_rearranged(pool.imap(*args, **kwargs), turned[0]))
+
+    def patch_loader(self, torch: Any) -> None:
+        from samebits import torch_internals as internals
+
+        made_at: dict[int, Site | None] = {}
+
+        def construct(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(loader, *args, **kwargs)
+            made_at[id(loader)] = sites.trace_back()[0]
+
+        def reset(original: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            if not loader.in_order and loader.num_workers > 1:
+                setting = self._session.turn(BATCHES, made_at.get(id(loader)) or sites.trace_back()[0], sites.DIRECT)
+                setattr(iterator, internals.LOADER_IN_ORDER, True)
+                iterator.samebits_order = setting, []
+            original(iterator, loader, *args, **kwargs)
+
+        def fetch(original: Callable[[Any], Any], iterator: Any) -> Any:
+            setting, held = getattr(iterator, "samebits_order", (0, []))
+            if setting and not held:
+                with contextlib.suppress(StopIteration):  # Neighbours swap, which any two workers could do.
+                    while len(held) < 2:
+                        held.append(original(iterator))
+            return held.pop() if held else original(iterator)
+
+        wrap(torch.utils.data.DataLoader, "__init__", construct)
+        wrap(internals.loader_iterator_class(), internals.LOADER_RESET, reset)
+        wrap(internals.loader_iterator_class(), internals.LOADER_NEXT, fetch)
+
+
+class _Delivery:
+    """Has the `next` method that a pool's own iterators have."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+
+    def __iter__(self) -> _Delivery:
+        return self
+
+    def next(self, timeout: float | None = None) -> Any:
+        return next(self._items)
+
+    __next__ = next

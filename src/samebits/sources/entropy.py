@@ -1,0 +1,88 @@
+"""The system's entropy (`os.urandom`, `uuid`, `secrets`) and the process id.
+
+Verdict runs get the real thing. Only the experiments that follow a difference control it, only for calls that come from
+the user's code, and from a secret drawn for that one check. What the standard library asks for itself stays real.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from samebits.recording.events import Leak
+from samebits.recording.hashing import hash_text
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import wrap
+from samebits.runtime.session import Session
+
+ENTROPY = Leak(
+    "entropy",
+    "entropy",
+    meaning="this takes random bytes from the system, which no seed reaches, and they affect a result",
+    pin="those bytes",
+    fix="derive the value from the data or from a seeded generator, as with uuid.uuid5 or a counter",
+    control="entropy",
+)
+PID = Leak(
+    "pid",
+    "entropy",
+    meaning="the process id affects a result",
+    pin="the process id",
+    fix="use the rank or the worker id instead",
+    control="pid",
+    separate=True,
+)
+
+_MIDDLEMEN = ("uuid", "secrets", "random")
+#: Above any real id, so that a program that signals "itself" hits no other process.
+_FIRST_FALSE_PID = 1 << 23
+
+
+def install(session: Session) -> None:
+    control = session.plan.control
+
+    def controlled_bytes(size: int) -> bytes | None:
+        frame = sites.caller()
+        while frame is not None and (frame.f_globals.get("__name__") in _MIDDLEMEN or sites.owner(frame) == sites.OURS):
+            frame = frame.f_back
+        whose = None if frame is None else sites.owner(frame)
+        if whose != sites.USER and not (whose == sites.LIBRARY and "libraries" in control):
+            return None
+        site, route = sites.trace_back()
+        setting = session.turn(ENTROPY, site, route)
+        if "entropy" not in control:
+            return None
+        import hashlib
+
+        lane = session.lane
+        label = f"{session.plan.secret} {lane.name} {site} {lane.count((ENTROPY.name, site))} {setting}"
+        return hashlib.shake_256(label.encode(errors="replace")).digest(size)
+
+    def random_bytes(original: Callable[..., bytes], size: int, *args: Any, **kwargs: Any) -> bytes:
+        real = original(size, *args, **kwargs)
+        return controlled_bytes(len(real)) or real
+
+    def uuid1(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        real = original(*args, **kwargs)
+        controlled = controlled_bytes(16)
+        return real if controlled is None else type(real)(bytes=controlled, version=1)
+
+    def process_id(original: Callable[[], int]) -> int:
+        frame = sites.caller()
+        if frame is None or sites.owner(frame) != sites.USER:
+            return original()
+        setting = session.turn(PID, sites.site_of(frame), sites.THROUGH_LIBRARY, family=PID.name)
+        if "pid" not in control:
+            return original()
+        return _FIRST_FALSE_PID + 16 * (int(hash_text(session.name), 16) % 100_003) + 1009 * setting
+
+    wrap(os, "urandom", random_bytes)
+    if hasattr(os, "getrandom"):
+        wrap(os, "getrandom", random_bytes)
+    wrap(os, "getpid", process_id)
+    if "random" in sys.modules:  # Otherwise it binds our stand-in by itself.
+        wrap(sys.modules["random"], "_urandom", random_bytes)
+    when_imported("uuid", lambda module: wrap(module, "uuid1", uuid1))

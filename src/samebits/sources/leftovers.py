@@ -1,0 +1,80 @@
+"""Files that an earlier run wrote. The keeper lays them out; this notes which line first looks at each."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from samebits.files.caches import is_within
+from samebits.plan import leftover_knob
+from samebits.recording.events import Leak
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import wrap
+from samebits.runtime.session import Session
+
+FAMILY = "leftover"
+_READ, _LOOKED_AT, _UNSEEN = sites.DIRECT, sites.THROUGH_LIBRARY, 1
+
+
+def _leak(path: str) -> Leak:
+    project = os.environ.get("SAMEBITS_PROJECT", os.sep)
+    shown = os.path.relpath(path, project) if is_within(path, project) else path
+    return Leak(
+        FAMILY,
+        "leftover-state",
+        meaning=f"a run finds {shown} as an earlier run left it, and that changes its results",
+        pin="the files that a run starts with",
+        fix="make the results the same with and without it, or clear it before each run (--prepare)",
+    )
+
+
+def install(session: Session) -> None:
+    carried = session.plan.carried()
+    if not carried:
+        return
+    best: dict[str, int] = {}
+
+    def touch(leftover: str, odds: int) -> None:
+        if odds > best.get(leftover, 0):
+            best[leftover] = odds
+            site = None if odds == _UNSEEN else sites.trace_back()[0]
+            session.turn(_leak(leftover), site, odds, knob=leftover_knob(leftover), family=FAMILY)
+
+    def absolute(path: Any) -> str:
+        return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else os.sep
+
+    def reach(path: Any, odds: int) -> None:
+        path = absolute(path)
+        while path != os.sep and path not in carried and path != (parent := os.path.dirname(path)):
+            path = parent
+        if path in carried:
+            touch(path, odds)
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
+            reach(arguments[0], _READ)
+        elif event == "sqlite3.connect":
+            reach(arguments[0], _READ)
+        elif event in ("os.listdir", "os.scandir") and sites.trace_back()[1] != sites.THROUGH_IMPORT:
+            folder = absolute(arguments[0] or os.curdir)
+            reach(folder, _LOOKED_AT)
+            for leftover in carried:
+                if os.path.dirname(leftover) == folder:
+                    touch(leftover, _LOOKED_AT)
+
+    def stat(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        reach(path, _LOOKED_AT)
+        return original(path, *args, **kwargs)
+
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        reach(args[0] if args else kwargs.get("filename"), _READ)
+        return original(*args, **kwargs)
+
+    for leftover in carried:  # Native code may read it without our seeing.
+        touch(leftover, _UNSEEN)
+    sys.addaudithook(audit)
+    wrap(os, "stat", stat)
+    when_imported("safetensors.torch", lambda module: wrap(module, "load_file", load))

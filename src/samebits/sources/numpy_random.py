@@ -1,0 +1,100 @@
+"""NumPy's global generator until it is seeded, and every other generator that asks the system for its seed."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from samebits.recording.events import Leak
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import Undo, wrap
+from samebits.runtime.session import Session
+from samebits.sources._seeds import GlobalGenerator, seed_at_caller
+
+GLOBAL = Leak(
+    "numpy.random",
+    "unseeded-rng",
+    meaning="this draws from NumPy's global generator, which has no seed at this point",
+    pin="that generator's seed",
+    fix="call np.random.seed(...) before this line, or pass a seed or a seeded generator here",
+)
+PRIVATE = Leak(
+    "numpy.default_rng",
+    "unseeded-rng",
+    meaning="a private NumPy generator takes its seed from the system here; np.random.seed does not reach it",
+    pin="that generator's seed",
+    fix="give it a seed: default_rng(seed), or the library's own way, such as env.action_space.seed(seed)",
+)
+
+
+def install(session: Session) -> None:
+    when_imported("numpy.random", lambda module: _Source(session, module))
+
+
+class _Source:
+    def __init__(self, session: Session, random: Any) -> None:
+        self._session, self._random = session, random
+        self._instance, self._scratch = random.mtrand._rand, random.RandomState(0)
+        self._global = GlobalGenerator(session, GLOBAL, self._legacy_flips, self._instance.seed)
+        self._global.start()
+        self._get_state = self._instance.get_state
+        wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
+        self._watching: list[Undo] = []
+        special = {"seed": self._seed, "get_state": self._saving, "set_state": self._restoring}
+        for name in [name for name in vars(random.RandomState) if not name.startswith("_")]:
+            around = special.get(name, self._draw)
+            if hasattr(random, name):
+                self._watching.append(wrap(random, name, around))
+            # scikit-learn and SciPy take the generator itself and call its methods.
+            self._watching.append(wrap(random.RandomState, name, self._on_global(around)))
+        self._watching += [wrap(random, name, self._draw) for name in ("ranf", "sample") if hasattr(random, name)]
+
+    def _on_global(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        def method(original: Callable[..., Any], generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if generator is self._instance:
+                return around(original, generator, *args, **kwargs)
+            return original(generator, *args, **kwargs)
+
+        return method
+
+    def _legacy_flips(self, seed: int) -> tuple[object, ...]:
+        self._scratch.seed(seed)
+        word = int.from_bytes(self._scratch.bytes(4), "little")
+        return word >> 31, word & 1
+
+    def _flips(self, seed: int) -> tuple[object, ...]:
+        word = int(self._random.PCG64(seed).random_raw())
+        return word >> 63, word >> 31 & 1, word & 1
+
+    def _system_seed(self, original: Callable[[int], int], bits: int) -> int:
+        return seed_at_caller(self._session, PRIVATE, self._flips)
+
+    def _stop_watching(self) -> None:
+        while self._watching:
+            self._watching.pop()()
+
+    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._watching:
+            self._global.before_draw()
+        return original(*args, **kwargs)
+
+    def _seed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._watching:
+            self._global.seeded()
+            self._stop_watching()
+        return original(*args, **kwargs)
+
+    def _saving(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The program may rewind to this state and expect the same draws again, so reseeding must end here.
+        if self._watching and sites.trace_back()[1] == sites.DIRECT:
+            self._global.before_draw()
+            self._stop_watching()
+        return original(*args, **kwargs)
+
+    def _restoring(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before = self._get_state(legacy=False)["state"]
+        original(*args, **kwargs)
+        if repr(before) != repr(self._get_state(legacy=False)["state"]):
+            self._stop_watching()

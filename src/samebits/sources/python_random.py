@@ -1,0 +1,110 @@
+"""Python's `random`: the global generator until it is seeded, and private ones made without a seed."""
+
+from __future__ import annotations
+
+import _random
+import os
+from collections.abc import Callable
+from typing import Any
+
+from samebits.recording.events import Leak
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import Undo, wrap
+from samebits.runtime.session import Session
+from samebits.sources._seeds import GlobalGenerator, seed_at_caller
+
+GLOBAL = Leak(
+    "random",
+    "unseeded-rng",
+    meaning="this draws from the global generator of Python's `random`, which has no seed at this point",
+    pin="that generator's seed",
+    fix="call random.seed(...) before this line, in every process that runs it",
+)
+PRIVATE = Leak(
+    "random.Random",
+    "unseeded-rng",
+    meaning="a generator of Python's `random` takes its seed from the system here, and no earlier seed reaches it",
+    pin="that generator's seed",
+    fix="pass a seed here, as in random.Random(seed), or to the library that makes the generator",
+)
+
+_seed, _get_state = _random.Random.seed, _random.Random.getstate
+
+
+def _flips(seed: int) -> tuple[object, ...]:
+    generator = _random.Random(seed)
+    first = generator.getrandbits(32)
+    _seed(generator, seed)
+    while (choice := generator.getrandbits(2)) > 1:  # As `random.choice` picks one of two.
+        pass
+    return first >> 31, choice
+
+
+def install(session: Session) -> None:
+    when_imported("random", lambda module: _Source(session, module))
+
+
+class _Source:
+    def __init__(self, session: Session, random: Any) -> None:
+        self._session, self._random, self._instance = session, random, random._inst
+        self._global = GlobalGenerator(session, GLOBAL, _flips, lambda seed: _seed(self._instance, seed))
+        self._watching: list[Undo] = []
+        self._forking = False
+        wrap(_random.Random, "seed", self._seed)
+        wrap(_random.Random, "setstate", self._set_state)
+        wrap(_random.Random, "getstate", self._get_state)
+        os.register_at_fork(
+            before=lambda: setattr(self, "_forking", True),
+            after_in_parent=lambda: setattr(self, "_forking", False),
+            after_in_child=self._start,  # `random` has just reseeded itself from the system.
+        )
+        self._start()
+
+    def _start(self) -> None:
+        self._forking = False
+        self._stop_watching()
+        self._global.start()
+        self._watching = [
+            wrap(owner, name, self._draw) for owner in (self._random, self._instance) for name in ("random", "getrandbits")
+        ]
+
+    def _stop_watching(self) -> None:
+        while self._watching:
+            self._watching.pop()()
+
+    def _draw(self, original: Callable[..., Any], *args: Any) -> Any:
+        if self._watching:
+            self._global.before_draw()
+        return original(*args)
+
+    def _seed(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
+        is_global = generator is self._instance
+        if is_global and self._forking:
+            return original(generator, seed)
+        if is_global and self._watching:
+            self._global.seeded()
+            self._stop_watching()
+        if seed is None and not self._serves_the_standard_library():
+            seed = seed_at_caller(self._session, PRIVATE, _flips)
+        original(generator, seed)
+
+    @staticmethod
+    def _serves_the_standard_library() -> bool:
+        """Temporary names, above all, must stay unpredictable."""
+        frame = sites.caller()
+        while frame is not None and frame.f_globals.get("__name__") == "random":
+            frame = frame.f_back
+        return frame is None or sites.owner(frame) == sites.STDLIB
+
+    def _get_state(self, original: Callable[..., Any], generator: Any) -> Any:
+        # The program may rewind to this state and expect the same draws again, so reseeding must end here.
+        if generator is self._instance and self._watching and sites.trace_back()[1] == sites.DIRECT:
+            self._global.before_draw()
+            self._stop_watching()
+        return original(generator)
+
+    def _set_state(self, original: Callable[..., None], generator: Any, state: Any) -> None:
+        if generator is self._instance and state != _get_state(generator):
+            self._stop_watching()
+        original(generator, state)

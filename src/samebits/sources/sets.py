@@ -1,0 +1,132 @@
+"""The order of a set, where it is free: strings follow the hash seed, and most other objects their address.
+
+Python has no hook for iterating a set, so `set.__iter__` itself is replaced. A set that the user's code iterates comes
+in an order that depends only on its members and the setting. A set of numbers keeps its own, which is fixed.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from samebits.recording.events import Leak, Site
+from samebits.recording.hashing import hash_text
+from samebits.runtime import sites
+from samebits.runtime.patching import replace, without_fast_call
+from samebits.runtime.session import Session
+from samebits.sources._identity import ADDRESS, FIXED, record_births, stable_key
+from samebits.sources._orders import arrange
+from samebits.sources.hashes import seed_is_free
+
+STRINGS = Leak(
+    "set-of-strings",
+    "hash-order",
+    meaning="a set of strings is iterated, and its order changes with every process",
+    pin="that set's order",
+    fix="iterate sorted(...) here, or use dict.fromkeys(...), which keeps the order of insertion",
+)
+OBJECTS = Leak(
+    "set-of-objects",
+    "address-order",
+    meaning="a set of objects is iterated, and its order follows their addresses, which change with every process",
+    pin="that set's order",
+    fix="keep the objects in a list or a dict, and use the set only to test membership",
+)
+
+#: Ordering turns `while s: s.pop()` quadratic, so each line gets this many members ordered and then goes free.
+_MEMBERS_PER_LINE = 3_000_000
+_id = id
+_iterate_set, _iterate_frozenset = set.__iter__, frozenset.__iter__
+
+
+def install(session: Session) -> None:
+    record_births()
+    source = _Source(session)
+    for kind in (set, frozenset):
+        replace(kind, "__iter__", source.iterator(kind.__iter__))
+    replace(set, "pop", source.popper(set.pop))
+    if sys.version_info >= (3, 13):
+        source.reach_list_constructor()
+
+
+class _Source:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._in_libraries = "libraries" in session.plan.control
+        self._work: dict[Site | None, int] = {}
+        #: By address, the sets ordered so far: a reference, the setting, and the keys of the members by their address.
+        self._ordered: dict[int, tuple[weakref.ref[Any], int, dict[int, tuple[str, int]]]] = {}
+
+    def iterator(self, original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+        def __iter__(members: Any) -> Iterator[Any]:
+            order = self._order(members, sys._getframe().f_back) 
+            return original(members) if order is None else iter(order)
+
+        return __iter__
+
+    def popper(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def pop(members: Any) -> Any:
+            order = self._order(members, sys._getframe().f_back) 
+            if order is None:
+                return original(members)
+            set.remove(members, order[0])
+            return order[0]
+
+        return pop
+
+    def reach_list_constructor(self) -> None:
+        """From Python 3.13, `list(a_set)` copies the set's table without asking for an iterator."""
+        initialize = list.__init__
+
+        def __init__(items: list[Any], source: Any = (), /, *more: Any, **options: Any) -> None:
+            if type(source) in (set, frozenset):
+                source = self._order(source, sys._getframe().f_back) or source
+            initialize(items, source, *more, **options)
+
+        replace(list, "__init__", __init__)
+        without_fast_call(list)
+
+    def _order(self, members: Any, frame: FrameType | None) -> list[Any] | None:
+        while frame is not None and (whose := sites.owner(frame)) == sites.STDLIB:
+            frame = frame.f_back
+        if frame is None or whose in (sites.OURS, sites.IMPORTER) or len(members) < 2:
+            return None
+        known = self._ordered.get(_id(members))
+        if whose != sites.USER and known is None and not self._in_libraries:
+            return None
+        iterate: Any = _iterate_set if isinstance(members, set) else _iterate_frozenset
+        first = next(iterate(members))
+        if type(first) in (int, float):
+            return None
+        site, route = (sites.site_of(frame), sites.DIRECT) if whose == sites.USER else sites.trace_back()
+        if route == sites.THROUGH_IMPORT or (known is None and stable_key(first)[1] == FIXED):
+            return None
+        self._work[site] = self._work.get(site, 0) + len(members)
+        if self._work[site] > _MEMBERS_PER_LINE:
+            return None
+        # A member's key is worked out once, since a set keeps its order when its members change inside.
+        earlier = known[2] if known else {}
+        listed = list(iterate(members))
+        keys = {_id(member): earlier.get(_id(member)) or stable_key(member) for member in listed}
+        by_address = any(freedom == ADDRESS for _, freedom in keys.values())
+        if not by_address and not seed_is_free(self._session):
+            return None
+        listed.sort(key=lambda member: keys[_id(member)][0])
+        if known is not None and whose != sites.USER:
+            setting = known[1]  # A library that is handed the set must see the order that the user's code saw.
+        else:
+            setting = self._turn(by_address, site, route, [keys[_id(member)][0] for member in listed])
+        address = _id(members)
+        reference = known[0] if known else weakref.ref(members, lambda _: self._ordered.pop(address, None))
+        self._ordered[address] = reference, setting, keys if by_address else {}
+        return arrange(listed, setting)
+
+    def _turn(self, by_address: bool, site: Site | None, route: int, keys: list[str]) -> int:
+        leak = OBJECTS if by_address else STRINGS
+        if by_address and len(dict.fromkeys(keys)) < len(keys) and site and self._session.first_time((leak, site)):
+            self._session.fact("unpinned", [leak._asdict(), *site])
+        # Lines that iterate the same set always see the same order, so they form a family.
+        return self._session.turn(leak, site, route, family=f"{leak.name} {hash_text(' '.join(keys))}")

@@ -1,0 +1,173 @@
+"""The order in which the user's threads run.
+
+With setting 0 a new thread or task goes first and runs on. With the others its starter goes first, later ones overtake
+earlier ones, and a producer gives way after each `Queue.put`. Verdict runs only nudge threads that way, with short
+sleeps; under control they pass a baton, which makes each of the schedules exact.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from samebits.recording.events import Leak
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import replace, transparent, wrap
+from samebits.runtime.session import Session, sleep
+from samebits.runtime.threads import around_run
+from samebits.sources._baton import Baton, Member, lock_class
+
+THREADS = Leak(
+    "threads",
+    "data-race",
+    meaning="the threads started here share a tensor or a generator, and nothing orders their use of it",
+    pin="the order in which threads run",
+    fix="give each thread a generator and tensors of its own, and combine their results in a fixed order",
+    control="threads",
+)
+
+_NUDGE_SECONDS = 0.02
+#: How many neighbours overtake each other, and how many starts or puts from one line get a nudge.
+_FEW = 4
+#: A longer sleep gives the baton away until it is over, which a run cannot repeat exactly.
+_LONGEST_HELD_SLEEP = 0.1
+
+
+def install(session: Session) -> None:
+    source = _Source(session)
+    when_imported("threading", source.patch_threading)
+    when_imported("queue", source.patch_queue)
+    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", source.submit))
+
+
+class _Source:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._local = _thread._local()
+        self._baton = Baton(self._dropped) if "threads" in session.plan.control else None
+        self._producers: dict[int, dict[str, None]] = {}
+
+    def _dropped(self) -> None:
+        self._session.fact("unpinned", [THREADS._asdict(), *(self._session.lane.site or (None, None))])
+
+    def patch_threading(self, threading: Any) -> None:
+        wrap(threading.Thread, "start", self._start)
+        if (baton := self._baton) is None:
+            return
+
+        def join(original: Callable[..., None], thread: Any, timeout: float | None = None) -> None:
+            member = getattr(thread, "_samebits_member", None)
+            if not baton.is_shared:
+                original(thread, timeout)
+            elif baton.until(lambda: member.done if member else not thread.is_alive(), timeout):
+                original(thread)
+
+        def pause(original: Callable[[float], None], seconds: float) -> None:
+            if baton.is_shared and seconds > _LONGEST_HELD_SLEEP:
+                baton.until(lambda: False, seconds)
+            else:
+                baton.pass_on()
+                original(seconds)
+
+        def shut_down(original: Callable[[], None]) -> None:
+            baton.leave()
+            original()
+
+        lock = lock_class(baton)
+        for name, value in {"Lock": lock, "_allocate_lock": lock, "_CRLock": None}.items():
+            replace(threading, name, value)
+        wrap(threading.Thread, "join", join)
+        wrap(threading, "_shutdown", shut_down)
+        wrap(time, "sleep", pause)
+        os.register_at_fork(after_in_child=baton.restart)
+
+    def patch_queue(self, queue: Any) -> None:
+        if self._baton is not None:
+            replace(queue, "SimpleQueue", queue._PySimpleQueue)
+            wrap(queue.Queue, "get", self._get)
+        wrap(queue.Queue, "put", self._put)
+
+    def _turn(self) -> tuple[int, int] | None:
+        """The setting for a thread or task that the user's code is starting, and how many came before it."""
+        site, route = sites.trace_back()
+        if route != sites.DIRECT:
+            return None
+        number = self._session.lane.count(THREADS.name)
+        if number == 1 and self._session.first_time("several-threads"):
+            self._session.fact("several-threads", True)
+        return self._session.turn(THREADS, site, route), number
+
+    def _give_way(self, times: int, *, nudge: bool) -> None:
+        if self._baton is not None:
+            for _ in range(times):
+                self._baton.pass_on()
+        elif nudge:
+            sleep(_NUDGE_SECONDS * times)
+
+    def _begin(self, setting: int, number: int) -> None:
+        self._local.setting = setting
+        if setting:
+            self._give_way(_FEW - (number * (2 * setting - 1)) % _FEW, nudge=number < _FEW)
+
+    def _start(self, original: Callable[[Any], None], thread: Any) -> None:
+        frame, baton = sites.caller(), self._baton
+        by_user = frame is not None and sites.owner(frame) == sites.USER
+        turned = self._turn() if by_user else None
+        if turned is not None:
+            around_run(thread, lambda run: (self._begin(*turned), run())[1])  # type: ignore[func-returns-value]
+        if baton is not None and baton.is_held and (by_user or getattr(self._local, "submitting", False)):
+            member = thread._samebits_member = Member()
+
+            def take_turns(run: Callable[[], None]) -> None:
+                baton.join(member)
+                try:
+                    run()
+                finally:
+                    baton.leave()
+
+            around_run(thread, take_turns)
+            baton.enrol(lambda: original(thread), member)
+        else:
+            original(thread)
+        if turned is not None and turned[0] == 0:
+            self._give_way(1, nudge=turned[1] < _FEW)
+
+    def submit(self, original: Callable[..., Any], pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        turned = self._turn()
+        if turned is None:
+            return original(pool, function, *args, **kwargs)
+
+        @transparent
+        def task(*args: Any, **kwargs: Any) -> Any:
+            self._begin(*turned)
+            return function(*args, **kwargs)
+
+        self._local.submitting = True
+        try:
+            future = original(pool, task, *args, **kwargs)
+        finally:
+            self._local.submitting = False
+        if turned[0] == 0:
+            self._give_way(1, nudge=turned[1] < _FEW)
+        return future
+
+    def _put(self, original: Callable[..., None], queue: Any, *args: Any, **kwargs: Any) -> None:
+        original(queue, *args, **kwargs)
+        if (setting := getattr(self._local, "setting", None)) is not None:
+            lane = self._session.lane
+            if self._baton is not None and len(producers := self._producers.setdefault(id(queue), {})) < 2:
+                producers[lane.name] = None
+            if setting:
+                self._give_way(1, nudge=lane.count("put") < _FEW)
+
+    def _get(self, original: Callable[..., Any], queue: Any, *args: Any, **kwargs: Any) -> Any:
+        item = original(queue, *args, **kwargs)
+        if len(self._producers.get(id(queue), ())) > 1:
+            site, route = sites.trace_back()
+            if site is not None and route == sites.DIRECT and self._session.first_time(("merge", site)):
+                self._session.fact("merge", list(site))
+        return item

@@ -1,0 +1,194 @@
+"""Runs one plan through a keeper, and gathers the streams into a recording as they grow."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+import samebits
+from samebits.errors import SamebitsError
+from samebits.files.rollback import roll_back
+from samebits.launch.environment import trial_environment, write_boot_folder
+from samebits.launch.processes import adopt_orphans, kill_descendants
+from samebits.launch.stdin import Replay
+from samebits.plan import Plan
+from samebits.recording.events import MAIN, StreamReader
+from samebits.recording.store import Ending, Recording
+from samebits.trials import output
+from samebits.trials.keeper import Job, Report
+from samebits.trials.workspace import Workspace
+
+_POLL_SECONDS = 0.05
+#: Once one process has reached --steps, how long the others may stay silent before the trial is stopped.
+_STRAGGLER_SECONDS = 20
+_UNGUARDED = (
+    "files written by native code or by programs other than Python: this system offers no way to intercept them, "
+    "so they were not restored"
+)
+
+
+class Runner:
+    def __init__(
+        self,
+        command: list[str],
+        workspace: Workspace,
+        *,
+        prepare: str | None = None,
+        timeout: float | None = None,
+        progress: Callable[[int, str, int], None] = lambda number, purpose, steps: None,
+    ) -> None:
+        self._command = command
+        self._workspace = workspace
+        self._prepare = prepare
+        self._timeout = timeout
+        self._progress = progress
+        self._boot = workspace.scratch / "boot"
+        self._stdin = Replay(workspace.scratch / "stdin")
+        self.runs = 0
+        write_boot_folder(self._boot)
+        adopt_orphans()
+
+    def __call__(
+        self, plan: Plan, purpose: str, until: Callable[[Recording], bool], patience: float | None = None
+    ) -> Recording:
+        """Run the target until it ends, `until` holds, or the time-out or `patience` (in seconds) has passed."""
+        self.runs += 1
+        folder = self._workspace.scratch / f"run-{self.runs}"
+        folder.mkdir()
+        (folder / "plan.json").write_text(plan.to_json())
+        recording = Recording.create(folder / "recording.sqlite")
+        streams = StreamReader(str(folder))
+        limit = min(seconds for seconds in (self._timeout, patience, float("inf")) if seconds is not None)
+        started = time.monotonic()
+        keeper = self._start_keeper(plan, folder)
+        try:
+            stopped = self._follow(keeper, recording, streams, purpose, until, started + limit)
+        finally:
+            with _uninterrupted():
+                report = self._dismiss(keeper, folder)
+        seconds = time.monotonic() - started
+        recording.add(streams.read())
+        for stream in folder.glob("*.stream"):
+            stream.unlink()
+        tail = output.tail(folder)
+        if report.error:
+            raise SamebitsError(f"cannot run the program: {report.error}")
+        if report.refused:
+            raise SamebitsError(f"stopped the program changing a file that could not be copied: {report.refused[0]}")
+        if report.prepare_status:
+            raise SamebitsError(f"the --prepare command failed with status {report.prepare_status}\n{tail}".strip())
+        how = (stopped or "failed") if report.status is None else "failed" if report.status else "finished"
+        recording.finish(
+            Ending(
+                how=how,
+                status=report.status,
+                seconds=seconds,
+                output=tail,
+                stdout_digest=output.digest(folder / "stdout"),
+                changes=report.changes,
+                caches=report.caches,
+                not_observed=[] if report.guarded_syscalls else [_UNGUARDED],
+            )
+        )
+        return recording
+
+    def _start_keeper(self, plan: Plan, folder: Path) -> subprocess.Popen[bytes]:
+        shims = self._command[0] != sys.executable
+        job = Job(
+            command=self._command,
+            environment=trial_environment(os.environ, plan, boot=self._boot, trial=folder, shims=shims),
+            prepare=self._prepare,
+            stdin=self._stdin.open(),
+            folder=str(folder),
+            workspace=str(self._workspace.home),
+            leftovers=plan.carried(),
+            keep_in=str(self._workspace.kept / folder.name) if plan.keep_files else None,
+        )
+        packages = str(Path(samebits.__file__).parents[1])
+        code = f"import sys; sys.path.append({packages!r}); from samebits.trials.keeper import main; main()"
+        keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", code],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=(job.stdin, self._workspace.lock),
+            start_new_session=True,
+        )
+        os.close(job.stdin)
+        assert keeper.stdin is not None
+        keeper.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
+        keeper.stdin.flush()
+        return keeper
+
+    def _follow(
+        self,
+        keeper: subprocess.Popen[bytes],
+        recording: Recording,
+        streams: StreamReader,
+        purpose: str,
+        until: Callable[[Recording], bool],
+        deadline: float,
+    ) -> str | None:
+        """Returns why the trial must be stopped, or None once it has ended by itself."""
+        last_event = time.monotonic()
+        self._progress(self.runs, purpose, 0)
+        while not select.select([keeper.stdout], [], [], _POLL_SECONDS)[0]:
+            if recording.add(streams.read()):
+                last_event = time.monotonic()
+                self._progress(self.runs, purpose, recording.steps())
+                if until(recording):
+                    return "cut"
+            if _reached_limit(recording, time.monotonic() - last_event):
+                return "limit"
+            if time.monotonic() > deadline:
+                return "timeout"
+        return None
+
+    @staticmethod
+    def _dismiss(keeper: subprocess.Popen[bytes], folder: Path) -> Report:
+        answer, _ = keeper.communicate()
+        if keeper.returncode == 0 and answer:
+            report = Report(**json.loads(answer))
+        else:
+            kill_descendants()
+            errors = roll_back(str(folder / "journal"), None, os.getcwd()).errors
+            report = Report(error=f"the process guarding it ended with status {keeper.returncode}", not_restored=errors)
+        if report.not_restored:
+            raise SamebitsError("could not restore these files:\n  " + "\n  ".join(report.not_restored))
+        return report
+
+
+def _reached_limit(recording: Recording, silence: float) -> bool:
+    processes = recording.processes()
+    parked = [process for process in processes if process.state == "limit"]
+    if not parked:
+        return False
+    working = recording.processes_with_results()
+    waiting = [p for p in processes if p.state == "running" and p.role == MAIN and p.process in working]
+    # A process that started a parked one is most likely waiting for it.
+    waiting = [p for p in waiting if not any(other.process.startswith(p.process + "/") for other in parked)]
+    expected = max((fact.value for fact in recording.facts("world-size")), default=1)
+    return (not waiting and len(parked) >= expected) or silence > _STRAGGLER_SECONDS
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the files are restored."""
+    received: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = [signal.signal(number, lambda number, _: received.append(number)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, handlers, strict=True):
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
