@@ -36,6 +36,8 @@ class Plan:
     tick: float = 0.001
     #: Stop once this many steps have ended.
     steps: int | None = None
+    #: Count the model calls and readouts of background threads as results.
+    background: bool = False
     #: Record every op, not only results.
     ops: bool = False
     #: Keep the output values of this one op (its `Op.key`), instead of those of the first ops.

@@ -32,7 +32,9 @@ def timing_note(difference: Difference) -> str:
     return f"the {difference.result.kind}{where}: it follows only the pace of the clock, so it was taken for a timing"
 
 
-def forced(culprit: Use, first: FirstDifference, located: Located | None, baseline: Recording, turned: Recording) -> Finding:
+def forced(
+    culprit: Use, first: FirstDifference, located: Located | None, baseline: Recording, turned: Recording
+) -> Finding:
     """A knob that both settings were shown to repeat, and to differ from each other."""
     leak = leak_of(culprit)
     evidence = f"with {leak.pin} changed and nothing else, the results change; each of the two settings repeats exactly"
@@ -75,7 +77,9 @@ def by_counts(finding: Finding, agreeing: int, proved: bool) -> Finding:
 def reduction(first: FirstDifference, line: str, agreeing: int, *, proved: bool) -> Finding:
     where = "everywhere" if line == EVERYWHERE else "on this line alone"
     pinned = f"with deterministic algorithms {where}, {agreeing} runs agree"
-    evidence = f"2 runs with every other source pinned differ here; {pinned if agreeing > 1 else 'the pin is unconfirmed'}"
+    evidence = (
+        f"2 runs with every other source pinned differ here; {pinned if agreeing > 1 else 'the pin is unconfirmed'}"
+    )
     fix = "call torch.use_deterministic_algorithms(True) at the start"
     return Finding("parallel-reduction", proved, first.site, _REDUCTION, evidence, fix, first)
 
@@ -97,21 +101,20 @@ def unforced(first: FirstDifference, located: Located | None, verdict_run: Recor
         )
     if located is not None and located.same_arguments and located.op.op.startswith("aten."):
         seen = ", at an op with equal inputs; PyTorch's deterministic algorithms don't change that"
-        return finding("parallel-reduction", first.site, _REDUCTION, seen, "use another op here, or run it on one thread")
+        return finding(
+            "parallel-reduction", first.site, _REDUCTION, seen, "use another op here, or run it on one thread"
+        )
     for leak, file, line in (fact.value for run in (pinned, verdict_run) for fact in run.facts("unpinned")):
         leak = Leak(**leak)
-        return finding(leak.cause, file and Site(file, line), leak.meaning, f"; {leak.pin} could not be pinned", leak.fix)
+        return finding(
+            leak.cause, file and Site(file, line), leak.meaning, f"; {leak.pin} could not be pinned", leak.fix
+        )
     children = [p for p in pinned.processes() if p.role != WORKER and "/process-" in p.process]
-    if located is not None and len(children) > 1 and _arrived_elsewhere(located):
-        seen = ", and the data that differs here turns up at another point of the other run; samebits cannot order processes"
+    if located is not None and len(children) > 1 and located.arrived_elsewhere:
+        seen = ", with the same data at different points; samebits cannot order processes"
         return finding("scheduling-order", first.site, _ARRIVAL.format("processes"), seen, _ARRIVAL_FIX)
     meaning = "something that samebits cannot pin reaches a result"
     return finding("unknown", None, meaning, "", _look_at(first))
-
-
-def _arrived_elsewhere(located: Located) -> bool:
-    digests = [digest for _, _, digest in located.differing_inputs] or [located.op.outputs[located.output][1]]
-    return all(digest and located.theirs.mentions(digest) for digest in digests)
 
 
 def unexplained(first: FirstDifference, why: str, verdict_run: Recording) -> Finding:

@@ -21,7 +21,7 @@ def check(run_trial: RunTrial, *, runs: int = 2, steps: int | None = None) -> Ou
         divergence = reach_verdict(lab, plan, runs, outcome)
         if divergence is None:
             break
-        explainer = Explainer(lab, plan, divergence, outcome)
+        explainer = Explainer(lab, divergence, outcome)
         explainer.explain()
         timings += explainer.timings
         if outcome.findings:

@@ -71,7 +71,8 @@ class Judge:
         self, ours: Recording, theirs: Recording, results: Iterator[Result], *, unmatched_only: bool = False
     ) -> Iterator[Difference]:
         their_steps = functools.lru_cache(64)(theirs.steps)
-        ended = {process.process: process.state for process in theirs.processes()}
+        broke = theirs.ending.how in ("failed", "timeout")
+        ended = {} if broke else {process.process: process.state for process in theirs.processes()}
         for result in results:
             if (result.kind, result.label) in self.timings:
                 continue

@@ -29,7 +29,9 @@ def site_of(row: Op | Result | Use) -> Site | None:
 
 def describe_result(difference: Difference, reference: Recording, other: Recording) -> FirstDifference:
     result, site = difference.result, site_of(difference.result)
-    text = _RESULTS[result.kind].format(step=result.step, label=result.label, at=site and f" at {shown_site(site)}" or "")
+    text = _RESULTS[result.kind].format(
+        step=result.step, label=result.label, at=(site and f" at {shown_site(site)}") or ""
+    )
     if difference.is_unmatched:
         text += ", which only one run has"
     else:
@@ -40,14 +42,16 @@ def describe_result(difference: Difference, reference: Recording, other: Recordi
     return FirstDifference(text, result.step, result.rank, site)
 
 
-def describe(lab: Lab, reference: Trial, other: Trial, difference: Difference, located: Located | None) -> FirstDifference:
+def describe(
+    lab: Lab, reference: Trial, other: Trial, difference: Difference, located: Located | None
+) -> FirstDifference:
     first = describe_result(difference, reference.recording, other.recording)
     if located is None:
         return first
     op = located.op
     ours, theirs = (other, reference) if located.ours is other.recording else (reference, other)
     detail, magnitude = _detail(located), None
-    if located.twin is not None and not op.flags & VIEW:
+    if located.twin is not None and (op.kept or not op.flags & VIEW):
         values = [_values(lab, ours, op, located.output), _values(lab, theirs, located.twin, located.output)]
         if values[0] and values[1]:
             magnitude = measure(values[0], values[1])
@@ -85,7 +89,7 @@ def _detail(located: Located) -> str:
         return "the data that enters PyTorch here, from Python or NumPy, already differs"
     different = list(dict.fromkeys(name for name, _, _ in located.differing_inputs))
     same = [name for name in dict.fromkeys(name for name, _, _ in op.inputs) if name not in different]
-    causes = [f"different {_listed(different)}, which no op made different"] if different else []
+    causes = [f"different {_listed(different)} ({_why_different(located)})"] if different else []
     if op.scalars != twin.scalars:
         causes.append(f"different arguments ({_short(op.scalars)} and {_short(twin.scalars)})")
     if located.generator_differs:
@@ -93,6 +97,14 @@ def _detail(located: Located) -> str:
     if not causes:
         return "the same inputs gave different outputs"
     return ", ".join(([f"same {_listed(same)}"] if same else []) + causes)
+
+
+def _why_different(located: Located) -> str:
+    """No earlier op made the inputs differ, or it would have been the first difference."""
+    if located.arrived_elsewhere and not located.reads_fresh_memory:
+        return "data that the other run has at another point"
+    fresh = "left unwritten since it was allocated, or " if located.reads_fresh_memory else ""
+    return f"{fresh}written by NumPy, native code or another thread"
 
 
 def _listed(names: list[str]) -> str:

@@ -42,15 +42,18 @@ class _Pin:
 
 
 class Explainer:
-    def __init__(self, lab: Lab, plan: Plan, divergence: Divergence, outcome: Outcome) -> None:
+    def __init__(self, lab: Lab, divergence: Divergence, outcome: Outcome) -> None:
         self._lab, self._divergence, self._outcome = lab, divergence, outcome
         self._other = divergence.other.plan.default
         self._suspects = Suspects()
         first, other = divergence.first.recording, divergence.other.recording
         self._suspects.learn(first)
         self._suspects.learn(other)
+        plan = dataclasses.replace(divergence.first.plan, keep_files=False)
         ticks = [fact.value for fact in first.facts("tick")]
-        self._plan = dataclasses.replace(plan, leftovers=divergence.other.plan.leftovers, tick=max(ticks or [[0, 0.001]])[1])
+        self._plan = dataclasses.replace(
+            plan, leftovers=divergence.other.plan.leftovers, tick=max(ticks or [[0, 0.001]])[1]
+        )
         self._control = self._suspects.controls() | {fact.value for fact in first.facts("control")}
         self._given_up: set[str] = set()
         self._pins: list[_Pin] = []
@@ -89,7 +92,8 @@ class Explainer:
 
     def _planned(self, **changes: Any) -> Plan:
         lines = [pin.line for pin in self._pins]
-        return dataclasses.replace(self._plan, **{"control": sorted(self._control), "deterministic": lines} | changes)
+        pinned = dataclasses.replace(self._plan, control=sorted(self._control), deterministic=lines)
+        return dataclasses.replace(pinned, **changes)
 
     def _turning(self, uses: list[Use], **changes: Any) -> Plan:
         return self._planned(settings={use.knob: self._other for use in uses}, **changes)
@@ -132,8 +136,22 @@ class Explainer:
         return self._search(pinned, horizon)
 
     def _search(self, pinned: Trial, horizon: Difference) -> bool:
+        recorded: dict[tuple[str, ...], Trial] = {}
+
+        def record(uses: list[Use]) -> Trial:
+            knobs = tuple(use.knob for use in uses)
+            if knobs not in recorded:
+                plan = self._turning(uses, ops=pinned.plan.ops)
+                recorded[knobs] = self._lab.run(plan, f"varying only {attribute.name_of(uses)}", pinned, horizon)
+            return recorded[knobs]
+
         def differs(uses: list[Use]) -> bool | None:
-            trial = self._lab.run(self._turning(uses), f"varying {attribute.name_of(uses)}", self._baseline, horizon)
+            if len(uses) == 1:  # If it is the culprit, this run will serve to locate the difference as well.
+                trial = record(uses)
+            else:
+                trial = self._lab.run(
+                    self._turning(uses), f"varying {attribute.name_of(uses)}", self._baseline, horizon
+                )
             return None if trial.broke else trial.difference is not None
 
         family = bisect(self._suspects.families(), differs)
@@ -142,9 +160,8 @@ class Explainer:
         if family[0].knob == HASH_SEED and self._go_deeper():
             return self._new_baseline()
         line = bisect([[use] for use in family], differs)
-        for culprits in [line, family] if line and len(family) > 1 else [family]:
-            plan = self._turning(culprits, ops=pinned.plan.ops)
-            turned = self._lab.run(plan, f"varying only {attribute.name_of(culprits)}", pinned, horizon)
+        for culprits in [line, family] if line else [family]:
+            turned = record(culprits)
             if turned.difference is not None:
                 if not self._repeats(turned, turned.difference, culprits):
                     break
@@ -160,12 +177,20 @@ class Explainer:
             twin = trial.recording.result(key)
             return twin.digest == digest if twin else digest is None and trial.recording.ending.how == "finished"
 
-        for trial in self._lab.trials[:-1]:
-            if all(trial.plan.setting(use.knob) == self._other for use in culprits) and agrees(trial):
+        for trial in self._lab.trials:
+            if (
+                trial is not turned
+                and all(trial.plan.setting(use.knob) == self._other for use in culprits)
+                and agrees(trial)
+            ):
                 return True
-        return agrees(self._lab.run(turned.plan, f"varying only {attribute.name_of(culprits)} again", horizon=difference))
+        return agrees(
+            self._lab.run(turned.plan, f"varying only {attribute.name_of(culprits)} again", horizon=difference)
+        )
 
-    def _convict(self, culprits: list[Use], family: Family, pinned: Trial, turned: Trial, difference: Difference) -> None:
+    def _convict(
+        self, culprits: list[Use], family: Family, pinned: Trial, turned: Trial, difference: Difference
+    ) -> None:
         culprit = max(culprits, key=lambda use: use.odds)
         if self._is_timing(culprit, difference):
             self._lab.judge.timings.add((difference.result.kind, difference.result.label))
@@ -218,8 +243,12 @@ class Explainer:
         if self._go_deeper():
             return self._new_baseline()
         described = describe(self._lab, first, again, difference, located)
-        self._outcome.findings.append(attribute.unforced(described, located, self._divergence.first.recording, again.recording))
-        self._outcome.not_observed.append(f"any other cause from step {difference.result.step} on, which that one hides")
+        self._outcome.findings.append(
+            attribute.unforced(described, located, self._divergence.first.recording, again.recording)
+        )
+        self._outcome.not_observed.append(
+            f"any other cause from step {difference.result.step} on, which that one hides"
+        )
         self._lab.judge.unstable_from = difference.result.step
         return difference.result.step > 0 and self._new_baseline()
 

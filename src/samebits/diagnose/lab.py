@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from samebits.diagnose.compare import Difference, Judge, is_past
-from samebits.plan import Plan
+from samebits.plan import Plan, leftover_knob
 from samebits.recording.store import Recording
 
 
@@ -23,6 +23,12 @@ class Trial:
     recording: Recording
     #: Where it first differs from the reference that it was run against.
     difference: Difference | None = None
+
+    @property
+    def found_leftovers(self) -> bool:
+        """Whether the program was seen to look at a file that an earlier run left."""
+        knobs = set(map(leftover_knob, self.plan.carried()))
+        return bool(knobs) and any(use.knob in knobs and use.odds > 1 for use in self.recording.uses())
 
     @property
     def broke(self) -> bool:
@@ -52,7 +58,7 @@ class Lab:
             recording = self.run_until(plan, purpose, lambda so_far: is_past(so_far, horizon))
         else:
             recording = self.run_until(plan, purpose, self.judge.stop_at_difference(against.recording, horizon))
-        self.trials[-1] = Trial(plan, recording, against and self.compare(against, self.trials[-1]))
+        self.trials[-1] = Trial(plan, recording, self.compare(against, self.trials[-1]) if against else None)
         return self.trials[-1]
 
     def run_until(self, plan: Plan, purpose: str, until: Callable[[Recording], bool]) -> Recording:
@@ -61,4 +67,4 @@ class Lab:
         return self.trials[-1].recording
 
     def compare(self, reference: Trial, other: Trial) -> Difference | None:
-        return self.judge.compare(reference.recording, other.recording, skipping=bool(other.plan.carried()))
+        return self.judge.compare(reference.recording, other.recording, skipping=other.found_leftovers)

@@ -24,6 +24,14 @@ class Located:
     theirs: Recording
     #: The earliest op on the way that wrote to memory shared between processes.
     shared_write: Op | None = None
+    #: Whether a differing input goes back to an allocation that no op had filled.
+    reads_fresh_memory: bool = False
+
+    @property
+    def arrived_elsewhere(self) -> bool:
+        """Whether the data that differs here turns up at another point of the other run."""
+        digests = [digest for _, _, digest in self.differing_inputs] or [self.op.outputs[self.output][1]]
+        return all(digest and self.theirs.mentions(digest) for digest in digests[:16])
 
     @property
     def differing_inputs(self) -> list[list[str]]:
@@ -52,7 +60,7 @@ def locate(reference: Recording, other: Recording, difference: Difference) -> Lo
     walk = _Walk(ours, theirs, difference, set())
     if walk.collectives:  # Again, now also following what the other ranks gave to them.
         walk = _Walk(ours, theirs, difference, walk.collectives)
-    return walk.first and Located(*walk.first, ours, theirs, walk.shared_write)
+    return walk.first and Located(*walk.first, ours, theirs, walk.shared_write, walk.reads_fresh_memory)
 
 
 def differing_parts(difference: Difference) -> list[int]:
@@ -83,6 +91,7 @@ class _Walk:
     def __init__(self, ours: Recording, theirs: Recording, difference: Difference, collectives: set[object]) -> None:
         self.first: tuple[Op, Op | None] | None = None
         self.shared_write: Op | None = None
+        self.reads_fresh_memory = False
         self.collectives: set[object] = set()
         self._theirs, self._known_collectives = theirs, collectives
         result: Result = difference.result
@@ -109,13 +118,14 @@ class _Walk:
             for place in here:  # The storage begins here; before, its address belonged to another.
                 self._forget(place)
         if op.flags & FRESH:
+            self.reads_fresh_memory |= bool(here)
             return
         twin = self._theirs.op(op.key)
         if op.flags & VIEW:
             if twin is not None and twin.scalars != op.scalars and not op.op.startswith("aten.set_"):
                 self.first = op, twin
         elif twin is None or [digest for _, digest in op.outputs] != [digest for _, digest in twin.outputs]:
-            self.first = op, twin
+            self.first, self.reads_fresh_memory = (op, twin), False
             if op.flags & SHARED and op.flags & IN_PLACE:
                 self.shared_write = op
             for _, storage, digest in _differing_inputs(op, twin):

@@ -44,7 +44,7 @@ class Suspects:
         self.pinned.update(use.knob for use in ([culprit] if leak_of(culprit).separate else family))
         for use in self._uses.values():
             same_line = culprit.file is not None and (use.file, use.line) == (culprit.file, culprit.line)
-            if same_line and leak_of(use).cause == leak_of(culprit).cause:
+            if same_line and leak_of(use).cause == leak_of(culprit).cause and not leak_of(use).separate:
                 self.pinned.add(use.knob)
 
 

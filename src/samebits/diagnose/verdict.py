@@ -29,6 +29,9 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
     """Fills in the verdict, and returns the two runs that differ if there are any."""
     lab.patience = None
     first = lab.run(dataclasses.replace(plan, keep_files=True), "for the verdict")
+    if first.recording.facts("background") and not _has_results(first.recording) and not plan.background:
+        # The program does all its work on threads, so they cannot be mere monitors.
+        return reach_verdict(lab, dataclasses.replace(plan, background=True), runs, outcome)
     outcome.compared = first.recording.result_counts()
     _list_blind_spots(first.recording, plan, outcome)
     if _is_unusable(first.recording, "the program", outcome):
@@ -62,7 +65,7 @@ def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
     """Whether the first run's files kept the second from doing the work that is to be compared."""
     if second.recording.ending.how == "failed":
         return second.difference is None
-    if second.difference is None and lacks_results(first.recording, second.recording) is None:
+    if second.difference is None and not (second.found_leftovers and lacks_results(first.recording, second.recording)):
         return False
     if second.difference is None or resumed_to_same_end(first.recording, second.recording):
         if second.recording.steps() < first.recording.steps():
@@ -88,21 +91,25 @@ def _why_unusable(recording: Recording, who: str) -> str | None:
     for fact in recording.facts("unobserved-process"):
         return f"{who} started a Python process that cannot be observed, because of -E, -I or -S: {fact.value}"
     working = recording.processes_with_results()
-    for process in recording.processes():
-        if process.state == "failed" and process.role == MAIN and (process.process in working or "/" in process.process):
-            if process.process in working or _uses_torch(recording, process.process):
-                return f"a process of {who} failed, though the program went on"
-        elif process.state == "running" and process.role == MAIN and process.process in working and ending.how != "limit":
+    for name, role, state in recording.processes():
+        if role == MAIN and state == "failed" and (name in working or _uses_torch(recording, name)):
+            return f"a process of {who} failed, though the program went on"
+        if role == MAIN and state == "running" and name in working and ending.how != "limit":
             return f"a process of {who} was killed, or was still running when the program ended"
     if not recording.processes():
-        return f"{who} started no Python process that samebits could observe (CPython 3.10 or later, without -E, -I, -S)"
-    if not set(recording.result_counts()) - {FINAL}:
-        where = " outside background threads" if recording.facts("background") else ""
         return (
-            f"{who} showed no result{where}: no step, model call, saved tensor or value read from a tensor; "
+            f"{who} started no Python process that samebits could observe (CPython 3.10 or later, without -E, -I, -S)"
+        )
+    if not _has_results(recording):
+        return (
+            f"{who} showed no result: no step, model call, saved tensor or value read from a tensor; "
             "declare one with samebits.watch(name, value)"
         )
     return None
+
+
+def _has_results(recording: Recording) -> bool:
+    return bool(set(recording.result_counts()) - {FINAL})
 
 
 def _uses_torch(recording: Recording, process: str) -> bool:
@@ -136,11 +143,15 @@ def _note_harmless_differences(first: Recording, other: Recording, outcome: Outc
         if first.ending.how == "finished":
             outcome.notes.append(f"the {lone.kind}{where} happens at different steps in the runs, as if on a timer")
     sums = [{fact.process: fact.value for fact in run.facts("background")} for run in (first, other)]
-    if sums[0] != sums[1] or None in sums[0].values():
-        outcome.notes.append(
-            "what background threads or daemon processes read from tensors and models did not match; "
-            "that is expected of a monitor, and is not counted as a result"
+    if sums[0] == sums[1] and None not in sums[0].values():
+        return
+    if first.facts("background-model"):
+        outcome.not_observed.append(
+            "model calls on background threads or in daemon processes: they did not match, as a monitor's would not; "
+            "if they are results, pass them to samebits.watch"
         )
+    else:
+        outcome.notes.append("what background threads read from tensors did not match, as is usual for a monitor")
 
 
 def _note_unused_sources(recording: Recording, outcome: Outcome) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from samebits import marks, sources
 from samebits.plan import Plan
-from samebits.probe import file_guard, processes, threads, variables
+from samebits.probe import file_guard, processes, saves, threads, variables
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported
 from samebits.runtime.session import Session
@@ -25,9 +25,11 @@ def start() -> None:
     with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
         plan = Plan.from_json(file.read())
     session = Session(plan, folder, *processes.introduce(folder))
+    session.fact("started", None)
     processes.follow(session)
     sources.install(session)
     threads.follow(session)
+    saves.observe(session)
     _connect_marks_to_torch()
     when_imported("torch", lambda torch: _observe_torch(session, torch))
 
@@ -48,13 +50,12 @@ def _connect_marks_to_torch() -> None:
 
 def _observe_torch(session: Session, torch: Any) -> None:
     from samebits import torch_internals
-    from samebits.probe import models, ops, readouts, saves
+    from samebits.probe import models, ops, readouts
     from samebits.probe.results import Results
 
-    results = Results(session)
+    results = session.shared["results"] = Results(session)
     models.observe(session, results)
     readouts.observe(session, results)
-    saves.observe(session, results)
     ops.observe(session)
     patching.traced = torch.compiler.is_dynamo_compiling
     for code in _our_code():

@@ -13,7 +13,7 @@ from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-#: For each audit event, the positions of each changed path and of its folder's descriptor, and whether links are followed.
+#: For each audit event: where each changed path and its folder's descriptor stand, and whether links are followed.
 _EVENTS: dict[str, tuple[list[tuple[int, int | None]], bool]] = {
     "open": ([(0, None)], True),
     "os.truncate": ([(0, None)], True),

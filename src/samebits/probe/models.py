@@ -12,7 +12,7 @@ from samebits import marks
 from samebits import torch_internals as internals
 from samebits.probe.contents import Part, module_state, parts_of, tensor_part
 from samebits.probe.results import Results, label_of
-from samebits.recording.events import FINAL, MAIN, OUTPUT, TASK
+from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, TASK
 from samebits.runtime import patching, sites
 from samebits.runtime.patching import transparent, wrap
 from samebits.runtime.session import Lane, Session
@@ -90,11 +90,14 @@ class _Models:
     @transparent
     def backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         lane = self._session.lane
-        ends_step = not (self._has_optimizer or lane.has_marked_step or lane.modules) and lane.role in (MAIN, TASK)
+        ends_step = not (self._has_optimizer or lane.has_marked_step or lane.modules) and self._counts(lane)
         if not ends_step or internals.running_backward_node() is not None or internals.is_building_graph():
             return original(tensors, *args, **kwargs)
         original(tensors, *args, **kwargs)
         self._end_step_at_backward(lane, tensors)
+
+    def _counts(self, lane: Lane) -> bool:
+        return lane.role in (MAIN, TASK) or (lane.role == BACKGROUND and self._session.plan.background)
 
     def _end_step_at_backward(self, lane: Lane, tensors: Any) -> None:
         names, parts = self._trained_state(lane)

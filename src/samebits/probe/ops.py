@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ from samebits.sources import reductions
 
 _FRESH = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _VIEWS = {"_unsafe_view", "set_", "resize_", "resize_as_", "detach_", "record_stream"}
+#: Views that pick elements. Other indices give other values, so theirs are worth keeping.
+_SELECTING = {"aten.slice.Tensor", "aten.select.int"}
 #: These never read what their first argument held, which is often garbage.
 _OVERWRITING = {"copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_"}
 #: A collective may still be writing when it returns, so it is recorded without digests.
@@ -85,7 +88,7 @@ def observe(session: Session) -> None:
 
 class _Mode(internals.DispatchMode):
     def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
         self._forward_lane: Lane | None = None
 
@@ -143,7 +146,7 @@ class _Recorder:
         number = internals.next_node_number() - 1
         made_node = number >= 0 and number not in lane.nodes
         if made_node:
-            lane.nodes[number] = site, module
+            lane.nodes[number] = (site if torch.is_grad_enabled() else _where_applied() or site), module
             lane.nodes.pop(number - _NODES_REMEMBERED, None)
             if len(lane.nodes) > 2 * _NODES_REMEMBERED:
                 lane.nodes = {n: made for n, made in lane.nodes.items() if n > number - _NODES_REMEMBERED}
@@ -202,10 +205,18 @@ class _Recorder:
             site, module, phase = place
             label = label_of(site)
             key = (lane.name, lane.step, kind.name, label, lane.count_in_step((kind.name, label)))
-            kept = self._kept.keep(key, produced) if digested else None
+            kept = self._kept.keep(key, produced) if digested or kind.name in _SELECTING else None
             where = (self.session.rank, *(site or (None, None)), module, phase)
             self.session.emit("ops", now(), *key, *where, flags, repr(scalars), drew, inputs, outputs, kept)
         return result
+
+
+def _where_applied() -> Site | None:
+    """The line that applied the custom `autograd.Function` whose forward is running."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not torch.autograd.Function.apply.__code__:
+        frame = frame.f_back
+    return sites.user_site(frame)
 
 
 def _tensors(value: Any, scalars: list[Any]) -> list[torch.Tensor]:

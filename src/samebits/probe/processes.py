@@ -112,10 +112,16 @@ class _Follower:
         program = os.path.basename(words[0]) if words else ""
         flags = itertools.takewhile(lambda word: word.startswith("-") and word not in ("-c", "-m"), words[1:])
         route = sites.trace_back()[1]
-        if route == sites.DIRECT and program.startswith("python") and any(map(_FLAGS_THAT_DROP_THE_PROBE.fullmatch, flags)):
+        if (
+            route == sites.DIRECT
+            and program.startswith("python")
+            and any(map(_FLAGS_THAT_DROP_THE_PROBE.fullmatch, flags))
+        ):
             self._session.fact("unobserved-process", " ".join(words[:4]))
         # Libraries run helpers on some runs only (a compiler, on a cold cache), so those are counted apart.
-        name = self._session.lane.child_name(re.sub(r"[^a-z]", "", program)[:12] + ("" if route == sites.DIRECT else "_"))
+        name = self._session.lane.child_name(
+            re.sub(r"[^a-z]", "", program)[:12] + ("" if route == sites.DIRECT else "_")
+        )
         if options.get("env") is not None:
             options["env"] = self._with_probe(options["env"]) | {variables.PROCESS: name}
             return original(popen, args, *rest, **options)

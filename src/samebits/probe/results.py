@@ -42,7 +42,10 @@ class Results:
                 session.cannot_observe("steps and `watch` values inside loader workers")
             return lambda parts: None
         if (lane.role == BACKGROUND and kind in (OUTPUT, READOUT)) or (lane.role == TASK and kind == READOUT):
-            return self._add_to_background
+            if kind == OUTPUT and session.first_time("background-model"):
+                session.fact("background-model", True)
+            if not session.plan.background:
+                return self._add_to_background
         label = label_of(site) if label is None else label
         process, key = session.name, (lane.name, lane.step, kind, label, lane.count_in_step((kind, label)))
 
@@ -56,7 +59,9 @@ class Results:
                 session.emit("names", names_id, names)
             storages = [part.storage for part in parts] if session.plan.ops else []
             digest = hash_text(names_id + digests)
-            session.emit("results", now(), *key, digest, session.rank, *(site or (None, None)), names_id, digests, storages)
+            session.emit(
+                "results", now(), *key, digest, session.rank, *(site or (None, None)), names_id, digests, storages
+            )
 
         return write
 
@@ -86,5 +91,3 @@ class Results:
     def _report_background(self) -> None:
         if self._background_sum and self._background_process == self._session.name:
             self._session.fact("background", hash_text(str(self._background_sum)))
-
-

@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from samebits.probe.contents import parts_of
-from samebits.probe.results import Results
 from samebits.recording.events import SAVE
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
@@ -32,10 +30,14 @@ _SAVERS = [
 _NOT_DATA = ("f", "file", "fname", "filename", "storage_writer", "planner", "process_group", "pickle_module")
 
 
-def observe(session: Session, results: Results) -> None:
+def observe(session: Session) -> None:
+    """Call this at start-up: some of these modules import torch themselves, half-way through their own import."""
+
     def save(data: slice, callers: tuple[int, ...], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        frame = sites.caller()
-        if frame is not None and sites.owner(frame) in callers and results.wanted(SAVE):
+        frame, results = sites.caller(), session.shared.get("results")
+        if results is not None and frame is not None and sites.owner(frame) in callers:
+            from samebits.probe.contents import parts_of
+
             saved = [*args[data], *([{key: value} for key, value in kwargs.items() if key not in _NOT_DATA])]
             parts = parts_of(saved[0] if len(saved) == 1 else saved, objects=True)
             results.add(SAVE, parts, sites.user_site(frame))

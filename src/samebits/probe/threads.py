@@ -35,7 +35,9 @@ def follow(session: Session) -> None:
     _session = session
     when_imported("threading", lambda module: wrap(module.Thread, "start", _start_thread))
     when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit(TASK)))
-    when_imported("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit(MAIN)))
+    when_imported(
+        "concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit(MAIN))
+    )
     when_imported("multiprocessing.pool", _patch_pool)
 
 

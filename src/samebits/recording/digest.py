@@ -59,7 +59,7 @@ def digest_tensor(tensor: torch.Tensor, *, any_order: bool = False) -> tuple[int
             return None
         parts = internals.inner_tensors(tensor)
         if parts is not None:
-            found = [digest for part in parts if (digest := digest_tensor(part)) is not None]
+            found = [each for part in parts if (each := digest_tensor(part)) is not None]
             return (found[-1][0], hash_text("".join(digest for _, digest in found))) if found else None
     with Quiet():
         return _digest_strided(tensor, any_order)

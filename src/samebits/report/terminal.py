@@ -75,7 +75,9 @@ def _finding(finding: Finding, width: int) -> Iterator[Text]:
 def _first_difference(first: FirstDifference) -> Iterator[str]:
     op = str(first.op).removesuffix(".default") + (f" in {first.module}" if first.module else "")
     line = first.site and ("made by " if first.phase == "backward" else "") + shown_site(first.site)
-    yield ", ".join(filter(None, [op, first.phase, line, f"step {first.step}", first.rank and f"rank {first.rank}"]))
+    yield ", ".join(
+        filter(None, [op, first.phase, line, f"step {first.step}", f"rank {first.rank}" * bool(first.rank)])
+    )
     if first.detail:
         yield first.detail
     if size := first.magnitude:

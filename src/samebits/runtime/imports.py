@@ -6,16 +6,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
+_waiting: dict[str, list[Callable[[Any], object]]] = {}
 _searching: set[str] = set()
 
 
-def when_imported(name: str, action: Callable[[Any], None]) -> None:
+def when_imported(name: str, action: Callable[[Any], object]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
         return
-    if _Finder not in sys.meta_path:  # type: ignore[comparison-overlap]
-        sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
     _waiting.setdefault(name, []).append(action)
 
 

@@ -116,7 +116,9 @@ def without_fast_call(cls: type) -> None:
     """Make calls of a built-in type go through its `__init__`, by clearing its `tp_vectorcall`."""
     _type_flags(cls)
     fields_before = 48
-    field = ctypes.c_void_p.from_address(id(cls) + object.__basicsize__ + fields_before * ctypes.sizeof(ctypes.c_void_p))
+    field = ctypes.c_void_p.from_address(
+        id(cls) + object.__basicsize__ + fields_before * ctypes.sizeof(ctypes.c_void_p)
+    )
     _undo.append(functools.partial(setattr, field, "value", field.value))
     field.value = None
 

@@ -74,7 +74,7 @@ def _main_package() -> str:
 def user_files() -> list[str]:
     """The source files of the user's modules that are loaded, and of those seen on the stack."""
     namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-    loaded = [(space.get("__file__"), space) for space in namespaces if isinstance(space.get("__file__"), str)]
+    loaded = [(file, space) for space in namespaces if isinstance(file := space.get("__file__"), str)]
     files = [file for file, space in loaded if "-packages" not in file and owner_of_file(file, space) == USER]
     return list(dict.fromkeys(files + [file for file, whose in _owners.items() if whose == USER]))
 

@@ -46,11 +46,12 @@ def stable_key(value: Any, depth: int = 0) -> tuple[str, int]:
         return (str.__repr__(value) if isinstance(value, str) else repr(value)), SEED if value else FIXED
     if value is None:
         return "None", ADDRESS if sys.version_info < (3, 12) else FIXED
-    if type(value).__hash__ in (tuple.__hash__, frozenset.__hash__):
+    method: object = type(value).__hash__
+    if method in (tuple.__hash__, frozenset.__hash__):
         keys = [stable_key(member, depth) for member in value]
         texts = [text for text, _ in keys]
         return repr(texts if isinstance(value, tuple) else sorted(texts)), max((f for _, f in keys), default=FIXED)
-    if any(type(value).__hash__ is kind.__hash__ for kind in _NUMBERS):
+    if any(method is kind.__hash__ for kind in _NUMBERS):
         return repr(value), FIXED
     if _hashes_by_address(value):
         return f"{type(value).__name__} {_describe(value, depth)}", ADDRESS

@@ -103,7 +103,9 @@ class _Source:
 
             return deliver()
 
-        def wait_for(original: Callable[..., Any], fs: Any, timeout: Any = None, return_when: str = "ALL_COMPLETED") -> Any:
+        def wait_for(
+            original: Callable[..., Any], fs: Any, timeout: Any = None, return_when: str = "ALL_COMPLETED"
+        ) -> Any:
             futures = sorted(dict.fromkeys(fs), key=birth)
             free = return_when == module.FIRST_COMPLETED and _finish_in_any_order(futures)
             if free and (turned := self._turn()) is not None:

@@ -50,7 +50,7 @@ _MENTION = re.compile(rb"(?<![\w.])(?:hash|id)\s*\(|key\s*=\s*(?:hash|id)\b|map\
 
 def seed_is_free(session: Session) -> bool:
     """False if the user chose the hash seed, which then stands."""
-    return session.shared.get(HASH_SEED, False)
+    return bool(session.shared[HASH_SEED])
 
 
 def install(session: Session) -> None:

@@ -54,9 +54,9 @@ def install(session: Session) -> None:
             touch(path, odds)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC:
-            reach(arguments[0], _READ)
-        elif event == "sqlite3.connect":
+        if (
+            event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC
+        ) or event == "sqlite3.connect":
             reach(arguments[0], _READ)
         elif event in ("os.listdir", "os.scandir") and sites.trace_back()[1] != sites.THROUGH_IMPORT:
             folder = absolute(arguments[0] or os.curdir)

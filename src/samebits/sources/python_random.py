@@ -66,7 +66,9 @@ class _Source:
         self._stop_watching()
         self._global.start()
         self._watching = [
-            wrap(owner, name, self._draw) for owner in (self._random, self._instance) for name in ("random", "getrandbits")
+            wrap(owner, name, self._draw)
+            for owner in (self._random, self._instance)
+            for name in ("random", "getrandbits")
         ]
 
     def _stop_watching(self) -> None:

@@ -62,14 +62,14 @@ class _Source:
 
     def iterator(self, original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
         def __iter__(members: Any) -> Iterator[Any]:
-            order = self._order(members, sys._getframe().f_back) 
+            order = self._order(members, sys._getframe().f_back)
             return original(members) if order is None else iter(order)
 
         return __iter__
 
     def popper(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def pop(members: Any) -> Any:
-            order = self._order(members, sys._getframe().f_back) 
+            order = self._order(members, sys._getframe().f_back)
             if order is None:
                 return original(members)
             set.remove(members, order[0])

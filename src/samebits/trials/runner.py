@@ -138,6 +138,7 @@ class Runner:
         deadline: float,
     ) -> str | None:
         """Returns why the trial must be stopped, or None once it has ended by itself."""
+        assert keeper.stdout is not None
         last_event = time.monotonic()
         self._progress(self.runs, purpose, 0)
         while not select.select([keeper.stdout], [], [], _POLL_SECONDS)[0]:

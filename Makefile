@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test sweep bench lint
+
+# The check exits with 1 when it finds a difference, which is what the demo is for.
+demo: .venv/demo-installed
+	$(BIN)/samebits check examples/digits.py; test $$? -eq 1
+
+test: lint
+	$(BIN)/pytest -n 2 --dist worksteal
+
+sweep: .venv/dev-installed
+	$(BIN)/pytest -n 2 --dist worksteal -m sweep
+
+bench: .venv/dev-installed
+	$(BIN)/python benchmarks/check_cost.py
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) scikit-learn --editable .
+	touch $@
+
+.venv/dev-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@
