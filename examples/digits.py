@@ -1,4 +1,4 @@
-"""Trains a small CNN on scikit-learn's handwritten digits. It is seeded in the usual way, and still no two runs agree."""
+"""Trains a small CNN on scikit-learn's handwritten digits. It is seeded as usual, and still no two runs agree."""
 
 import random
 

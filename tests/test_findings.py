@@ -281,6 +281,12 @@ def test_loader_workers_that_do_not_fork(project, method):
 
 
 @sweep
+def test_a_program_that_works_on_a_thread_only(project):
+    source = "import random, threading\nthreading.Thread(target=lambda: model(x * random.random())).start()  # origin"
+    only_finding(project, MODEL + source, "unseeded-rng")
+
+
+@sweep
 def test_a_subprocess_with_an_environment_of_its_own(project):
     project.write("main.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], env={}, check=True)")
     only_finding(project, "import torch\nprint(torch.rand(3))  # origin", "unseeded-rng", arguments=["main.py"])

@@ -1,6 +1,7 @@
 """Under the probe, a program behaves as under plain Python and computes the same bits."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -36,8 +37,9 @@ def test_the_program_sees_what_plain_python_shows_it(project, target):
 
 def test_a_traceback_has_none_of_our_frames(project):
     project.write("train.py", "import os\ndef main():\n    os.urandom(-1)\nmain()")
-    plain = pytest.raises(Exception, project.python, "train.py").value.stderr
-    assert project.check("train.py")["output"] == plain.strip()
+    with pytest.raises(subprocess.CalledProcessError) as plain:
+        project.python("train.py")
+    assert project.check("train.py")["output"] == plain.value.stderr.strip()
 
 
 def test_every_run_gets_the_same_standard_input(project):

@@ -148,8 +148,11 @@ def test_a_command_without_python_is_inconclusive(project):
 
 @sweep
 def test_a_program_that_fails_over_its_own_files_is_inconclusive(project):
-    project.write("train.py", MODEL + "import os\nos.mkdir('out')\nmodel(x)")
+    project.write(
+        "train.py",
+        MODEL + "import os, sys\nif os.path.exists('out'):\n    sys.exit('out exists')\nos.mkdir('out')\nmodel(x)",
+    )
     report = project.check("train.py")
     assert report["verdict"] == "inconclusive"
-    assert "FileExistsError" in report["output"]
+    assert "out exists" in report["output"]
     assert "--prepare" in report["notes"][-1]

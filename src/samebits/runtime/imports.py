@@ -49,4 +49,7 @@ class _Loader:
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         for action in _waiting.pop(name, []):
-            action(module)
+            try:
+                action(module)
+            except Exception as error:
+                raise RuntimeError(f"samebits cannot observe this version of {name}: {error!r}") from error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -99,17 +100,24 @@ class StandIn:
 
 
 def _assign(owner: Any, name: str, value: Any) -> None:
-    flags = _type_flags(owner) if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE else None
-    if flags is not None:
-        flags.value &= ~_IMMUTABLE_TYPE
-    try:
+    if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
         if value is not _MISSING:
             setattr(owner, name, value)
         elif name in vars(owner):
             delattr(owner, name)
+        return
+    # From Python 3.12 a built-in type's real dict is out of `setattr`'s reach, but only `setattr` updates the C slots.
+    [namespace] = gc.get_referents(vars(owner))
+    flags = _type_flags(owner)
+    flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        namespace[name] = None if value is _MISSING else value
+        setattr(owner, name, namespace[name])
+        if value is _MISSING:
+            delattr(owner, name)
+            namespace.pop(name, None)
     finally:
-        if flags is not None:
-            flags.value |= _IMMUTABLE_TYPE
+        flags.value |= _IMMUTABLE_TYPE
 
 
 def without_fast_call(cls: type) -> None:
@@ -124,7 +132,7 @@ def without_fast_call(cls: type) -> None:
 
 
 def _type_flags(cls: type) -> ctypes.c_ulong:
-    """The `tp_flags` field of a type. With its immutable bit cleared, `setattr` updates the C slots by itself."""
+    """The `tp_flags` field of a type."""
     fields_before = 19
     address = id(cls) + object.__basicsize__ + fields_before * ctypes.sizeof(ctypes.c_void_p)
     flags = ctypes.c_ulong.from_address(address)

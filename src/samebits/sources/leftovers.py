@@ -31,6 +31,10 @@ def _leak(path: str) -> Leak:
     )
 
 
+def _opens_to_read(flags: int) -> bool:
+    return flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC
+
+
 def install(session: Session) -> None:
     carried = session.plan.carried()
     if not carried:
@@ -54,9 +58,7 @@ def install(session: Session) -> None:
             touch(path, odds)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if (
-            event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC
-        ) or event == "sqlite3.connect":
+        if event == "sqlite3.connect" or (event == "open" and _opens_to_read(arguments[2])):
             reach(arguments[0], _READ)
         elif event in ("os.listdir", "os.scandir") and sites.trace_back()[1] != sites.THROUGH_IMPORT:
             folder = absolute(arguments[0] or os.curdir)
