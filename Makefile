@@ -16,6 +16,7 @@ sweep: .venv/dev-installed
 
 bench: .venv/dev-installed
 	$(BIN)/python benchmarks/check_cost.py
+	$(BIN)/python benchmarks/op_cost.py
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

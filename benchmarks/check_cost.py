@@ -1,11 +1,13 @@
-"""What `samebits check` costs. Every ratio is the median over rounds in which its two sides run back to back.
+"""What a check of a clean program costs: time beside plain runs, memory, and the start-up of `--help`. Linux only.
 
-python benchmarks/check_cost.py [runs] [ops] [memory] [help] [--rounds N]
+The check and two plain runs take turns of half a second, each frozen while the other works, so that a noisy machine
+slows both alike. Each is charged the wall time of its own turns, with start-up, guarding and comparing.
 """
 
-import argparse
+import contextlib
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -13,121 +15,92 @@ import tempfile
 import time
 from pathlib import Path
 
-from samebits.diagnose.check import check
-from samebits.plan import Plan
-from samebits.trials.runner import Runner
-from samebits.trials.workspace import Workspace
-
 WORKLOADS = str(Path(__file__).resolve().parent / "workloads.py")
-DEBUG_MODE = """
-import runpy, sys
-from torch.utils._debug_mode import DebugMode
-sys.argv.pop(0)
-with DebugMode(), DebugMode.log_tensor_hashes():
-    runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-PEAK_MEMORY = """
-import re, runpy, sys
-sys.argv.pop(0)
-try:
-    runpy.run_path(sys.argv[0], run_name="__main__")
-finally:
-    print("peak", re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
-"""
+SAMEBITS = str(Path(sys.executable).with_name("samebits"))
+TURN_SECONDS = 0.5
+ROUNDS = 3
 
 
-def plain(*arguments):
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
-    return time.perf_counter() - start, done.stdout + done.stderr
+def family(pid):
+    yield pid
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in children.read_text().split():
+                yield from family(int(child))
 
 
-def under_samebits(arguments, action):
-    workspace = Workspace(print)
-    try:
-        return action(Runner([sys.executable, *arguments], workspace))
-    finally:
-        workspace.close()
+class Side:
+    """A command that prints `run 2` between its two runs."""
+
+    def __init__(self, command):
+        self.command, self.process, self.output = command, None, ""
+        self.seconds = [0.0, 0.0]
+
+    def signal(self, number):
+        for pid in family(self.process.pid):
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+
+    def take_turn(self):
+        last = start = time.perf_counter()
+        if self.process is None:
+            self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            os.set_blocking(self.process.stdout.fileno(), False)
+        elif self.process.poll() is not None:
+            return False
+        self.signal(signal.SIGCONT)
+        while self.process.poll() is None and last - start < TURN_SECONDS:
+            time.sleep(0.02)
+            now = time.perf_counter()
+            self.seconds["run 2" in self.output] += now - last
+            self.output += (self.process.stdout.read() or b"").decode()
+            last = now
+        self.signal(signal.SIGSTOP)
+        return True
 
 
-def field(name, output):
-    return re.search(rf"{name}[= ](\S+)", output)[1]
+def time_of_runs(name):
+    ratios, plain_seconds = [], []
+    for _ in range(ROUNDS):
+        program = [WORKLOADS, name, "50"]
+        plain = Side(["sh", "-c", '"$@"; echo run 2; "$@"', "sh", sys.executable, *program])
+        check = Side([SAMEBITS, "check", *program])
+        while plain.take_turn() | check.take_turn():
+            pass
+        assert check.process.returncode == 0 and "run 3" not in check.output, check.output
+        ratios.append([ours / theirs for ours, theirs in zip(check.seconds, plain.seconds, strict=True)])
+        plain_seconds += plain.seconds
+    cells = [f"{statistics.median(run):.2f}x ({min(run):.2f} to {max(run):.2f})" for run in zip(*ratios, strict=True)]
+    print(f"{name}: plain run {statistics.median(plain_seconds):.1f} s, first run {cells[0]}, second run {cells[1]}")
 
 
-def spread(ratios):
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def runs(rounds):
-    """Each run of a clean check against a plain run: wall time, with start-up, guarding and comparing."""
-
-    def timed_check(run_trial):
-        timings = []
-
-        def timed(*arguments):
-            start = time.perf_counter()
-            recording = run_trial(*arguments)
-            timings.append((time.perf_counter() - start, field("weights", recording.ending.output)))
-            return recording
-
-        outcome = check(timed)
-        assert (outcome.verdict, outcome.runs) == ("reproducible", 2), outcome
-        return timings
-
-    for name in ("gpt", "cnn"):
-        arguments, first, second = [WORKLOADS, name, "50"], [], []
-        before, output = plain(*arguments)
-        for _ in range(rounds):
-            timings = under_samebits(arguments, timed_check)
-            after, _ = plain(*arguments)
-            assert {weights for _, weights in timings} == {field("weights", output)}
-            for ratios, (seconds, _) in zip((first, second), timings, strict=True):
-                ratios.append(2 * seconds / (before + after))
-            before = after
-        print(f"{name}: plain {before:.1f} s, first run {spread(first)}, second run {spread(second)}", flush=True)
-
-
-def ops(rounds):
-    """The median step with every op digested, and with PyTorch's own hashing mode, against a plain step."""
-    for name, steps in (("gpt", "12"), ("cnn", "40"), ("mlp", "500")):
-        arguments, ours, theirs = [WORKLOADS, name, steps], [], []
-        for _ in range(rounds):
-            output = under_samebits(arguments, lambda run: run(Plan(ops=True), "", lambda _: False).ending.output)
-            base = float(field("step_seconds", plain(*arguments)[1]))
-            ours.append(float(field("step_seconds", output)) / base)
-            theirs.append(float(field("step_seconds", plain("-c", DEBUG_MODE, *arguments)[1])) / base)
-        print(
-            f"{name}: plain step {base * 1e3:.1f} ms, samebits {spread(ours)}, DebugMode {spread(theirs)}", flush=True
-        )
-
-
-def memory(_):
-    """Peak memory of samebits and of the program, for a short run and for one ten times as long."""
-    script = Path("peak.py")
-    script.write_text(PEAK_MEMORY)
-    Path("main.py").write_text("from samebits.cli import main\nmain()")
+def memory():
     for steps in ("3000", "30000"):
-        ours = plain("peak.py", "main.py", "check", WORKLOADS, "mlp", steps)[1]
-        assert "reproducible" in ours, ours
-        arguments = ["peak.py", WORKLOADS, "mlp", steps]
-        program = under_samebits(arguments, lambda run: run(Plan(), "", lambda _: False).ending.output)
-        peaks = [int(field("peak", output)) / 1024 for output in (ours, program)]
-        print(f"mlp, {steps} steps: samebits {peaks[0]:.0f} MiB, the program {peaks[1]:.0f} MiB", flush=True)
+        check = subprocess.Popen(
+            [SAMEBITS, "check", WORKLOADS, "mlp", steps], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        peaks = {}
+        while check.poll() is None:
+            for pid in family(check.pid):
+                with contextlib.suppress(OSError, TypeError):
+                    peaks[pid] = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+            time.sleep(0.1)
+        assert check.returncode == 0
+        print(f"mlp, {steps} steps: samebits {peaks[check.pid]:.0f} MiB, the program {max(peaks.values()):.0f} MiB")
 
 
-def help(rounds):
-    command = str(Path(sys.executable).with_name("samebits"))
-    print(f"samebits --help: {statistics.median(plain(command, '--help')[0] for _ in range(4 * rounds)):.2f} s")
+def start_up():
+    seconds = []
+    for _ in range(21):
+        start = time.perf_counter()
+        subprocess.run([SAMEBITS, "--help"], stdout=subprocess.DEVNULL, check=True)
+        seconds.append(time.perf_counter() - start)
+    print(f"samebits --help: {statistics.median(seconds):.2f} s")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (runs, ops, memory, help)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["SAMEBITS_HOME"] = os.path.join(folder, "home")
-        for part in options.parts or parts:
-            parts[part](options.rounds)
+        for part in sys.argv[1:] or ("gpt", "cnn", "memory", "help"):
+            {"memory": memory, "help": start_up}.get(part, lambda name=part: time_of_runs(name))()

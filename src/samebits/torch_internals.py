@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -21,6 +22,7 @@ running_backward_node = _C._current_autograd_node
 is_jit_tracing = _C._is_tracing
 is_transformed = _C._functorch.is_functorch_wrapped_tensor
 is_functionalized = torch._is_functional_tensor
+storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 next_node_number = _C._autograd._get_sequence_nr
 
 
@@ -64,10 +66,6 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def storage_identity(storage: torch.UntypedStorage) -> int:
-    return int(storage._cdata)
-
-
 def never_written(tensor: torch.Tensor) -> bool:
     return tensor.is_inference() or tensor._version == 0
 
@@ -100,6 +98,11 @@ def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:
     if schema is None:
         return []
     return [(a.name, bool(a.alias_info and a.alias_info.is_write), a.is_out) for a in schema.arguments]
+
+
+def kernel_of(op: Any) -> Any:
+    """What calling the op calls, which saves a Python frame."""
+    return op._op if type(op) is torch._ops.OpOverload else op
 
 
 def switch_deterministic_algorithms_on() -> None:

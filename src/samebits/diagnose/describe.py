@@ -52,7 +52,7 @@ def describe(
     ours, theirs = (other, reference) if located.ours is other.recording else (reference, other)
     detail, magnitude = _detail(located), None
     if located.twin is not None and (op.kept or not op.flags & VIEW):
-        values = [_values(lab, ours, op, located.output), _values(lab, theirs, located.twin, located.output)]
+        values = [_values(lab, *side, located.output, difference) for side in ((ours, op), (theirs, located.twin))]
         if values[0] and values[1]:
             magnitude = measure(values[0], values[1])
             if values[0][3] != values[1][3]:
@@ -71,12 +71,12 @@ def describe(
     )
 
 
-def _values(lab: Lab, trial: Trial, op: Op, output: int) -> list[Any] | None:
+def _values(lab: Lab, trial: Trial, op: Op, output: int, difference: Difference) -> list[Any] | None:
     """Where the op's output is kept, after running the trial again to keep it if need be."""
     kept = op.kept
     if kept is None:
         plan = dataclasses.replace(trial.plan, capture=list(op.key))
-        again = lab.run_until(plan, "measuring the difference", lambda so_far: so_far.op(op.key) is not None).op(op.key)
+        again = lab.run(plan, "measuring the difference", horizon=difference).recording.op(op.key)
         kept = again.kept if again else None
     return kept[output] if kept and output < len(kept) else None
 

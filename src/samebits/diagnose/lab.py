@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -55,16 +56,15 @@ class Lab:
     ) -> Trial:
         """Run `plan` until it differs from `against` or gets past `horizon`."""
         if against is None or to_the_end:
-            recording = self.run_until(plan, purpose, lambda so_far: is_past(so_far, horizon))
+            until: Callable[[Recording], bool] = functools.partial(is_past, horizon=horizon)
         else:
-            recording = self.run_until(plan, purpose, self.judge.stop_at_difference(against.recording, horizon))
-        self.trials[-1] = Trial(plan, recording, self.compare(against, self.trials[-1]) if against else None)
-        return self.trials[-1]
-
-    def run_until(self, plan: Plan, purpose: str, until: Callable[[Recording], bool]) -> Recording:
+            until = self.judge.stop_at_difference(against.recording, horizon)
         patience = self.patience and self.patience * (10 if plan.ops or plan.deterministic else 1)
-        self.trials.append(Trial(plan, self._run_trial(plan, purpose, until, patience)))
-        return self.trials[-1].recording
+        trial = Trial(plan, self._run_trial(plan, purpose, until, patience))
+        if against is not None:
+            trial = Trial(plan, trial.recording, self.compare(against, trial))
+        self.trials.append(trial)
+        return trial
 
     def compare(self, reference: Trial, other: Trial) -> Difference | None:
         return self.judge.compare(reference.recording, other.recording, skipping=other.found_leftovers)

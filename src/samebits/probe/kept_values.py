@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from samebits.recording.digest import Quiet, logical_bytes
+from samebits.recording.digest import PLAIN_TYPES, Quiet, logical_bytes
 from samebits.recording.events import WORKER
 from samebits.recording.hashing import hash_text
 from samebits.runtime.session import Session
@@ -22,18 +22,18 @@ _LEAST_COST_BYTES = 1 << 14
 class KeptValues:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._process = ""
+        self._process, self._budget = "", 0
 
     def keep(self, key: tuple[Any, ...], tensors: list[torch.Tensor]) -> list[list[Any] | None] | None:
         session = self._session
+        if self._budget <= 0 and self._process == session.name:
+            return None
         if self._process != session.name:
             self._process, self._lock = session.name, _thread.allocate_lock()
             self._path = os.path.join(session.folder, f"{hash_text(session.name)}.values")
             self._budget = _WORKER_BUDGET_BYTES if session.role == WORKER else _BUDGET_BYTES
         if session.plan.capture is not None:
             return [self._write(tensor) for tensor in tensors] if list(key) == session.plan.capture else None
-        if self._budget <= 0:
-            return None
         self._budget -= max(_LEAST_COST_BYTES, sum(tensor.nbytes for tensor in tensors if _is_plain(tensor)))
         return [self._write(tensor) for tensor in tensors] if self._budget > 0 else None
 
@@ -48,5 +48,5 @@ class KeptValues:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    plain_type = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    return plain_type and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    plain = type(tensor) in PLAIN_TYPES and not tensor.is_meta
+    return plain and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)

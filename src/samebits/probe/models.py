@@ -83,8 +83,11 @@ class _Models:
                 # Not by position, which may differ between runs whose weights do not.
                 name = names.get(id(parameter), "parameter")
                 parts += tensor_part(name, parameter)
-                for part in parts_of(optimizer.state.get(parameter, {})):
-                    parts.append(part._replace(name=f"{name} ({part.name})"))
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    if isinstance(value, torch.Tensor):
+                        parts += tensor_part(f"{name} ({key})", value)
+                    else:
+                        parts += parts_of({f"{name} ({key})": value})
         self._results.end_step(parts)
 
     @transparent

@@ -14,12 +14,14 @@ class ModulePaths:
     def __init__(self) -> None:
         #: By `id`: the module itself, its parent and its name there.
         self._parents: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], str]] = {}
+        self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
         torch.nn.modules.module.register_module_module_registration_hook(self._registered)
 
     def _registered(self, parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         """This reaches the parents that are never called themselves: a ModuleList, a LightningModule."""
         if not patching.traced() and child is not None and self._parent(child) is None:
             self._parents[id(child)] = (weakref.ref(child), weakref.ref(parent), name)
+            self._paths.clear()
 
     def _parent(self, module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
         entry = self._parents.get(id(module))
@@ -30,6 +32,13 @@ class ModulePaths:
 
     def path(self, calls: list[torch.nn.Module]) -> str:
         """The path of the innermost of these nested calls, or its class if nothing contains it."""
+        module = calls[-1]
+        known = self._paths.get(id(module))
+        if known is None or known[0]() is not module:
+            known = self._paths[id(module)] = weakref.ref(module), self._work_out(calls)
+        return known[1]
+
+    def _work_out(self, calls: list[torch.nn.Module]) -> str:
         module = calls[-1]
         if len(calls) > 1 and self._parent(module) is None:  # Copied or unpickled, which registers nothing.
             for parent in calls[0].modules():

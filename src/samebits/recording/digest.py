@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from samebits import torch_internals as internals
-from samebits.recording.hashing import hash_bytes, hash_text, hasher
+from samebits.recording.hashing import hash_number, hash_text, hasher
 
 #: A tensor that must be copied to be read is copied this many bytes at a time.
 _CHUNK_BYTES = 1 << 24
 # One view of the whole address space. Slicing it costs a tenth of `Tensor.numpy()`, takes every dtype, and does not
 # mark the storage as unresizable.
-_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Quiet:
@@ -37,18 +37,14 @@ class Quiet:
             guard.__exit__(None, None, None)
 
 
-def digest_tensor(tensor: torch.Tensor, *, any_order: bool = False) -> tuple[int, str] | None:
-    """The identity of the tensor's storage and the tensor's digest, or None if it holds no data.
-
-    With `any_order` a permuted tensor is read as it lies in memory, without a copy. That digest can be compared only
-    with one of a tensor with the same strides.
-    """
-    if type(tensor) in _PLAIN and tensor.is_cpu and not tensor.is_quantized:
+def digest_tensor(tensor: torch.Tensor) -> tuple[int, str] | None:
+    """The identity of the tensor's storage and the tensor's digest, or None if it holds no data."""
+    if type(tensor) in PLAIN_TYPES and tensor.is_cpu and not tensor.is_quantized:
         try:
             if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
                 storage, start, size = tensor.untyped_storage(), tensor.data_ptr() - 1, tensor.nbytes
                 if 0 < size <= storage.nbytes() and start > 0:
-                    digest = hash_bytes(_MEMORY[start : start + size], _seed(tensor.dtype, tensor.shape))
+                    digest = finish_digest(hash_number(MEMORY[start : start + size]), tensor.dtype, tensor.shape)
                     return internals.storage_identity(storage), digest
         except RuntimeError:  # An unusual layout.
             pass
@@ -62,20 +58,17 @@ def digest_tensor(tensor: torch.Tensor, *, any_order: bool = False) -> tuple[int
             found = [each for part in parts if (each := digest_tensor(part)) is not None]
             return (found[-1][0], hash_text("".join(digest for _, digest in found))) if found else None
     with Quiet():
-        return _digest_strided(tensor, any_order)
+        return _digest_strided(tensor)
 
 
-def _digest_strided(tensor: torch.Tensor, any_order: bool) -> tuple[int, str] | None:
+def _digest_strided(tensor: torch.Tensor) -> tuple[int, str] | None:
     storage = tensor.untyped_storage()
     if tensor.numel() and not (storage.nbytes() and storage.data_ptr()):  # Freed, as FSDP does between uses.
         return None
-    state = hasher(seed=_seed(tensor.dtype, tensor.shape))
-    if any_order and tensor.dim() > 1:
-        strides = tensor.stride()
-        tensor = tensor.detach().permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    state = hasher()
     for chunk in logical_bytes(tensor):
         state.update(chunk)
-    return internals.storage_identity(storage), state.hexdigest()
+    return internals.storage_identity(storage), finish_digest(int(state.hexdigest(), 16), tensor.dtype, tensor.shape)
 
 
 def logical_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
@@ -86,7 +79,7 @@ def logical_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
     if readable or tensor.nbytes <= _CHUNK_BYTES:
         dense = tensor if readable else tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
         start = dense.data_ptr() - 1
-        yield _MEMORY[start : start + dense.nbytes]
+        yield MEMORY[start : start + dense.nbytes]
     elif len(tensor) == 1:
         yield from logical_bytes(tensor.detach()[0])
     else:
@@ -102,9 +95,13 @@ def digest_array(array: Any) -> str | None:
         return hash_text(repr([digest_array(array[name]) for name in array.dtype.names]))
     numpy = sys.modules["numpy"]
     flat = numpy.ascontiguousarray(array).reshape(-1)
-    return hash_bytes(flat.view("u1") if flat.nbytes else b"", _seed(array.dtype, array.shape))
+    return finish_digest(hash_number(flat.view("u1") if flat.nbytes else b""), array.dtype, array.shape)
+
+
+def finish_digest(hash_of_bytes: int, dtype: object, shape: tuple[int, ...]) -> str:
+    return (hash_of_bytes ^ _hash_of_type(dtype, shape)).to_bytes(8, "big").hex()
 
 
 @functools.lru_cache(maxsize=4096)
-def _seed(dtype: object, shape: tuple[int, ...]) -> int:
+def _hash_of_type(dtype: object, shape: tuple[int, ...]) -> int:
     return int(hash_text(f"{str(dtype).removeprefix('torch.')}{list(shape)}"), 16)

@@ -1,12 +1,14 @@
 """The rows of a recording, and the stream in which one process sends them.
 
 A stream is one JSON array a line: a table's name, then the row. Each line is one unbuffered append, so a process that
-is killed loses nothing that it had finished writing.
+is killed loses nothing that it had finished writing. Ops go to a second stream, in marshalled batches, which is read
+only when the trial is over.
 """
 
 from __future__ import annotations
 
 import json
+import marshal
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -149,22 +151,38 @@ TABLES: dict[str, Any] = {
     "facts": Fact,
 }
 
+EVENTS, OP_BATCHES = ".events", ".ops"
+
+_MARSHAL_VERSION = 4  # The target may run another Python.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _urandom = os.urandom
 
 
 class StreamWriter:
-    def __init__(self, folder: str) -> None:
-        self.path = os.path.join(folder, _urandom(8).hex() + ".stream")
+    def __init__(self, folder: str, suffix: str = EVENTS) -> None:
+        self.path = os.path.join(folder, _urandom(8).hex() + suffix)
         self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
     def write(self, *event: Any) -> None:
-        data = (_encode(event) + "\n").encode()
+        self._append((_encode(event) + "\n").encode())
+
+    def write_batch(self, rows: list[Any]) -> None:
+        data = marshal.dumps(rows, _MARSHAL_VERSION)
+        self._append(len(data).to_bytes(8, "little") + data)
+
+    def _append(self, data: bytes) -> None:
         while data:
             data = data[os.write(self._file, data) :]
 
     def close(self) -> None:
         os.close(self._file)
+
+
+def read_batches(path: str) -> Iterator[Any]:
+    """The rows of every whole batch in a stream of ops."""
+    with open(path, "rb") as stream:
+        while (size := int.from_bytes(stream.read(8), "little")) and len(data := stream.read(size)) == size:
+            yield from marshal.loads(data)
 
 
 class StreamReader:
@@ -176,7 +194,7 @@ class StreamReader:
 
     def read(self) -> Iterator[list[Any]]:
         with os.scandir(self._folder) as entries:
-            sizes = {entry.path: entry.stat().st_size for entry in entries if entry.name.endswith(".stream")}
+            sizes = {entry.path: entry.stat().st_size for entry in entries if entry.name.endswith(EVENTS)}
         for path, size in sizes.items():
             offset = self._offsets.get(path, 0)
             if offset == size:

@@ -16,7 +16,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from samebits.plan import Plan
-from samebits.recording.events import BACKGROUND, Leak, Site, StreamWriter
+from samebits.recording.events import BACKGROUND, OP_BATCHES, Leak, Site, StreamWriter
 
 now = time.monotonic_ns  # Bound before the clock source replaces it.
 sleep = time.sleep
@@ -28,6 +28,8 @@ class Lane:
     role: str
     #: The user's line that started the lane.
     site: Site | None = None
+    #: Whether it is a thread that Python did not start.
+    is_native: bool = False
     step: int = 0
     #: Modules being called, outermost first.
     modules: list[Any] = field(default_factory=list)
@@ -35,8 +37,8 @@ class Lane:
     models: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     model_labels: dict[int, str] = field(default_factory=dict)
     trained: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
-    #: By number, the line and the module that made each recent autograd node.
-    nodes: dict[int, tuple[Site | None, str | None]] = field(default_factory=dict)
+    #: By number, the place that made each recent autograd node.
+    nodes: dict[int, Any] = field(default_factory=dict)
     has_called_module: bool = False
     has_marked_step: bool = False
     in_optimizer: bool = False
@@ -77,17 +79,24 @@ class Session:
         self.shared: dict[str, Any] = {}
         self._threads = _thread._local()
         self._stream: StreamWriter | None = None
+        self._op_stream: StreamWriter | None = None
         self.become(name, role, None)
 
     def become(self, name: str, role: str, site: Site | None) -> None:
         """Start afresh as the process `name`, with the calling thread as its main lane."""
-        if self._stream is not None:
-            self._stream.close()
+        for stream in filter(None, (self._stream, self._op_stream)):
+            stream.close()
         self._stream = None
         self._opening = _thread.RLock()
         self._noted: set[Hashable] = set()
         self._ended = False
-        self._rank: int | None = None
+        self._op_stream = None
+        self._ops: list[tuple[Any, ...]] = []
+        # Ops wait for the next result, but a worker has none, and its last ops may be the ones that matter.
+        self._ops_in_batch = 256 if site is None else 1
+        declared = os.environ.get("RANK", "")
+        #: The rank as of the last event, which is quicker to get.
+        self.last_rank = int(declared) if declared.isdecimal() else 0
         self.name, self.role = name, role
         self.main = self.lane = Lane(name, role, site)
 
@@ -95,8 +104,8 @@ class Session:
     def lane(self) -> Lane:
         try:
             return self._threads.lane  # type: ignore[no-any-return]
-        except AttributeError:  # A thread that Python did not start.
-            self.lane = Lane(f"{self.name}/native", BACKGROUND)
+        except AttributeError:
+            self.lane = Lane(f"{self.name}/native", BACKGROUND, is_native=True)
             return self.lane
 
     @lane.setter
@@ -106,11 +115,8 @@ class Session:
     @property
     def rank(self) -> int:
         if distributed := _process_group():
-            self._rank = int(distributed.get_rank())
-        elif self._rank is None:
-            declared = os.environ.get("RANK", "")
-            self._rank = int(declared) if declared.isdecimal() else 0
-        return self._rank
+            self.last_rank = int(distributed.get_rank())
+        return self.last_rank
 
     @property
     def world_size(self) -> int:
@@ -123,7 +129,23 @@ class Session:
                 if self._stream is None:
                     self._stream = StreamWriter(self.folder)
                     self._stream.write("processes", self.name, self.role, "running")
+        if self._ops:
+            self._flush_ops()
         self._stream.write(table, self.name, *row)
+
+    def emit_op(self, row: tuple[Any, ...], *, urgent: bool) -> None:
+        self._ops.append(row)
+        if urgent or len(self._ops) >= self._ops_in_batch:
+            self._flush_ops()
+
+    def _flush_ops(self) -> None:
+        with self._opening:
+            self._op_stream = self._op_stream or StreamWriter(self.folder, OP_BATCHES)
+            count = len(self._ops)  # Other threads may be appending.
+            self._op_stream.write_batch(self._ops[:count])
+            del self._ops[:count]
+        if distributed := _process_group():
+            self.last_rank = int(distributed.get_rank())
 
     def first_time(self, what: Hashable) -> bool:
         if what in self._noted:
@@ -152,7 +174,7 @@ class Session:
         if state == "finished":
             for action in self.at_end:
                 action()
-        if self._stream is not None:
+        if self._stream is not None or self._ops:
             self.emit("processes", self.role, state)
 
 

@@ -91,13 +91,19 @@ def site_of(frame: FrameType) -> Site:
     return Site(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
-def user_site(frame: FrameType | None) -> Site | None:
-    """The innermost line of the user's code, from `frame` outwards."""
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the user's code, from `frame` outwards."""
     while frame is not None:
-        if owner(frame) == USER:
-            return site_of(frame)
+        whose = _owners.get(frame.f_code.co_filename)  # Every op comes through here.
+        if whose == USER or (whose is None and owner(frame) == USER):
+            break
         frame = frame.f_back
-    return None
+    return frame
+
+
+def user_site(frame: FrameType | None) -> Site | None:
+    frame = user_frame(frame)
+    return None if frame is None else site_of(frame)
 
 
 def trace_back() -> tuple[Site | None, int]:

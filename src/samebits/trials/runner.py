@@ -21,7 +21,7 @@ from samebits.launch.environment import trial_environment, write_boot_folder
 from samebits.launch.processes import adopt_orphans, kill_descendants
 from samebits.launch.stdin import Replay
 from samebits.plan import Plan
-from samebits.recording.events import MAIN, StreamReader
+from samebits.recording.events import EVENTS, MAIN, OP_BATCHES, StreamReader, read_batches
 from samebits.recording.store import Ending, Recording
 from samebits.trials import output
 from samebits.trials.keeper import Job, Report
@@ -77,7 +77,8 @@ class Runner:
                 report = self._dismiss(keeper, folder)
         seconds = time.monotonic() - started
         recording.add(streams.read())
-        for stream in folder.glob("*.stream"):
+        recording.add(["ops", *row] for path in folder.glob(f"*{OP_BATCHES}") for row in read_batches(str(path)))
+        for stream in [*folder.glob(f"*{EVENTS}"), *folder.glob(f"*{OP_BATCHES}")]:
             stream.unlink()
         tail = output.tail(folder)
         if report.error:

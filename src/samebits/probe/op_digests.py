@@ -1,0 +1,66 @@
+"""Digests of what ops read and write, without reading a large tensor twice.
+
+An input is usually the output of an earlier op, whose hash is remembered. NumPy and native code can write behind the
+dispatcher's back, so that hash is trusted only for a large tensor that NumPy has no view of, and whose bytes still
+match at a few hundred places. Before a difference is called unexplained, trials run that trust nothing.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from samebits import torch_internals as internals
+from samebits.recording.digest import MEMORY, PLAIN_TYPES, digest_tensor, finish_digest
+from samebits.recording.hashing import hash_number
+
+_LEAST_REMEMBERED_BYTES = 1 << 15
+_SAMPLES = 256
+_USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool}
+_MOST_REMEMBERED = 1 << 14
+
+
+class OpDigests:
+    def __init__(self, *, trusting: bool) -> None:
+        self._trusting = trusting
+        #: By storage: where its bytes were, a sample of them, and their hash.
+        self._known: dict[int, tuple[int, bytes, int]] = {}
+
+    def forget(self, storage: int) -> None:
+        self._known.pop(storage, None)
+
+    def digest(self, tensor: torch.Tensor, is_input: bool) -> tuple[int, str] | None:
+        """As `digest_tensor`, except that a permuted input is read as it lies in memory."""
+        try:
+            if type(tensor) in PLAIN_TYPES and tensor.is_cpu and (dtype := tensor.dtype) in _USUAL_DTYPES:
+                storage, start, size = tensor.untyped_storage(), tensor.data_ptr() - 1, tensor.nbytes
+                # The only real tensor that is lazily negated, the imaginary part of a conjugate, is never whole.
+                whole = size == storage.nbytes()
+                if start > 0 and whole and (tensor.is_contiguous() or (is_input and 0 not in tensor.stride())):
+                    identity = internals.storage_identity(storage)
+                    if size < _LEAST_REMEMBERED_BYTES or not self._trusting:
+                        number = hash_number(MEMORY[start : start + size])
+                    else:
+                        number = self._large(identity, start, size, is_input and _is_private(storage))
+                    return identity, finish_digest(number, dtype, tensor.shape)
+        except RuntimeError:  # An unusual layout.
+            pass
+        found = digest_tensor(tensor)
+        if found is not None and not is_input:
+            self.forget(found[0])
+        return found
+
+    def _large(self, storage: int, start: int, size: int, may_be_known: bool) -> int:
+        sample = MEMORY[start : start + size : size // _SAMPLES | 1].tobytes()
+        known = self._known.get(storage) if may_be_known else None
+        if known is not None and known[0] == start and known[1] == sample:
+            return known[2]
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        number = hash_number(MEMORY[start : start + size])
+        self._known[storage] = start, sample, number
+        return number
+
+
+def _is_private(storage: torch.UntypedStorage) -> bool:
+    """Sharing a storage with NumPy, in either direction, makes it unresizable."""
+    return bool(storage.resizable() and not storage.is_shared())
