@@ -34,16 +34,60 @@ def score(at):
 with Pool(2) as pool:
     print(pool.map(score, range(8), chunksize=1))
 for step in range(4):
-    loss = model(x).sum()
-    if int(time.time()) // 86400 % 2 == step % 2:
-        print(loss.item())
-    loss.backward()
+    model(x).sum().backward()
 torch.save({f"runs/{uuid.uuid4()}.pt": x, "when": time.time(), "rng": np.random.get_state()}, f"{uuid.uuid4()}.pt")
 """,
     )
     report = project.check("train.py")
     assert (report["verdict"], report["runs"], report["not_observed"]) == ("reproducible", 2, [])
     assert any("unseeded randomness at train.py" in note for note in report["notes"])
+
+
+SOMETIMES = """
+import random, time
+for step in range(4):
+    loss = model(x).sum()
+    if step % 2 == {}:
+        torch.save(loss, "loss.pt")
+    loss.backward()
+"""
+
+
+def test_saving_on_a_timer_is_only_a_note(project):
+    project.write("train.py", MODEL + SOMETIMES.format("int(time.time()) // 86400 % 2"))
+    report = project.check("train.py")
+    assert (report["verdict"], report["runs"]) == ("reproducible", 2)
+    assert "timer" in report["notes"][0]
+
+
+@sweep
+def test_saving_at_random_is_a_finding(project):
+    project.write("train.py", MODEL + SOMETIMES.format("random.choice([0, 1]) and time.time()"))
+    assert [finding["cause"] for finding in project.check("train.py")["findings"]] == ["unseeded-rng"]
+
+
+@sweep
+def test_two_interpreters_cannot_count_on_one_order_of_a_set(project):
+    project.write("encode.py", "open('index', 'w').write(str(list({'a', 'bb', 'ccc'}).index('bb')))")
+    project.write("train.py", MODEL + "model(x * len(list({'a', 'bb', 'ccc'})[int(open('index').read())]))")
+    report = project.check("--", "sh", "-c", "python encode.py && python train.py")
+    assert [finding["cause"] for finding in report["findings"]] == ["hash-order"]
+
+
+@sweep
+def test_an_innocent_line_is_not_proved_guilty_by_luck(project):
+    """What cannot be pinned here gives, run by run, just what a guilty set would, until it gives itself away."""
+    source = """
+import os
+print(*{'a', 'b'})
+with open(os.environ['HF_HOME'], 'a') as counter:
+    run = counter.tell()
+    counter.write('.')
+model(x * (run if run > 4 else '01011'[run] == '1'))
+"""
+    project.write("train.py", MODEL + source)
+    report = project.check("train.py", env={"HF_HOME": str(project.folder.parent / "counter")})
+    assert [(finding["cause"], finding["proved"]) for finding in report["findings"]] == [("unknown", False)]
 
 
 def test_a_hash_seed_that_the_user_exported_stands(project):

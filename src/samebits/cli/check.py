@@ -44,6 +44,25 @@ def check(
 
     Exit status: 0 reproducible, 1 diverges, 2 could not tell, 130 interrupted.
     """
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stands
+            signal.signal(number, signal.default_int_handler)
+    try:
+        status = _EXIT_STATUS[_check(command, runs, steps, timeout, prepare, as_json)]
+    except KeyboardInterrupt:
+        click.echo("interrupted; the program is stopped and its files are restored", err=True)
+        status = _INTERRUPTED
+    except Exception:  # A bug of ours. Python's own status, 1, would say that the runs differ.
+        sys.excepthook(*sys.exc_info())
+        status = _EXIT_STATUS["inconclusive"]
+    sys.exit(status)
+
+
+def _check(
+    command: list[str], runs: int, steps: int | None, timeout: float | None, prepare: str | None, as_json: bool
+) -> str:
+    import sqlite3
+
     from samebits.diagnose.check import check as diagnose
     from samebits.diagnose.findings import Outcome
     from samebits.report import as_json as json_report
@@ -52,9 +71,6 @@ def check(
     from samebits.trials.runner import Runner
     from samebits.trials.workspace import Workspace
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stands
-            signal.signal(number, signal.default_int_handler)
     progress, workspace, runner = Progress(), None, None
     shown = shlex.join(command[1:] if command[0] == sys.executable else command)
     try:
@@ -62,10 +78,7 @@ def check(
         progress.tell(f"samebits will run {shown} several times, and restore the files that it changes after each run")
         runner = Runner(command, workspace, prepare=prepare, timeout=timeout, progress=progress)
         outcome = diagnose(runner, runs=runs, steps=steps)
-    except KeyboardInterrupt:
-        progress.tell("interrupted; the program is stopped and its files are restored")
-        sys.exit(_INTERRUPTED)
-    except (SamebitsError, OSError) as error:
+    except (SamebitsError, OSError, sqlite3.OperationalError) as error:
         outcome = Outcome(reason=str(error), runs=runner.runs if runner else 0)
     finally:
         progress.close()
@@ -77,4 +90,4 @@ def check(
     else:
         output = console()
         output.print(terminal.render(outcome, kept, output.width if output.is_terminal else 120))
-    sys.exit(_EXIT_STATUS[outcome.verdict])
+    return outcome.verdict

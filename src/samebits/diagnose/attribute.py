@@ -29,7 +29,7 @@ def name_of(uses: list[Use]) -> str:
 def timing_note(difference: Difference) -> str:
     site = site_of(difference.result)
     where = f" at {shown_site(site)}" if site else ""
-    return f"the {difference.result.kind}{where}: it follows only the pace of the clock, so it was taken for a timing"
+    return f"the {difference.result.kind}{where}: only it follows the clock, so it was taken for a timing"
 
 
 def forced(

@@ -38,6 +38,8 @@ class Difference:
 class Judge:
     #: The kinds and labels of results that were shown to be timings.
     timings: set[tuple[str, str]] = field(default_factory=set)
+    #: Whether a timer is the only thing in sight that could make the runs log, evaluate or save at different steps.
+    has_timer: bool = False
     #: From this step on, even runs with everything pinned differ, so nothing can be learned there.
     unstable_from: int | None = None
 
@@ -86,7 +88,9 @@ class Judge:
             if theirs.ending.how != "finished" and ended.get(result.process) != "finished" and not parked:
                 continue  # It may not have got that far.
             # Whether a model is still alive at the end depends on the garbage collector.
-            if result.kind == FINAL or (result.kind in _OPTIONAL and result.step < their_steps(result.lane)):
+            if result.kind == FINAL:
+                continue
+            if self.has_timer and result.kind in _OPTIONAL and result.step < their_steps(result.lane):
                 continue
             yield Difference(None, result)
 

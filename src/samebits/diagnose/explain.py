@@ -14,15 +14,16 @@ from typing import Any
 from samebits.diagnose import attribute
 from samebits.diagnose.compare import Difference
 from samebits.diagnose.describe import describe, describe_result, site_of
-from samebits.diagnose.findings import FirstDifference, Outcome
+from samebits.diagnose.findings import Finding, FirstDifference, Outcome
 from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.locate import Located, locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
 from samebits.diagnose.verdict import Divergence
 from samebits.plan import EVERYWHERE, HASH_SEED, Plan
 from samebits.recording.events import COMPILED_REGION, OUTPUT, READOUT, SAVE, STEP, Use
+from samebits.recording.store import Recording
 
-#: Where nothing can be forced, a proof takes this many pinned runs that agree.
+#: A proof takes this many runs that agree: under the forced setting, or pinned where nothing can be forced.
 _AGREEING_RUNS = 3
 #: The controls that reach further than the user's own lines, for when those explain nothing.
 _DEEPER = {"libraries", "hashes", "entropy"}
@@ -57,6 +58,7 @@ class Explainer:
         self._control = self._suspects.controls() | {fact.value for fact in first.facts("control")}
         self._given_up: set[str] = set()
         self._pins: list[_Pin] = []
+        self._convictions: list[tuple[Finding, Difference, set[str]]] = []
         self._tried_lines: set[str] = set()
         self._baseline = divergence.first
         #: How many runs, the baseline included, have agreed from start to end under the present pins.
@@ -170,29 +172,29 @@ class Explainer:
         return self._catch_in_the_act(horizon)
 
     def _repeats(self, turned: Trial, difference: Difference, culprits: list[Use]) -> bool:
-        """Whether another run with this setting has the very same value, which a race would not give twice."""
+        """Whether enough runs with this setting have the very same value, which a race would not keep giving."""
         key, digest = difference.result.key, difference.other and difference.other.digest
 
         def agrees(trial: Trial) -> bool:
             twin = trial.recording.result(key)
             return twin.digest == digest if twin else digest is None and trial.recording.ending.how == "finished"
 
-        for trial in self._lab.trials:
-            if (
-                trial is not turned
-                and all(trial.plan.setting(use.knob) == self._other for use in culprits)
-                and agrees(trial)
-            ):
-                return True
-        return agrees(
-            self._lab.run(turned.plan, f"varying only {attribute.name_of(culprits)} again", horizon=difference)
+        alike = [
+            trial for trial in self._lab.trials if all(trial.plan.setting(use.knob) == self._other for use in culprits)
+        ]
+        purpose = f"varying only {attribute.name_of(culprits)} again"
+        # Unless recording ops changed the bits, the repeats can do without it.
+        plan = dataclasses.replace(
+            turned.plan, ops=not any(agrees(t) for t in alike if not t.plan.ops) and turned.plan.ops
         )
+        missing = _AGREEING_RUNS - sum(map(agrees, alike))
+        return all(agrees(self._lab.run(plan, purpose, horizon=difference)) for _ in range(missing))
 
     def _convict(
         self, culprits: list[Use], family: Family, pinned: Trial, turned: Trial, difference: Difference
     ) -> None:
         culprit = max(culprits, key=lambda use: use.odds)
-        if self._is_timing(culprit, difference):
+        if self._is_timing(culprit, difference, pinned, turned):
             self._lab.judge.timings.add((difference.result.kind, difference.result.label))
             self.timings.append(attribute.timing_note(difference))
             return
@@ -200,15 +202,35 @@ class Explainer:
         first = describe(self._lab, pinned, turned, difference, located)
         finding = attribute.forced(culprit, first, located, self._baseline.recording, turned.recording)
         known = [(other.cause, other.origin, other.meaning) for other in self._outcome.findings]
+        knobs = self._suspects.pin(culprit, family)
         if (finding.cause, finding.origin, finding.meaning) not in known:
             self._outcome.findings.append(finding)
-        self._suspects.pin(culprit, family)
+            self._convictions.append((finding, difference, knobs))
 
-    def _is_timing(self, culprit: Use, difference: Difference) -> bool:
-        """A duration that was put in a tensor and taken out again, while the model itself is observed and agrees."""
-        counts = self._baseline.recording.result_counts()
-        reported = difference.result.kind in (READOUT, SAVE) and bool(counts.get(STEP) or counts.get(OUTPUT))
-        return leak_of(culprit).name == "elapsed-time" and reported
+    def _retract(self, recording: Recording, unstable: Difference) -> None:
+        """A proof that rests on a result which has since differed by itself may have been luck."""
+        since = recording.result(unstable.result.key)
+        for conviction in list(self._convictions):
+            finding, difference, knobs = conviction
+            result = recording.result(difference.result.key)
+            earlier = result.time < since.time if result and since else difference.result.step < unstable.result.step
+            if not earlier:
+                self._convictions.remove(conviction)
+                self._outcome.findings.remove(finding)
+                self._suspects.pinned -= knobs
+
+    def _is_timing(self, culprit: Use, difference: Difference, pinned: Trial, turned: Trial) -> bool:
+        """A duration that is put in a tensor and taken out again, or a timer that decides when to log or save."""
+        recording, result = self._baseline.recording, difference.result
+        if difference.is_unmatched:
+            steps = [trial.recording.steps(result.lane) for trial in (pinned, turned)]
+            lacking = steps[0 if difference.other else 1]
+            after_training = result.kind != OUTPUT and 0 < result.step == steps[0] == steps[1]
+            optional = result.kind in (OUTPUT, READOUT, SAVE) and (result.step < lacking or after_training)
+            return leak_of(culprit).cause == "clock" and optional
+        counts = recording.result_counts()
+        model_is_observed = bool(counts.get(STEP) or counts.get(OUTPUT))
+        return leak_of(culprit).name == "elapsed-time" and result.kind in (READOUT, SAVE) and model_is_observed
 
     def _go_deeper(self) -> bool:
         missing = _DEEPER - self._control - self._given_up
@@ -228,6 +250,7 @@ class Explainer:
 
     def _steady(self, first: Trial, again: Trial, difference: Difference) -> bool:
         """Two runs with equal settings differ. Pin what their ops point to, or report what is known."""
+        self._retract(first.recording, difference)
         located = locate(first.recording, again.recording, difference) if first.plan.ops else None
         if located is not None and located.same_arguments:
             line = str(site_of(located.op))

@@ -39,13 +39,15 @@ class Suspects:
                 families.setdefault(use.family, []).append(use)
         return sorted(families.values(), key=_odds, reverse=True)
 
-    def pin(self, culprit: Use, family: Family) -> None:
+    def pin(self, culprit: Use, family: Family) -> set[str]:
         """Pin what the culprit's fix would cure: its family or itself, and its cause's other knobs on that line."""
-        self.pinned.update(use.knob for use in ([culprit] if leak_of(culprit).separate else family))
+        knobs = {use.knob for use in ([culprit] if leak_of(culprit).separate else family)}
         for use in self._uses.values():
             same_line = culprit.file is not None and (use.file, use.line) == (culprit.file, culprit.line)
             if same_line and leak_of(use).cause == leak_of(culprit).cause and not leak_of(use).separate:
-                self.pinned.add(use.knob)
+                knobs.add(use.knob)
+        self.pinned |= knobs
+        return knobs
 
 
 def _odds(family: Family) -> float:

@@ -11,7 +11,7 @@ from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Out
 from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.suspects import leak_of
 from samebits.plan import Plan
-from samebits.recording.events import FINAL, MAIN
+from samebits.recording.events import DIRECT, FINAL, MAIN
 from samebits.recording.store import Recording
 
 #: An experiment may take this many times as long as the first run, and a minute more.
@@ -32,6 +32,7 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
     if first.recording.facts("background") and not _has_results(first.recording) and not plan.background:
         # The program does all its work on threads, so they cannot be mere monitors.
         return reach_verdict(lab, dataclasses.replace(plan, background=True), runs, outcome)
+    lab.judge.has_timer = _has_only_a_timer(first.recording)
     outcome.compared = first.recording.result_counts()
     _list_blind_spots(first.recording, plan, outcome)
     if _is_unusable(first.recording, "the program", outcome):
@@ -59,6 +60,11 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
         outcome.verdict = REPRODUCIBLE
         _note_unused_sources(first.recording, outcome)
     return None
+
+
+def _has_only_a_timer(recording: Recording) -> bool:
+    causes = {leak_of(use).cause for use in recording.uses() if use.odds >= DIRECT or leak_of(use).cause == "clock"}
+    return "clock" in causes and not causes & {"unseeded-rng", "entropy", "hash-order", "address-order"}
 
 
 def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
@@ -156,7 +162,9 @@ def _note_harmless_differences(first: Recording, other: Recording, outcome: Outc
 
 def _note_unused_sources(recording: Recording, outcome: Outcome) -> None:
     """Two runs cannot rule out a draw that matters once in a hundred."""
-    drawn = [use for use in recording.uses() if leak_of(use).cause in ("unseeded-rng", "entropy") and use.odds >= 64]
+    drawn = [
+        use for use in recording.uses() if leak_of(use).cause in ("unseeded-rng", "entropy") and use.odds >= DIRECT
+    ]
     lines = list(dict.fromkeys(shown_site(site) for use in drawn if (site := site_of(use))))
     if lines:
         outcome.notes.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ def start() -> None:
     with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
         plan = Plan.from_json(file.read())
     session = Session(plan, folder, *processes.introduce(folder))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As on a terminal, so that a run that is stopped loses no output.
+        sys.stdout.reconfigure(line_buffering=True)
     session.fact("started", None)
     processes.follow(session)
     sources.install(session)

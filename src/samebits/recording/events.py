@@ -22,6 +22,9 @@ STEP, FINAL, OUTPUT, SAVE, WATCH, READOUT = "step", "final", "output", "save", "
 # The flags of an op.
 VIEW, FRESH, IN_PLACE, IMPORTED, OPAQUE, SHARED = (1 << bit for bit in range(6))
 
+# How a line reached a source: by itself, through a library, or by importing one. Each is also the odds we give it.
+DIRECT, THROUGH_LIBRARY, THROUGH_IMPORT = 64, 8, 1
+
 COMPILED_REGION = "torch.compile region"
 DIGEST_LENGTH = 16
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
+import sys
 
 from rich.console import Console
 from rich.status import Status
@@ -12,6 +14,9 @@ from rich.text import Text
 def console(*, stderr: bool = False) -> Console:
     # Rich alone would still print bold under NO_COLOR.
     plain = bool(os.environ.get("NO_COLOR"))
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):  # Source lines and paths may not fit its encoding.
+        stream.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, highlight=False, soft_wrap=True, color_system=None if plain else "auto")
 
 

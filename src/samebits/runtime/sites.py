@@ -8,12 +8,12 @@ from types import FrameType
 from typing import Any
 
 from samebits.files.caches import is_cache
+from samebits.recording.events import DIRECT as DIRECT
+from samebits.recording.events import THROUGH_IMPORT as THROUGH_IMPORT
+from samebits.recording.events import THROUGH_LIBRARY as THROUGH_LIBRARY
 from samebits.recording.events import Site
 
 USER, OURS, STDLIB, IMPORTER, TORCH, LIBRARY = range(6)
-
-#: How a line reached a source: by itself, through a library, or by importing one. The number is the odds we give it.
-DIRECT, THROUGH_LIBRARY, THROUGH_IMPORT = 64, 8, 1
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep

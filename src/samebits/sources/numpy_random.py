@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +42,8 @@ class _Source:
         self._global.start()
         self._get_state = self._instance.get_state
         wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
+        self._local = _thread._local()
+        wrap(random.RandomState, "__init__", self._construct)
         self._watching: list[Undo] = []
         special = {"seed": self._seed, "get_state": self._saving, "set_state": self._restoring}
         for name in [name for name in vars(random.RandomState) if not name.startswith("_")]:
@@ -69,7 +72,17 @@ class _Source:
         return word >> 63, word >> 31 & 1, word & 1
 
     def _system_seed(self, original: Callable[[int], int], bits: int) -> int:
+        if getattr(self._local, "seeded", False):
+            return original(bits)
         return seed_at_caller(self._session, PRIVATE, self._flips)
+
+    def _construct(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
+        """Even with a seed, a `RandomState` first asks the system for one, which it then throws away."""
+        self._local.seeded = seed is not None
+        try:
+            original(generator, seed)
+        finally:
+            self._local.seeded = False
 
     def _stop_watching(self) -> None:
         while self._watching:

@@ -56,6 +56,7 @@ class _Source:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._in_libraries = "libraries" in session.plan.control
+        self._rank_of_later_interpreter = None if session.name == "main" else session.last_rank
         self._work: dict[Site | None, int] = {}
         #: By address, the sets ordered so far: a reference, the setting, and the keys of the members by their address.
         self._ordered: dict[int, tuple[weakref.ref[Any], int, dict[int, tuple[str, int]]]] = {}
@@ -122,6 +123,10 @@ class _Source:
         address = _id(members)
         reference = known[0] if known else weakref.ref(members, lambda _: self._ordered.pop(address, None))
         self._ordered[address] = reference, setting, keys if by_address else {}
+        if setting == 1 and self._rank_of_later_interpreter is not None and len(listed) > 2:
+            # Each interpreter has a hash seed of its own, so two of them cannot count on one order either.
+            start = 1 + self._rank_of_later_interpreter % (len(listed) - 2)
+            return listed[start:] + listed[:start]
         return arrange(listed, setting)
 
     def _turn(self, by_address: bool, site: Site | None, route: int, keys: list[str]) -> int:
