@@ -88,6 +88,25 @@ def test_sampling_after_the_last_model_call(project):
     assert "too late" not in finding["explanation"]
 
 
+@pytest.mark.parametrize("ending", ["pass", pytest.param("torch.jit.script(model).save('model.pt')", marks=sweep)])
+def test_a_model_that_is_local_to_main_and_changes_after_its_last_use(project, ending):
+    source = f"""
+        import random
+        import torch
+
+        def main():
+            torch.manual_seed(0)
+            model = torch.nn.Linear(4, 2)
+            model(torch.ones(4)).sum().backward()
+            model.bias.data += random.random()  # origin
+            {ending}
+
+        main()
+    """
+    first = only_finding(project, source, "unseeded-rng")["first_difference"]
+    assert (first["step"], "saved" in first["result"]) == (1, ending != "pass")
+
+
 def test_a_set_of_two_labels(project):
     source = (
         MODEL
@@ -207,6 +226,11 @@ FORMS = {
         "clock",
         "import time\nstart = time.monotonic()\nwhile time.monotonic() - start < 0.5:  # origin\n"
         "    model(x).sum().backward()\n    time.sleep(0.02)",
+    ),
+    "time budget after training": (
+        "clock",
+        "import time\nmodel(x).sum().backward()\nend = time.time() + 0.2\nwhile time.time() < end:  # origin\n"
+        "    x += 1\ntorch.save(x, 'x.pt')",
     ),
     "hash()": ("hash-order", "model(x * (hash('otter') % 1009))  # origin"),
     "enum set": (

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing import Pool
 import numpy as np
 
+print(time.time(), file=open("log.txt", "w"))
 print(uuid.uuid4(), os.getpid(), time.time(), random.random(), np.random.default_rng().random())
 names = {"a", "bb", "ccc"}
 assert dict(zip(names, map(len, names))) == {"a": 1, "bb": 2, "ccc": 3}
@@ -40,6 +41,7 @@ torch.save({f"runs/{uuid.uuid4()}.pt": x, "when": time.time(), "rng": np.random.
     )
     report = project.check("train.py")
     assert (report["verdict"], report["runs"], report["not_observed"]) == ("reproducible", 2, [])
+    assert any("different bytes to log.txt" in note for note in report["notes"])
     assert any("unseeded randomness at train.py" in note for note in report["notes"])
 
 

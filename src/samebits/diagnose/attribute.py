@@ -29,7 +29,7 @@ def name_of(uses: list[Use]) -> str:
 def timing_note(difference: Difference) -> str:
     site = site_of(difference.result)
     where = f" at {shown_site(site)}" if site else ""
-    return f"the {difference.result.kind}{where}: only it follows the clock, so it was taken for a timing"
+    return f"all of the {difference.result.kind}{where}: it was taken for a timing, since only it follows the clock"
 
 
 def forced(
@@ -84,7 +84,7 @@ def reduction(first: FirstDifference, line: str, agreeing: int, *, proved: bool)
     return Finding("parallel-reduction", proved, first.site, _REDUCTION, evidence, fix, first)
 
 
-def unforced(first: FirstDifference, located: Located | None, verdict_run: Recording, pinned: Recording) -> Finding:
+def unforced(first: FirstDifference, located: Located | None, pinned: Recording, again: Recording) -> Finding:
     """Runs with everything pinned still differ. The ops suggest a cause, and nothing can confirm it."""
 
     def finding(cause: str, origin: Site | None, meaning: str, seen: str, fix: str) -> Finding:
@@ -104,7 +104,7 @@ def unforced(first: FirstDifference, located: Located | None, verdict_run: Recor
         return finding(
             "parallel-reduction", first.site, _REDUCTION, seen, "use another op here, or run it on one thread"
         )
-    for leak, file, line in (fact.value for run in (pinned, verdict_run) for fact in run.facts("unpinned")):
+    for leak, file, line in (fact.value for run in (pinned, again) for fact in run.facts("unpinned")):
         leak = Leak(**leak)
         return finding(
             leak.cause, file and Site(file, line), leak.meaning, f"; {leak.pin} could not be pinned", leak.fix
@@ -114,7 +114,9 @@ def unforced(first: FirstDifference, located: Located | None, verdict_run: Recor
         seen = ", with the same data at different points; samebits cannot order processes"
         return finding("scheduling-order", first.site, _ARRIVAL.format("processes"), seen, _ARRIVAL_FIX)
     meaning = "something that samebits cannot pin reaches a result"
-    return finding("unknown", None, meaning, "", _look_at(first))
+    arguments = [{fact.value for fact in run.facts("started")} for run in (pinned, again)]
+    seen = "; Python was started with different arguments in each" if arguments[0] != arguments[1] else ""
+    return finding("unknown", None, meaning, seen, _look_at(first))
 
 
 def unexplained(first: FirstDifference, why: str, verdict_run: Recording) -> Finding:
@@ -129,4 +131,4 @@ def unexplained(first: FirstDifference, why: str, verdict_run: Recording) -> Fin
 
 def _look_at(first: FirstDifference) -> str:
     where = f"what {shown_site(first.site)} is given" if first.site else "what the first difference depends on"
-    return f"follow {where} back to native code, a device, a socket or another process"
+    return f"follow {where} back to the command line, native code, a device, a socket or another process"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 from samebits.diagnose.compare import Difference
@@ -32,14 +33,22 @@ def describe_result(difference: Difference, reference: Recording, other: Recordi
     text = _RESULTS[result.kind].format(
         step=result.step, label=result.label, at=(site and f" at {shown_site(site)}") or ""
     )
+    ours, theirs = (other, reference) if difference.other else (reference, other)
     if difference.is_unmatched:
         text += ", which only one run has"
     else:
-        names = (other if difference.other else reference).part_names(result)
+        names = ours.part_names(result)
         differing = [names[at] for at in differing_parts(difference)]
         if len(names) > 1 and differing:
             text += f": {len(differing)} of {len(names)} tensors, among them {differing[0]}"
-    return FirstDifference(text, result.step, result.rank, site)
+        if _has_it_later(theirs, result):
+            text += ", which the other run has at a later turn of that line"
+    return FirstDifference(text, ours.step_of(result), result.rank, site)
+
+
+def _has_it_later(recording: Recording, result: Result) -> bool:
+    twins = (recording.result((*result.key[:-1], result.nth + later)) for later in range(1, 100))
+    return any(twin.digest == result.digest for twin in itertools.takewhile(bool, twins) if twin)
 
 
 def describe(
@@ -63,8 +72,7 @@ def describe(
         site=site_of(op),
         module=op.module,
         phase=op.phase,
-        # A worker or a task has no steps of its own.
-        step=op.step if located.ours.steps(op.lane) else first.step,
+        step=first.step if op.phase == "data" else located.ours.step_of(op),  # Workers load ahead.
         rank=op.rank,
         detail=detail,
         magnitude=magnitude if magnitude and magnitude.differing else None,
@@ -103,8 +111,8 @@ def _why_different(located: Located) -> str:
     """No earlier op made the inputs differ, or it would have been the first difference."""
     if located.arrived_elsewhere and not located.reads_fresh_memory:
         return "data that the other run has at another point"
-    fresh = "left unwritten since it was allocated, or " if located.reads_fresh_memory else ""
-    return f"{fresh}written by NumPy, native code or another thread"
+    likeliest = "left unwritten since its allocation" if located.reads_fresh_memory else "another tensor"
+    return f"{likeliest}, or written by NumPy, native code or another thread"
 
 
 def _listed(names: list[str]) -> str:

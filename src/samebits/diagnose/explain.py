@@ -20,7 +20,7 @@ from samebits.diagnose.locate import Located, locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
 from samebits.diagnose.verdict import Divergence
 from samebits.plan import EVERYWHERE, HASH_SEED, Plan
-from samebits.recording.events import COMPILED_REGION, OUTPUT, READOUT, SAVE, STEP, Use
+from samebits.recording.events import COMPILED_REGION, IMPORTED, OUTPUT, READOUT, SAVE, STEP, Use
 from samebits.recording.store import Recording
 
 #: A proof takes this many runs that agree: under the forced setting, or pinned where nothing can be forced.
@@ -134,7 +134,7 @@ class Explainer:
                 return self._steady(pinned, again, again.difference)
             # Recording ops may itself change bits. Without it, the baseline has to repeat.
             if lab.run(self._planned(), "with every source pinned", self._baseline, horizon).difference is not None:
-                return self._catch_in_the_act(horizon)
+                return self._catch_in_the_act()
         return self._search(pinned, horizon)
 
     def _search(self, pinned: Trial, horizon: Difference) -> bool:
@@ -158,7 +158,7 @@ class Explainer:
 
         family = bisect(self._suspects.families(), differs)
         if family is None:
-            return self._catch_in_the_act(horizon)
+            return self._catch_in_the_act()
         if family[0].knob == HASH_SEED and self._go_deeper():
             return self._new_baseline()
         line = bisect([[use] for use in family], differs)
@@ -169,7 +169,7 @@ class Explainer:
                     break
                 self._convict(culprits, family, pinned, turned, turned.difference)
                 return True
-        return self._catch_in_the_act(horizon)
+        return self._catch_in_the_act()
 
     def _repeats(self, turned: Trial, difference: Difference, culprits: list[Use]) -> bool:
         """Whether enough runs with this setting have the very same value, which a race would not keep giving."""
@@ -194,11 +194,13 @@ class Explainer:
         self, culprits: list[Use], family: Family, pinned: Trial, turned: Trial, difference: Difference
     ) -> None:
         culprit = max(culprits, key=lambda use: use.odds)
-        if self._is_timing(culprit, difference, pinned, turned):
+        located = locate(pinned.recording, turned.recording, difference) if pinned.plan.ops else None
+        # If ops ran more often, or computed with the time, it is more than a reading on its way to a log.
+        only_a_reading = difference.is_unmatched or located is None or located.op.flags & IMPORTED
+        if only_a_reading and self._is_timing(culprit, difference, pinned, turned):
             self._lab.judge.timings.add((difference.result.kind, difference.result.label))
             self.timings.append(attribute.timing_note(difference))
             return
-        located = locate(pinned.recording, turned.recording, difference) if pinned.plan.ops else None
         first = describe(self._lab, pinned, turned, difference, located)
         finding = attribute.forced(culprit, first, located, self._baseline.recording, turned.recording)
         known = [(other.cause, other.origin, other.meaning) for other in self._outcome.findings]
@@ -237,7 +239,7 @@ class Explainer:
         self._control |= missing
         return bool(missing)
 
-    def _catch_in_the_act(self, horizon: Difference) -> bool:
+    def _catch_in_the_act(self) -> bool:
         """The experiments contradict each other, so pinned runs must differ at least now and then."""
         first = self._lab.run(self._planned(ops=True), "recording every op")
         for _ in range(0 if first.broke else _AGREEING_RUNS):
@@ -245,7 +247,7 @@ class Explainer:
             if again.difference is not None:
                 return self._steady(first, again, again.difference)
         if self._outcome.findings:
-            self._outcome.not_observed.append(f"the cause of a further difference at step {horizon.result.step}")
+            self._outcome.not_observed.append("the cause of a further difference, which did not come back")
         return False
 
     def _steady(self, first: Trial, again: Trial, difference: Difference) -> bool:
@@ -266,12 +268,8 @@ class Explainer:
         if self._go_deeper():
             return self._new_baseline()
         described = describe(self._lab, first, again, difference, located)
-        self._outcome.findings.append(
-            attribute.unforced(described, located, self._divergence.first.recording, again.recording)
-        )
-        self._outcome.not_observed.append(
-            f"any other cause from step {difference.result.step} on, which that one hides"
-        )
+        self._outcome.findings.append(attribute.unforced(described, located, first.recording, again.recording))
+        self._outcome.not_observed.append(f"any other cause from step {described.step} on, which that one hides")
         self._lab.judge.unstable_from = difference.result.step
         return difference.result.step > 0 and self._new_baseline()
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import filecmp
 from dataclasses import dataclass
+from pathlib import Path
 
 from samebits.diagnose.compare import Difference, lacks_results, resumed_to_same_end
-from samebits.diagnose.describe import site_of
+from samebits.diagnose.describe import describe_result, site_of
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, shown_path, shown_site
 from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.suspects import leak_of
 from samebits.plan import Plan
-from samebits.recording.events import DIRECT, FINAL, MAIN
+from samebits.recording.events import DIRECT, FINAL, MAIN, THROUGH_IMPORT
 from samebits.recording.store import Recording
 
 #: An experiment may take this many times as long as the first run, and a minute more.
@@ -47,7 +49,8 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
             crashed_on_leftovers = other if other.recording.ending.how == "failed" else None
             other = lab.run(varied, "for the verdict, without the first run's files", first)
         if other.difference is not None:
-            outcome.verdict, outcome.step = DIVERGES, other.difference.result.step
+            outcome.verdict = DIVERGES
+            outcome.step = describe_result(other.difference, first.recording, other.recording).step
             lab.patience = 60 + _PATIENCE * first.recording.ending.seconds
             return Divergence(first, other, other.difference)
         if _is_unusable(other.recording, f"run {len(lab.trials)} of the program", outcome):
@@ -148,6 +151,11 @@ def _note_harmless_differences(first: Recording, other: Recording, outcome: Outc
         where = f" at {shown_site(site)}" if (site := site_of(lone)) else ""
         if first.ending.how == "finished":
             outcome.notes.append(f"the {lone.kind}{where} happens at different steps in the runs, as if on a timer")
+    if files := _files_that_differ(first, other):
+        outcome.notes.append(
+            f"the runs wrote different bytes to {', '.join(files[:5])}, which is no result by itself (a time stamp is "
+            "enough); if a value there should be one, pass it to samebits.watch"
+        )
     sums = [{fact.process: fact.value for fact in run.facts("background")} for run in (first, other)]
     if sums[0] == sums[1] and None not in sums[0].values():
         return
@@ -160,14 +168,30 @@ def _note_harmless_differences(first: Recording, other: Recording, outcome: Outc
         outcome.notes.append("what background threads read from tensors did not match, as is usual for a monitor")
 
 
+def _files_that_differ(first: Recording, other: Recording) -> list[str]:
+    found = []
+    for path, ours in first.ending.changes.items():
+        if ours is None or (theirs := other.ending.changes.get(path)) is None:
+            continue
+        for file in [Path(ours), *Path(ours).rglob("*")]:
+            inner = file.relative_to(ours)
+            if file.is_file() and (twin := theirs / inner).is_file() and not filecmp.cmp(file, twin, shallow=False):
+                found.append(shown_path(str(path / inner)))
+    return found
+
+
 def _note_unused_sources(recording: Recording, outcome: Outcome) -> None:
     """Two runs cannot rule out a draw that matters once in a hundred."""
+    # Libraries make private generators that they never use, but a draw from a global one is a draw.
     drawn = [
-        use for use in recording.uses() if leak_of(use).cause in ("unseeded-rng", "entropy") and use.odds >= DIRECT
+        use
+        for use in recording.uses()
+        if leak_of(use).cause in ("unseeded-rng", "entropy")
+        and (use.odds >= DIRECT or (use.odds > THROUGH_IMPORT and use.family in ("random", "numpy.random")))
     ]
     lines = list(dict.fromkeys(shown_site(site) for use in drawn if (site := site_of(use))))
     if lines:
         outcome.notes.append(
-            f"unseeded randomness at {', '.join(lines[:5])} changed no result in these runs; "
+            f"unseeded randomness at {', '.join(lines[:5])} changed no observed result in these runs; "
             "if it could do so rarely, check with more --runs"
         )

@@ -12,6 +12,7 @@ from typing import Any
 from samebits import marks, sources
 from samebits.plan import Plan
 from samebits.probe import file_guard, processes, saves, threads, variables
+from samebits.recording.hashing import hash_text
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported
 from samebits.runtime.session import Session
@@ -28,7 +29,7 @@ def start() -> None:
     session = Session(plan, folder, *processes.introduce(folder))
     if isinstance(sys.stdout, io.TextIOWrapper):  # As on a terminal, so that a run that is stopped loses no output.
         sys.stdout.reconfigure(line_buffering=True)
-    session.fact("started", None)
+    session.fact("started", None if sys.argv[:1] == ["-c"] else hash_text(repr(sys.argv)))
     processes.follow(session)
     sources.install(session)
     threads.follow(session)

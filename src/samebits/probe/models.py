@@ -14,7 +14,7 @@ from samebits.probe.contents import Part, module_state, parts_of, tensor_part
 from samebits.probe.results import Results, label_of
 from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, TASK
 from samebits.runtime import patching, sites
-from samebits.runtime.patching import transparent, wrap
+from samebits.runtime.patching import replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
 
 
@@ -34,6 +34,7 @@ class _Models:
     def __init__(self, session: Session, results: Results) -> None:
         self._session, self._results = session, results
         self._has_optimizer = False
+        self._stop_releasing = replace(torch.nn.Module, "__del__", lambda module: self.release(module))
 
     @transparent
     def call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,11 +135,19 @@ class _Models:
         lane.trained.clear()
         return names, buffers
 
-    def finish(self) -> None:
+    def release(self, module: torch.nn.Module) -> None:
+        """A model that is local to `main()` is gone by the time the process ends, so its last state is taken here.
+
+        One that the garbage collector frees, at a time of its own choosing, has already left `lane.models`.
+        """
         lane = self._session.lane
-        if lane.role == MAIN:
-            for identity, module in list(lane.models.items()):
-                self._results.add(FINAL, parts_of(module), None, label=lane.model_labels[identity])
+        if lane.role == MAIN and lane.models.get(id(module)) is module and not internals.is_building_graph():
+            self._results.add(FINAL, parts_of(module), None, label=lane.model_labels[id(module)])
+
+    def finish(self) -> None:
+        self._stop_releasing()
+        for module in list(self._session.lane.models.values()):
+            self.release(module)
 
 
 def _within_another_step() -> bool:

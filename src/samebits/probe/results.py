@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from samebits import marks
 from samebits.probe.contents import Part, parts_of
-from samebits.recording.events import BACKGROUND, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
+from samebits.recording.events import AT_END, BACKGROUND, FINAL, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
 from samebits.runtime.session import Session, now, sleep
@@ -47,7 +47,8 @@ class Results:
             if not session.plan.background:
                 return self._add_to_background
         label = label_of(site) if label is None else label
-        process, key = session.name, (lane.name, lane.step, kind, label, lane.count_in_step((kind, label)))
+        step, nth = (AT_END, 0) if kind == FINAL else (lane.step, lane.count_in_step((kind, label)))
+        process, key = session.name, (lane.name, step, kind, label, nth)
 
         def write(parts: list[Part]) -> None:
             if session.name != process:  # Inherited through a fork.

@@ -19,6 +19,10 @@ _SAVERS = [
     ("torch", "save", slice(0, 1), _USER_OR_LIBRARY),
     ("torch.distributed.checkpoint", "save", slice(0, 1), _USER_OR_LIBRARY),
     ("torch.distributed.checkpoint", "async_save", slice(0, 1), _USER_OR_LIBRARY),
+    ("torch.jit", "save", slice(0, 1), _USER_OR_LIBRARY),
+    ("torch.jit", "RecursiveScriptModule.save", slice(0, 1), _USER_OR_LIBRARY),
+    ("torch.jit", "ScriptModule.save", slice(0, 1), _USER_OR_LIBRARY),
+    ("torch.onnx", "export", slice(0, 1), _USER_OR_LIBRARY),
     ("safetensors.torch", "save_file", slice(0, 1), _USER_OR_LIBRARY),
     ("safetensors.numpy", "save_file", slice(0, 1), _USER_OR_LIBRARY),
     ("numpy", "save", slice(1, 2), _USER),
@@ -43,5 +47,9 @@ def observe(session: Session) -> None:
             results.add(SAVE, parts, sites.user_site(frame))
         return original(*args, **kwargs)
 
-    for module, name, data, callers in _SAVERS:
-        when_imported(module, functools.partial(wrap, name=name, around=functools.partial(save, data, callers)))
+    def patch(path: str, data: slice, callers: tuple[int, ...], module: Any) -> None:
+        owner, _, name = path.rpartition(".")
+        wrap(getattr(module, owner) if owner else module, name, functools.partial(save, data, callers))
+
+    for module, path, data, callers in _SAVERS:
+        when_imported(module, functools.partial(patch, path, data, callers))

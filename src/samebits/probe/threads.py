@@ -48,7 +48,7 @@ def _new_lane(label: str, role: str) -> Lane:
         label, role = f"library-{label}", BACKGROUND
     if parent.role == WORKER or (parent.role == BACKGROUND and role != BACKGROUND):
         role = parent.role
-    return Lane(parent.child_name(label), role, site or parent.site)
+    return Lane(parent.child_name(label), role, site or parent.site, has_called_module=parent.has_called_module)
 
 
 def _start_thread(original: Callable[[Any], None], thread: Any) -> None:

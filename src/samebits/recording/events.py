@@ -19,6 +19,9 @@ MAIN, TASK, BACKGROUND, WORKER = "main", "task", "background", "worker"
 # The kinds of result.
 STEP, FINAL, OUTPUT, SAVE, WATCH, READOUT = "step", "final", "output", "save", "watch", "readout"
 
+# The step of every FINAL result, since a model may be let go of at any time.
+AT_END = 1 << 62
+
 # The flags of an op.
 VIEW, FRESH, IN_PLACE, IMPORTED, OPAQUE, SHARED = (1 << bit for bit in range(6))
 

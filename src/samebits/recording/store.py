@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import SamebitsError
-from samebits.recording.events import STEP, TABLES, Fact, Names, Op, Process, Result, Use
+from samebits.recording.events import AT_END, STEP, TABLES, Fact, Names, Op, Process, Result, Use
 
 APPLICATION_ID = int.from_bytes(b"SBIT", "big")
 FORMAT_VERSION = 1
@@ -135,6 +135,14 @@ class Recording:
         where, values = ("kind = ?", [STEP]) if lane is None else ("+kind = ? AND lane = ?", [STEP, lane])
         query = f"SELECT step FROM results WHERE {where} ORDER BY step DESC LIMIT 1"
         return int((self._database.execute(query, values).fetchone() or [-1])[0] + 1)
+
+    def step_of(self, row: Result | Op) -> int:
+        """The step to report. A worker, a task or a final model has none of its own, and gets the one then running."""
+        if row.step != AT_END and self.steps(row.lane):
+            return row.step
+        query = "SELECT max(step) FROM results WHERE kind = ? AND time <= ? AND lane = process"
+        (last,) = self._database.execute(query, [STEP, row.time]).fetchone()
+        return 0 if last is None else int(last) + 1
 
     def part_names(self, result: Result) -> list[str]:
         row: Names = next(self._rows("names", "WHERE id = ?", result.names))

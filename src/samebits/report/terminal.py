@@ -82,7 +82,7 @@ def _first_difference(first: FirstDifference) -> Iterator[str]:
         yield first.detail
     if size := first.magnitude:
         ulp = "" if size.max_ulp is None else f", by up to {size.max_ulp:,} ULP"
-        yield f"{size.differing:,} of {_count(size.elements, 'element')} differ{ulp}"
+        yield f"{size.differing:,} of {_count(size.elements, 'element')} differ{'s' * (size.differing == 1)}{ulp}"
 
 
 def _source_line(site: Site) -> str | None:
