@@ -25,6 +25,9 @@ is_functionalized = torch._is_functional_tensor
 storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 next_node_number = _C._autograd._get_sequence_nr
 
+#: PyTorch 2.9 frees a mode that only its own stack refers to, as soon as it sets the mode aside.
+_entered: list[TorchDispatchMode] = []
+
 
 class DispatchMode(TorchDispatchMode):
     """A mode that leaves `torch.compile` on and does not import the compiler."""
@@ -41,6 +44,7 @@ class DispatchMode(TorchDispatchMode):
 
     def enter_for_good(self) -> None:
         """Switch the mode on in this thread. `with mode:` also sets process-wide flags, which threads would garble."""
+        _entered.append(self)
         _C._push_on_torch_dispatch_stack(self)
 
 
