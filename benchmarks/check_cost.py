@@ -18,7 +18,7 @@ from pathlib import Path
 WORKLOADS = str(Path(__file__).resolve().parent / "workloads.py")
 SAMEBITS = str(Path(sys.executable).with_name("samebits"))
 TURN_SECONDS = 0.5
-ROUNDS = 3
+ROUNDS = 2
 
 
 def family(pid):
@@ -70,7 +70,7 @@ def time_of_runs(name):
         assert check.process.returncode == 0 and "run 3" not in check.output, check.output
         ratios.append([ours / theirs for ours, theirs in zip(check.seconds, plain.seconds, strict=True)])
         plain_seconds += plain.seconds
-    cells = [f"{statistics.median(run):.2f}x ({min(run):.2f} to {max(run):.2f})" for run in zip(*ratios, strict=True)]
+    cells = [f"{statistics.mean(run):.2f}x ({min(run):.2f} to {max(run):.2f})" for run in zip(*ratios, strict=True)]
     print(f"{name}: plain run {statistics.median(plain_seconds):.1f} s, first run {cells[0]}, second run {cells[1]}")
 
 

@@ -96,6 +96,14 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
     return None
 
 
+def module_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters and buffers. Unlike `state_dict` and `named_parameters`, it runs no hook and no override."""
+    for path, each in torch.nn.Module.named_modules(module):
+        for name, tensor in (*each._parameters.items(), *each._buffers.items()):
+            if tensor is not None:
+                yield f"{path}.{name}" if path else name, tensor
+
+
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:
     """For each argument of an op: its name, whether the op writes to it, and whether it is an `out=` argument."""
     schema = getattr(op, "_schema", None)
@@ -137,7 +145,7 @@ def loader_worker_id(process: Any) -> int | None:
 
 
 def loader_iterator_class() -> Any:
-    """The iterator of a DataLoader with workers, and the names of what samebits patches in it."""
+    """The iterator of a DataLoader with workers. The names below are what samebits patches in it."""
     return torch.utils.data.dataloader._MultiProcessingDataLoaderIter
 
 

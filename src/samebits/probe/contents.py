@@ -14,6 +14,7 @@ import torch
 
 from samebits.recording.digest import digest_array, digest_tensor
 from samebits.recording.hashing import hash_text
+from samebits.torch_internals import module_state
 
 _MAX_DEPTH = 12
 _PLAIN = (str, bytes, numbers.Number, type(None))
@@ -35,14 +36,6 @@ def tensor_part(name: str, tensor: torch.Tensor) -> list[Part]:
 def parts_of(value: object, *, objects: bool = False, scalars: bool = False) -> list[Part]:
     """`objects` also looks into the attributes of any object, and `scalars` also takes numbers and strings."""
     return list(_Walk(objects, scalars).parts(value, "", 0))
-
-
-def module_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters and buffers. Unlike `state_dict` and `named_parameters`, it runs no hook and no override."""
-    for path, each in torch.nn.Module.named_modules(module):
-        for name, tensor in (*each._parameters.items(), *each._buffers.items()):
-            if tensor is not None:
-                yield f"{path}.{name}" if path else name, tensor
 
 
 class _Walk:

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from samebits import marks
 from samebits import torch_internals as internals
-from samebits.probe.contents import Part, module_state, parts_of, tensor_part
+from samebits.probe.contents import Part, parts_of, tensor_part
 from samebits.probe.results import Results, label_of
 from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, TASK
 from samebits.runtime import patching, sites
@@ -127,7 +127,7 @@ class _Models:
         names: dict[int, str] = {}
         buffers: list[Part] = []
         for module in list(lane.trained.values()):
-            for name, tensor in module_state(module):
+            for name, tensor in internals.module_state(module):
                 name = f"{type(module).__name__}.{name}"
                 if id(tensor) not in names and not isinstance(tensor, torch.nn.Parameter):
                     buffers += tensor_part(name, tensor)

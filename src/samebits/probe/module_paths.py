@@ -28,7 +28,7 @@ class ModulePaths:
         if entry is None or entry[0]() is not module:
             return None
         parent = entry[1]()
-        return (parent, entry[2]) if parent is not None and parent._modules.get(entry[2]) is module else None
+        return (parent, entry[2]) if parent is not None and getattr(parent, entry[2], None) is module else None
 
     def path(self, calls: list[torch.nn.Module]) -> str:
         """The path of the innermost of these nested calls, or its class if nothing contains it."""
@@ -42,7 +42,7 @@ class ModulePaths:
         module = calls[-1]
         if len(calls) > 1 and self._parent(module) is None:  # Copied or unpickled, which registers nothing.
             for parent in calls[0].modules():
-                for name, child in parent._modules.items():
+                for name, child in parent.named_children():
                     self._registered(parent, name, child)
         names: list[str] = []
         while len(names) < 100 and (found := self._parent(module)) is not None:
