@@ -54,6 +54,7 @@ def test_copying_in_chunks_gives_the_same_digest(monkeypatch):
     x = torch.randn(1, 30, 7).transpose(1, 2)
     whole = digest(x.contiguous())
     monkeypatch.setattr(digest_module, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(digest_module, "_spare_buffers", [])
     assert digest(x) == whole
 
 

@@ -12,34 +12,20 @@ import dataclasses
 from typing import Any
 
 from samebits.diagnose import attribute
+from samebits.diagnose.baseline import AGREEING_RUNS, Baseline, Pin
 from samebits.diagnose.compare import Difference
 from samebits.diagnose.describe import describe, describe_result, site_of
-from samebits.diagnose.findings import Finding, FirstDifference, Outcome
+from samebits.diagnose.findings import Finding, Outcome
 from samebits.diagnose.lab import Lab, Trial
-from samebits.diagnose.locate import Located, locate
+from samebits.diagnose.locate import locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
 from samebits.diagnose.verdict import Divergence
 from samebits.plan import EVERYWHERE, HASH_SEED, Plan
 from samebits.recording.events import COMPILED_REGION, IMPORTED, OUTPUT, READOUT, SAVE, STEP, Use
 from samebits.recording.store import Recording
 
-#: A proof takes this many runs that agree: under the forced setting, or pinned where nothing can be forced.
-_AGREEING_RUNS = 3
-#: The controls that reach further than the user's own lines, for when those explain nothing.
-_DEEPER = {"libraries", "hashes", "entropy"}
-#: If the program breaks under control, they are given up in this order.
-_RISKIEST_FIRST = ("pid", "libraries", "threads", "hashes", "clock", "entropy")
 _MOST_ROUNDS = 40
 _MORE_SETTINGS = 5
-
-
-@dataclasses.dataclass
-class _Pin:
-    """A source that cannot be forced, the line where it is pinned, and what the unpinned runs showed."""
-
-    line: str
-    located: Located
-    first: FirstDifference
 
 
 class Explainer:
@@ -47,33 +33,22 @@ class Explainer:
         self._lab, self._divergence, self._outcome = lab, divergence, outcome
         self._other = divergence.other.plan.default
         self._suspects = Suspects()
-        first, other = divergence.first.recording, divergence.other.recording
-        self._suspects.learn(first)
-        self._suspects.learn(other)
-        plan = dataclasses.replace(divergence.first.plan, keep_files=False)
-        ticks = [fact.value for fact in first.facts("tick")]
-        self._plan = dataclasses.replace(
-            plan, leftovers=divergence.other.plan.leftovers, tick=max(ticks or [[0, 0.001]])[1]
-        )
-        self._control = self._suspects.controls() | {fact.value for fact in first.facts("control")}
-        self._given_up: set[str] = set()
-        self._pins: list[_Pin] = []
+        self._suspects.learn(divergence.first.recording)
+        self._suspects.learn(divergence.other.recording)
+        self._baseline = Baseline(lab, divergence, self._suspects)
         self._convictions: list[tuple[Finding, Difference, set[str]]] = []
         self._tried_lines: set[str] = set()
-        self._baseline = divergence.first
-        #: How many runs, the baseline included, have agreed from start to end under the present pins.
-        self._agreeing = 1
         #: A sentence for each result that turned out to be a timing.
         self.timings: list[str] = []
 
     def explain(self) -> None:
-        if self._control and not self._new_baseline():
+        if self._baseline.control and not self._baseline.renew():
             return self._give_up("the program fails when its sources are pinned")
-        self._explain_all(None if self._control else self._divergence.difference)
+        self._explain_all(None if self._baseline.control else self._divergence.difference)
         self._conclude_pins()
-        if not self._has_explained and "threads" in self._control:
+        if not self._has_explained and "threads" in self._baseline.control:
             self._free_the_threads()
-        for _ in range(_MORE_SETTINGS if self._control - {"threads"} else 0):
+        for _ in range(_MORE_SETTINGS if self._baseline.control - {"threads"} else 0):
             if not self._has_explained:  # A controlled value may fall the same way twice, as a coin does.
                 self._other += 1
                 self._explain_all(None)
@@ -92,48 +67,35 @@ class Explainer:
             horizon = None
         self._outcome.not_observed.append(f"any further cause: the search stops after {_MOST_ROUNDS} rounds")
 
-    def _planned(self, **changes: Any) -> Plan:
-        lines = [pin.line for pin in self._pins]
-        pinned = dataclasses.replace(self._plan, control=sorted(self._control), deterministic=lines)
-        return dataclasses.replace(pinned, **changes)
-
     def _turning(self, uses: list[Use], **changes: Any) -> Plan:
-        return self._planned(settings={use.knob: self._other for use in uses}, **changes)
-
-    def _new_baseline(self) -> bool:
-        while (trial := self._lab.run(self._planned(), "with every source pinned")).broke:
-            risky = next((control for control in _RISKIEST_FIRST if control in self._control), None)
-            if risky is None:
-                return False
-            self._control.remove(risky)
-            self._given_up.add(risky)
-        self._baseline, self._agreeing = trial, 1
-        self._suspects.learn(trial.recording)
-        return True
+        return self._baseline.plan(settings={use.knob: self._other for use in uses}, **changes)
 
     def _remaining_difference(self) -> Difference | None:
         """Turn every knob that is not yet explained."""
-        plan = self._planned(default=self._other, settings=dict.fromkeys(sorted(self._suspects.pinned), 0))
-        trial = self._lab.run(plan, "looking for other causes", self._baseline)
+        plan = self._baseline.plan(default=self._other, settings=dict.fromkeys(sorted(self._suspects.pinned), 0))
+        trial = self._lab.run(plan, "looking for other causes", self._baseline.trial)
         self._suspects.learn(trial.recording)
         if trial.broke:
             self._outcome.not_observed.append("any further cause: the program failed when other sources were varied")
         elif trial.difference is None:
-            self._agreeing += 1
+            self._baseline.agreeing += 1
         return trial.difference
 
     def _explain_one(self, horizon: Difference) -> bool:
         """Returns whether there is any point in looking again."""
         lab = self._lab
-        pinned = lab.run(self._planned(ops=True), "recording every op", horizon=horizon)
+        pinned = lab.run(self._baseline.plan(ops=True), "recording every op", horizon=horizon)
         if pinned.broke:
-            pinned = lab.run(self._planned(), "with every source pinned", horizon=horizon)
-        if lab.compare(self._baseline, pinned) is not None:
+            pinned = lab.run(self._baseline.plan(), "with every source pinned", horizon=horizon)
+        if lab.compare(self._baseline.trial, pinned) is not None:
             again = lab.run(pinned.plan, "recording every op again", pinned, horizon)
             if again.difference is not None:
                 return self._steady(pinned, again, again.difference)
             # Recording ops may itself change bits. Without it, the baseline has to repeat.
-            if lab.run(self._planned(), "with every source pinned", self._baseline, horizon).difference is not None:
+            if (
+                lab.run(self._baseline.plan(), "with every source pinned", self._baseline.trial, horizon).difference
+                is not None
+            ):
                 return self._catch_in_the_act()
         return self._search(pinned, horizon)
 
@@ -152,15 +114,15 @@ class Explainer:
                 trial = record(uses)
             else:
                 trial = self._lab.run(
-                    self._turning(uses), f"varying {attribute.name_of(uses)}", self._baseline, horizon
+                    self._turning(uses), f"varying {attribute.name_of(uses)}", self._baseline.trial, horizon
                 )
             return None if trial.broke else trial.difference is not None
 
         family = bisect(self._suspects.families(), differs)
         if family is None:
             return self._catch_in_the_act()
-        if family[0].knob == HASH_SEED and self._go_deeper():
-            return self._new_baseline()
+        if family[0].knob == HASH_SEED and self._baseline.go_deeper():
+            return self._baseline.renew()
         line = bisect([[use] for use in family], differs)
         for culprits in [line, family] if line else [family]:
             turned = record(culprits)
@@ -187,7 +149,7 @@ class Explainer:
         plan = dataclasses.replace(
             turned.plan, ops=not any(agrees(t) for t in alike if not t.plan.ops) and turned.plan.ops
         )
-        missing = _AGREEING_RUNS - sum(map(agrees, alike))
+        missing = AGREEING_RUNS - sum(map(agrees, alike))
         return all(agrees(self._lab.run(plan, purpose, horizon=difference)) for _ in range(missing))
 
     def _convict(
@@ -202,7 +164,7 @@ class Explainer:
             self.timings.append(attribute.timing_note(difference))
             return
         first = describe(self._lab, pinned, turned, difference, located)
-        finding = attribute.forced(culprit, first, located, self._baseline.recording, turned.recording)
+        finding = attribute.forced(culprit, first, located, self._baseline.trial.recording, turned.recording)
         known = [(other.cause, other.origin, other.meaning) for other in self._outcome.findings]
         knobs = self._suspects.pin(culprit, family)
         if (finding.cause, finding.origin, finding.meaning) not in known:
@@ -223,7 +185,7 @@ class Explainer:
 
     def _is_timing(self, culprit: Use, difference: Difference, pinned: Trial, turned: Trial) -> bool:
         """A duration that is put in a tensor and taken out again, or a timer that decides when to log or save."""
-        recording, result = self._baseline.recording, difference.result
+        recording, result = self._baseline.trial.recording, difference.result
         if difference.is_unmatched:
             steps = [trial.recording.steps(result.lane) for trial in (pinned, turned)]
             lacking = steps[0 if difference.other else 1]
@@ -234,15 +196,10 @@ class Explainer:
         model_is_observed = bool(counts.get(STEP) or counts.get(OUTPUT))
         return leak_of(culprit).name == "elapsed-time" and result.kind in (READOUT, SAVE) and model_is_observed
 
-    def _go_deeper(self) -> bool:
-        missing = _DEEPER - self._control - self._given_up
-        self._control |= missing
-        return bool(missing)
-
     def _catch_in_the_act(self) -> bool:
         """The experiments contradict each other, so pinned runs must differ at least now and then."""
-        first = self._lab.run(self._planned(ops=True), "recording every op")
-        for _ in range(0 if first.broke else _AGREEING_RUNS):
+        first = self._lab.run(self._baseline.plan(ops=True), "recording every op")
+        for _ in range(0 if first.broke else AGREEING_RUNS):
             again = self._lab.run(first.plan, "recording every op again", first)
             if again.difference is not None:
                 return self._steady(first, again, again.difference)
@@ -256,51 +213,43 @@ class Explainer:
         located = locate(first.recording, again.recording, difference) if first.plan.ops else None
         if located is not None and located.same_arguments:
             line = str(site_of(located.op))
-            failed = [pin for pin in self._pins if pin.located.op.label == located.op.label]
-            self._pins = [pin for pin in self._pins if pin not in failed]
+            failed = [pin for pin in self._baseline.pins if pin.located.op.label == located.op.label]
+            self._baseline.pins = [pin for pin in self._baseline.pins if pin not in failed]
             reachable = located.op.file is not None and located.op.op != COMPILED_REGION
             for choice in [line] * reachable + [f"{EVERYWHERE}{line}"]:
                 if choice not in self._tried_lines:
                     self._tried_lines.add(choice)
                     described = failed[0].first if failed else describe(self._lab, first, again, difference, located)
-                    self._pins.append(_Pin(line if choice == line else EVERYWHERE, located, described))
-                    return self._new_baseline()
-        if self._go_deeper():
-            return self._new_baseline()
+                    self._baseline.pins.append(Pin(line if choice == line else EVERYWHERE, located, described))
+                    return self._baseline.renew()
+        if self._baseline.go_deeper():
+            return self._baseline.renew()
         described = describe(self._lab, first, again, difference, located)
         self._outcome.findings.append(attribute.unforced(described, located, first.recording, again.recording))
         self._outcome.not_observed.append(f"any other cause from step {described.step} on, which that one hides")
         self._lab.judge.unstable_from = difference.result.step
-        return difference.result.step > 0 and self._new_baseline()
-
-    def _count_agreeing_runs(self) -> int:
-        while self._agreeing < _AGREEING_RUNS:
-            trial = self._lab.run(self._planned(), "with every source pinned again", self._baseline)
-            if trial.broke or trial.difference is not None:
-                break
-            self._agreeing += 1
-        return self._agreeing
+        return difference.result.step > 0 and self._baseline.renew()
 
     def _conclude_pins(self) -> None:
         comparable = self._lab.judge.unstable_from
-        for pin in self._pins:
-            agreeing = self._count_agreeing_runs() if comparable is None or comparable > pin.first.step else 0
-            proved = agreeing >= _AGREEING_RUNS
+        for pin in self._baseline.pins:
+            agreeing = self._baseline.count_agreeing_runs() if comparable is None or comparable > pin.first.step else 0
+            proved = agreeing >= AGREEING_RUNS
             self._outcome.findings.append(attribute.reduction(pin.first, pin.line, agreeing, proved=proved))
 
     def _free_the_threads(self) -> None:
         """Neither forced schedule shows a race that needs a switch in mid-statement. Free threads may."""
-        lab, free = self._lab, self._planned(control=sorted(self._control - {"threads"}), ops=True)
+        lab, free = self._lab, self._baseline.plan(control=sorted(self._baseline.control - {"threads"}), ops=True)
         first = lab.run(free, "with only threads left free")
-        for _ in range(0 if first.broke else _AGREEING_RUNS):
+        for _ in range(0 if first.broke else AGREEING_RUNS):
             again = lab.run(free, "with only threads left free", first)
             if again.difference is not None:
                 located = locate(first.recording, again.recording, again.difference)
                 described = describe(lab, first, again, again.difference, located)
                 threads = next(use for use in first.recording.uses() if leak_of(use).control == "threads")
-                finding = attribute.forced(threads, described, located, self._baseline.recording, again.recording)
-                agreeing = self._count_agreeing_runs()
-                return self._outcome.findings.append(attribute.by_counts(finding, agreeing, agreeing >= _AGREEING_RUNS))
+                finding = attribute.forced(threads, described, located, self._baseline.trial.recording, again.recording)
+                agreeing = self._baseline.count_agreeing_runs()
+                return self._outcome.findings.append(attribute.by_counts(finding, agreeing, agreeing >= AGREEING_RUNS))
 
     def _give_up(self, why: str) -> None:
         first, other = self._divergence.first.recording, self._divergence.other.recording

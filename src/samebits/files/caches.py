@@ -6,6 +6,8 @@ import functools
 import os
 import re
 
+from samebits import variables
+
 _VARIABLES = (
     "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR "
     "TRITON_CACHE_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR PIP_CACHE_DIR UV_CACHE_DIR PYTHONPYCACHEPREFIX"
@@ -16,7 +18,7 @@ _BY_NAME = re.compile(r".*?/(?:__pycache__|site-packages|dist-packages)(?=/|$)")
 
 @functools.cache
 def _folders() -> tuple[list[str], str, str]:
-    home, project = os.path.expanduser("~"), os.path.realpath(os.environ.get("SAMEBITS_PROJECT") or ".")
+    home, project = os.path.expanduser("~"), os.path.realpath(os.environ.get(variables.PROJECT) or ".")
     named = [os.environ.get(name) for name in _VARIABLES.split()] + [os.path.join(home, name) for name in _IN_HOME]
     folders = [os.path.realpath(folder) for folder in named if folder]
     compiler = os.path.join(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"), "torchinductor_")

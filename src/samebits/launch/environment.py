@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import samebits
+from samebits import variables
 from samebits.plan import Plan
-from samebits.probe import variables
 
 # Loads this copy of samebits by its path, since the target's interpreter may not have it installed. Then steps aside
 # for the sitecustomize that it shadows.

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from samebits import marks, sources
+from samebits import marks, sources, variables
 from samebits.plan import Plan
-from samebits.probe import file_guard, processes, saves, threads, variables
+from samebits.probe import file_guard, processes, saves, threads
 from samebits.recording.hashing import hash_text
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported

@@ -2,7 +2,7 @@
 
 An input is usually the output of an earlier op, whose hash is remembered. NumPy and native code can write behind the
 dispatcher's back, so that hash is trusted only for a large tensor that NumPy has no view of, and whose bytes still
-match at a few hundred places. Before a difference is called unexplained, trials run that trust nothing.
+match at a few dozen places. Before a difference is called unexplained, trials run that trust nothing.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from samebits.recording.digest import MEMORY, PLAIN_TYPES, digest_tensor, finish
 from samebits.recording.hashing import hash_number
 
 _LEAST_REMEMBERED_BYTES = 1 << 15
-_SAMPLES = 256
+_SAMPLES = 48
 _USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool}
 _MOST_REMEMBERED = 1 << 14
 

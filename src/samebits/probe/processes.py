@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from samebits.probe import variables
+from samebits import variables
 from samebits.recording.events import BACKGROUND, MAIN, WORKER, Site
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +18,9 @@ from samebits import torch_internals as internals
 from samebits.recording.hashing import hash_number, hash_text, hasher
 
 #: A tensor that must be copied to be read is copied this many bytes at a time.
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 22
+#: Buffers for such copies, kept because first touching fresh memory costs more than the copy and the hash together.
+_spare_buffers: list[mmap.mmap] = []
 # One view of the whole address space. Slicing it costs a tenth of `Tensor.numpy()`, takes every dtype, and does not
 # mark the storage as unresizable.
 MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
@@ -75,11 +78,17 @@ def logical_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
     """The bytes of a strided tensor in logical order. Each chunk is valid until the next. Call it within `Quiet`."""
     if not tensor.numel():
         return
-    readable = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    if readable or tensor.nbytes <= _CHUNK_BYTES:
-        dense = tensor if readable else tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
-        start = dense.data_ptr() - 1
-        yield MEMORY[start : start + dense.nbytes]
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        start = tensor.data_ptr() - 1
+        yield MEMORY[start : start + tensor.nbytes]
+    elif tensor.nbytes <= _CHUNK_BYTES:
+        try:
+            buffer = _spare_buffers.pop()
+        except IndexError:
+            buffer = mmap.mmap(-1, _CHUNK_BYTES, flags=mmap.MAP_PRIVATE)
+        torch.frombuffer(buffer, dtype=tensor.dtype, count=tensor.numel()).view(tensor.shape).copy_(tensor.detach())
+        yield memoryview(buffer)[: tensor.nbytes]
+        _spare_buffers.append(buffer)
     elif len(tensor) == 1:
         yield from logical_bytes(tensor.detach()[0])
     else:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from samebits import variables
 from samebits.files.caches import is_within
 from samebits.plan import leftover_knob
 from samebits.recording.events import Leak
@@ -20,7 +21,7 @@ _READ, _LOOKED_AT, _UNSEEN = sites.DIRECT, sites.THROUGH_LIBRARY, 1
 
 
 def _leak(path: str) -> Leak:
-    project = os.environ.get("SAMEBITS_PROJECT", os.sep)
+    project = os.environ.get(variables.PROJECT, os.sep)
     shown = os.path.relpath(path, project) if is_within(path, project) else path
     return Leak(
         FAMILY,

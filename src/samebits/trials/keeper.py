@@ -18,11 +18,11 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
 
+from samebits import variables
 from samebits.files.journal import Journal
 from samebits.files.rollback import lay_out, roll_back
 from samebits.files.syscalls import SyscallGuard
 from samebits.launch.processes import adopt_orphans, kill_descendants
-from samebits.probe import variables
 
 
 @dataclass(frozen=True)
