@@ -5,6 +5,7 @@ Only the trials that locate a difference do this. A dispatch mode can change bit
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -35,9 +36,18 @@ def observe(session: Session) -> None:
     _Mode(recorder).enter_for_good()
     session.in_new_thread.append(lambda: _Mode(recorder).enter_for_good())
     if session.plan.ops:
+        _keep_freed_memory()
         when_imported(
             internals.COMPILED_GRAPH_MODULE, lambda module: wrap(module.CompiledFxGraph, "__call__", recorder.region)
         )
+
+
+def _keep_freed_memory() -> None:
+    """Recording disturbs the heap, so that glibc returns tensors' pages and faults them in again at every step."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 1 << 29)
+        mallopt(mmap_threshold, 1 << 25)
 
 
 class _Mode(internals.DispatchMode):
