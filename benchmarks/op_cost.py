@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 #: Steps in a turn, and rounds. The first rounds warm up, and fill the budget for values that a trial keeps.
-SCHEDULE = {"gpt": (1, 24), "cnn": (3, 30), "mlp": (12, 36)}
+SCHEDULE = {"gpt": (1, 36), "cnn": (3, 36), "mlp": (12, 36)}
 WARM_UP = 6
 SIDES = ("plain", "samebits", "DebugMode")
 

@@ -17,13 +17,14 @@ _LEAST_REMEMBERED_BYTES = 1 << 15
 _SAMPLES = 48
 _USUAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.bool}
 _MOST_REMEMBERED = 1 << 14
+_MOST_PARTS = 64
 
 
 class OpDigests:
     def __init__(self, *, trusting: bool) -> None:
         self._trusting = trusting
-        #: By storage: where its bytes were, a sample of them, and their hash.
-        self._known: dict[int, tuple[int, bytes, int]] = {}
+        #: By storage: where its bytes were, a sample of them, their hash, and the digests of parts that were read.
+        self._known: dict[int, tuple[int, bytes, int, dict[object, tuple[int, str] | None]]] = {}
 
     def forget(self, storage: int) -> None:
         self._known.pop(storage, None)
@@ -42,6 +43,9 @@ class OpDigests:
                     else:
                         number = self._large(identity, start, size, is_input and _is_private(storage))
                     return identity, finish_digest(number, dtype, tensor.shape)
+                if is_input and size >= _LEAST_REMEMBERED_BYTES and (parts := self._parts(storage)) is not None:
+                    key = start, dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+                    return parts.get(key) or parts.setdefault(key, digest_tensor(tensor))
         except RuntimeError:  # An unusual layout.
             pass
         found = digest_tensor(tensor)
@@ -49,16 +53,25 @@ class OpDigests:
             self.forget(found[0])
         return found
 
+    def _parts(self, storage: torch.UntypedStorage) -> dict[object, tuple[int, str] | None] | None:
+        known, start = self._known.get(internals.storage_identity(storage)), storage.data_ptr() - 1
+        if known and known[0] == start and _is_private(storage) and known[1] == _sample(start, storage.nbytes()):
+            return known[3] if len(known[3]) < _MOST_PARTS else None
+        return None
+
     def _large(self, storage: int, start: int, size: int, may_be_known: bool) -> int:
-        sample = MEMORY[start : start + size : size // _SAMPLES | 1].tobytes()
         known = self._known.get(storage) if may_be_known else None
-        if known is not None and known[0] == start and known[1] == sample:
+        if known is not None and known[0] == start and known[1] == _sample(start, size):
             return known[2]
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
         number = hash_number(MEMORY[start : start + size])
-        self._known[storage] = start, sample, number
+        self._known[storage] = start, _sample(start, size), number, {}
         return number
+
+
+def _sample(start: int, size: int) -> bytes:
+    return MEMORY[start : start + size : size // _SAMPLES | 1].tobytes()
 
 
 def _is_private(storage: torch.UntypedStorage) -> bool:
