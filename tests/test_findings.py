@@ -232,6 +232,11 @@ FORMS = {
         "import time\nmodel(x).sum().backward()\nend = time.time() + 0.2\nwhile time.time() < end:  # origin\n"
         "    x += 1\ntorch.save(x, 'x.pt')",
     ),
+    "seeded by a duration": (
+        "clock",
+        "import random, time\nmodel(x).sum().backward()\nrandom.seed(time.process_time())  # origin\n"
+        "print(torch.tensor(random.random()).item())",
+    ),
     "hash()": ("hash-order", "model(x * (hash('otter') % 1009))  # origin"),
     "enum set": (
         "hash-order",

@@ -147,6 +147,15 @@ def test_a_timing_that_passes_through_a_tensor_is_no_finding(project):
     assert "timing" in report["not_observed"][0]
 
 
+@sweep
+def test_a_model_call_on_a_thread_between_steps_is_a_result(project):
+    source = "import threading\nmodel(x).sum().backward()\ndef sample():\n    torch.seed()  # origin\n"
+    source += "    model(torch.randn(8, 4))\nthread = threading.Thread(target=sample)\nthread.start()\nthread.join()\n"
+    project.write("train.py", MODEL + source + "model(x).sum().backward()")
+    [finding] = project.check("train.py")["findings"]
+    assert (finding["cause"], finding["origin"]["line"]) == ("unseeded-rng", project.line("train.py", "# origin"))
+
+
 def test_steps_stops_an_endless_job_and_says_so(project):
     project.write("train.py", MODEL + "while True:\n    model(x).sum().backward()")
     report = project.check("--steps", "5", "--runs", "3", "train.py")

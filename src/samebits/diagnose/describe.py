@@ -58,14 +58,11 @@ def describe(
     if located is None:
         return first
     op = located.op
-    ours, theirs = (other, reference) if located.ours is other.recording else (reference, other)
     detail, magnitude = _detail(located), None
-    if located.twin is not None and (op.kept or not op.flags & VIEW):
-        values = [_values(lab, *side, located.output, difference) for side in ((ours, op), (theirs, located.twin))]
-        if values[0] and values[1]:
-            magnitude = measure(values[0], values[1])
-            if values[0][3] != values[1][3]:
-                detail += f"; its output has shape {values[0][3]} in one run and {values[1][3]} in the other"
+    if values := kept_outputs(lab, reference, other, difference, located):
+        magnitude = measure(*values)
+        if values[0][3] != values[1][3]:
+            detail += f"; its output has shape {values[0][3]} in one run and {values[1][3]} in the other"
     return dataclasses.replace(
         first,
         op=op.op,
@@ -77,6 +74,17 @@ def describe(
         detail=detail,
         magnitude=magnitude if magnitude and magnitude.differing else None,
     )
+
+
+def kept_outputs(
+    lab: Lab, reference: Trial, other: Trial, difference: Difference, located: Located
+) -> tuple[list[Any], list[Any]] | None:
+    """Where the located op's output is kept, for each of the two runs."""
+    if located.twin is None or (not located.op.kept and located.op.flags & VIEW):
+        return None
+    ours, theirs = (other, reference) if located.ours is other.recording else (reference, other)
+    a, b = (_values(lab, *side, located.output, difference) for side in ((ours, located.op), (theirs, located.twin)))
+    return (a, b) if a and b else None
 
 
 def _values(lab: Lab, trial: Trial, op: Op, output: int, difference: Difference) -> list[Any] | None:
@@ -100,6 +108,8 @@ def _detail(located: Located) -> str:
     causes = [f"different {_listed(different)} ({_why_different(located)})"] if different else []
     if op.scalars != twin.scalars:
         causes.append(f"different arguments ({_short(op.scalars)} and {_short(twin.scalars)})")
+    if len(op.inputs) != len(twin.inputs):
+        causes.append(f"a different number of tensors ({len(op.inputs)} and {len(twin.inputs)})")
     if located.generator_differs:
         causes.append("a generator in a different state")
     if not causes:

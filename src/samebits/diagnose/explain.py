@@ -19,9 +19,10 @@ from samebits.diagnose.findings import Finding, Outcome
 from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.locate import locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
+from samebits.diagnose.timings import is_timing
 from samebits.diagnose.verdict import Divergence
 from samebits.plan import EVERYWHERE, HASH_SEED, Plan
-from samebits.recording.events import COMPILED_REGION, IMPORTED, OUTPUT, READOUT, SAVE, STEP, Use
+from samebits.recording.events import COMPILED_REGION, Use
 from samebits.recording.store import Recording
 
 _MOST_ROUNDS = 40
@@ -129,7 +130,12 @@ class Explainer:
             if turned.difference is not None:
                 if not self._repeats(turned, turned.difference, culprits):
                     break
-                self._convict(culprits, family, pinned, turned, turned.difference)
+                culprit = max(culprits, key=lambda use: use.odds)
+                if is_timing(self._lab, culprit, self._baseline.trial, pinned, turned, lambda: record(family)):
+                    self._lab.judge.timings.add((turned.difference.result.kind, turned.difference.result.label))
+                    self.timings.append(attribute.timing_note(turned.difference))
+                else:
+                    self._convict(culprit, family, pinned, turned, turned.difference)
                 return True
         return self._catch_in_the_act()
 
@@ -152,17 +158,8 @@ class Explainer:
         missing = AGREEING_RUNS - sum(map(agrees, alike))
         return all(agrees(self._lab.run(plan, purpose, horizon=difference)) for _ in range(missing))
 
-    def _convict(
-        self, culprits: list[Use], family: Family, pinned: Trial, turned: Trial, difference: Difference
-    ) -> None:
-        culprit = max(culprits, key=lambda use: use.odds)
+    def _convict(self, culprit: Use, family: Family, pinned: Trial, turned: Trial, difference: Difference) -> None:
         located = locate(pinned.recording, turned.recording, difference) if pinned.plan.ops else None
-        # If ops ran more often, or computed with the time, it is more than a reading on its way to a log.
-        only_a_reading = difference.is_unmatched or located is None or located.op.flags & IMPORTED
-        if only_a_reading and self._is_timing(culprit, difference, pinned, turned):
-            self._lab.judge.timings.add((difference.result.kind, difference.result.label))
-            self.timings.append(attribute.timing_note(difference))
-            return
         first = describe(self._lab, pinned, turned, difference, located)
         finding = attribute.forced(culprit, first, located, self._baseline.trial.recording, turned.recording)
         known = [(other.cause, other.origin, other.meaning) for other in self._outcome.findings]
@@ -182,19 +179,6 @@ class Explainer:
                 self._convictions.remove(conviction)
                 self._outcome.findings.remove(finding)
                 self._suspects.pinned -= knobs
-
-    def _is_timing(self, culprit: Use, difference: Difference, pinned: Trial, turned: Trial) -> bool:
-        """A duration that is put in a tensor and taken out again, or a timer that decides when to log or save."""
-        recording, result = self._baseline.trial.recording, difference.result
-        if difference.is_unmatched:
-            steps = [trial.recording.steps(result.lane) for trial in (pinned, turned)]
-            lacking = steps[0 if difference.other else 1]
-            after_training = result.kind != OUTPUT and 0 < result.step == steps[0] == steps[1]
-            optional = result.kind in (OUTPUT, READOUT, SAVE) and (result.step < lacking or after_training)
-            return leak_of(culprit).cause == "clock" and optional
-        counts = recording.result_counts()
-        model_is_observed = bool(counts.get(STEP) or counts.get(OUTPUT))
-        return leak_of(culprit).name == "elapsed-time" and result.kind in (READOUT, SAVE) and model_is_observed
 
     def _catch_in_the_act(self) -> bool:
         """The experiments contradict each other, so pinned runs must differ at least now and then."""

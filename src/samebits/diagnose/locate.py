@@ -46,7 +46,7 @@ class Located:
         """Whether the op was given exactly the same in both runs, and so varies by itself."""
         if self.twin is None or self.op.scalars != self.twin.scalars or not self.op.inputs:
             return False
-        return not self.differing_inputs and not self.generator_differs
+        return len(self.op.inputs) == len(self.twin.inputs) and not self.differing_inputs and not self.generator_differs
 
     @property
     def output(self) -> int:
@@ -56,6 +56,13 @@ class Located:
 
 
 def locate(reference: Recording, other: Recording, difference: Difference) -> Located | None:
+    found = _locate(reference, other, difference)
+    if found is None and not difference.is_unmatched:  # The reference may be the run that does more.
+        found = _locate(other, reference, Difference(difference.other, difference.reference))
+    return found
+
+
+def _locate(reference: Recording, other: Recording, difference: Difference) -> Located | None:
     ours, theirs = (other, reference) if difference.other else (reference, other)
     walk = _Walk(ours, theirs, difference, set())
     if walk.collectives:  # Again, now also following what the other ranks gave to them.

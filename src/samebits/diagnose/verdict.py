@@ -55,6 +55,8 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
             return Divergence(first, other, other.difference)
         if _is_unusable(other.recording, f"run {len(lab.trials)} of the program", outcome):
             return None
+        if not plan.background and _threads_differ_between_steps(first.recording, other.recording):
+            return reach_verdict(lab, dataclasses.replace(plan, background=True), runs, outcome)
         _note_harmless_differences(first.recording, other.recording, outcome)
     if crashed_on_leftovers is not None:
         _is_unusable(crashed_on_leftovers.recording, "run again over its own files, the program", outcome)
@@ -63,6 +65,11 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
         outcome.verdict = REPRODUCIBLE
         _note_unused_sources(first.recording, outcome)
     return None
+
+
+def _threads_differ_between_steps(first: Recording, other: Recording) -> bool:
+    ours, theirs = ({fact.process: fact.value for fact in run.facts("between-steps")} for run in (first, other))
+    return any(theirs.get(process, value) != value for process, value in ours.items())
 
 
 def _has_only_a_timer(recording: Recording) -> bool:
@@ -193,5 +200,5 @@ def _note_unused_sources(recording: Recording, outcome: Outcome) -> None:
     if lines:
         outcome.notes.append(
             f"unseeded randomness at {', '.join(lines[:5])} changed no observed result in these runs; "
-            "if it could do so rarely, check with more --runs"
+            "if it could do so rarely, check with more --runs; if it sets a plain number that matters, watch that"
         )

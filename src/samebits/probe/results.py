@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 
 from samebits import marks
+from samebits.probe.background import Background
 from samebits.probe.contents import Part, parts_of
 from samebits.recording.events import AT_END, BACKGROUND, FINAL, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
 from samebits.recording.hashing import hash_text
@@ -21,9 +23,7 @@ def label_of(site: Site | None) -> str:
 class Results:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._background_sum = 0
-        self._background_process = session.name
-        session.at_end.append(self._report_background)
+        self._background = Background(session)
         marks.on_watch = self._watch
 
     def wanted(self, kind: str) -> bool:
@@ -41,11 +41,9 @@ class Results:
             if kind in (STEP, WATCH):
                 session.cannot_observe("steps and `watch` values inside loader workers")
             return lambda parts: None
-        if (lane.role == BACKGROUND and kind in (OUTPUT, READOUT)) or (lane.role == TASK and kind == READOUT):
-            if kind == OUTPUT and session.first_time("background-model"):
-                session.fact("background-model", True)
-            if not session.plan.background:
-                return self._add_to_background
+        aside = (lane.role == BACKGROUND and kind in (OUTPUT, READOUT)) or (lane.role == TASK and kind == READOUT)
+        if aside and not session.plan.background:
+            return functools.partial(self._background.add, kind)
         label = label_of(site) if label is None else label
         step, nth = (AT_END, 0) if kind == FINAL else (lane.step, lane.count_in_step((kind, label)))
         process, key = session.name, (lane.name, step, kind, label, nth)
@@ -70,6 +68,7 @@ class Results:
         session, lane = self._session, self._session.lane
         self.add(STEP, parts, sites.user_site(sites.caller()), label="")
         lane.end_step()
+        self._background.end_step()
         if lane.step == session.plan.steps and lane.role != WORKER:
             session.fact("world-size", session.world_size)
             session.end("limit")
@@ -81,14 +80,3 @@ class Results:
         if not parts and not isinstance(value, list | tuple | dict | set):
             self._session.cannot_observe(f"the `watch` value {name!r}: samebits cannot digest a {type(value).__name__}")
         self.add(WATCH, parts, sites.user_site(sites.caller()), label=name)
-
-    def _add_to_background(self, parts: list[Part]) -> None:
-        """What a background thread sees depends on when it looks, so it only goes into one sum that has no order."""
-        if self._session.first_time("background"):
-            self._background_sum, self._background_process = 0, self._session.name
-            self._session.fact("background", None)
-        self._background_sum += sum(int(part.digest, 16) for part in parts)
-
-    def _report_background(self) -> None:
-        if self._background_sum and self._background_process == self._session.name:
-            self._session.fact("background", hash_text(str(self._background_sum)))

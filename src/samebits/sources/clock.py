@@ -38,7 +38,7 @@ _SECOND = 10**9
 # Whole multiples of a power of two, so that moving the moment leaves every duration exactly as it was.
 _UNIT = 2.0**-18
 _SHIFT = 90_061 + 97_345 * _UNIT  # A day, an hour, a minute, a second, and a little.
-_FASTER = 1.5
+FASTER = 1.5
 _WALL = ("time",)
 _OTHERS = ("perf_counter", "monotonic", "process_time")
 #: Functions that read the clock when their argument at this position is missing.
@@ -71,7 +71,7 @@ class _Clock:
             return None
         session, site = self._session, sites.site_of(frame)
         moment = session.turn(MOMENT, site, sites.DIRECT if wall else sites.THROUGH_LIBRARY, family=MOMENT.name)
-        pace = _FASTER if session.turn(PACE, site, sites.THROUGH_LIBRARY, family=PACE.name) else 1.0
+        pace = FASTER if session.turn(PACE, site, sites.THROUGH_LIBRARY, family=PACE.name) else 1.0
         if self._controlled:
             start = round(session.plan.epoch) if wall else 1000
             return start + session.lane.count(PACE.name) * self._tick * pace, moment * _SHIFT

@@ -86,6 +86,7 @@ class Runner:
         if report.refused:
             raise SamebitsError(f"stopped the program changing a file that could not be copied: {report.refused[0]}")
         if report.prepare_status:
+            self.runs -= 1  # The program never started.
             raise SamebitsError(f"the --prepare command failed with status {report.prepare_status}\n{tail}".strip())
         how = (stopped or "failed") if report.status is None else "failed" if report.status else "finished"
         recording.finish(
