@@ -1,5 +1,13 @@
-"""The error that commands print without a traceback."""
+"""The errors and warnings of samebits. Commands print the errors without a traceback."""
 
 
 class SamebitsError(Exception):
     """A problem that the user can act on. The message names its cause."""
+
+
+class NotPortableError(SamebitsError):
+    """Inside `samebits.portable()`, the program did something whose bits may depend on the machine."""
+
+
+class NotPortableWarning(UserWarning):
+    """Something whose bits may depend on the machine was allowed to go on."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import operator
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -155,3 +157,77 @@ LOADER_NEXT, LOADER_RESET, LOADER_IN_ORDER = "_next_data", "_reset", "_in_order"
 def native_file_writer() -> tuple[Any, str]:
     """Where `torch.save` opens a path from C++, out of sight of Python's audit hooks."""
     return torch.serialization._open_zipfile_writer_file, "__init__"
+
+
+def parallel_for_address() -> int:
+    """`torch_parallel_for` of the stable C interface, or 0 before PyTorch 2.10."""
+    for path in Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"):
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
+    return 0
+
+
+all_op_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names
+ops_with_kernel: Callable[[str], list[str]] = _C._dispatch_get_registrations_for_dispatch_key
+no_autocast = _C._DisableAutocast
+under_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+
+#: Where `backward` and `grad` both enter the engine. Its first argument holds the outputs.
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+COMPILER_MODULE = "torch._dynamo"
+#: The module and class of each kind of compiled code that can be called.
+COMPILED_CODE = ((COMPILED_GRAPH_MODULE, "CompiledFxGraph"), ("torch._inductor.package.package", "AOTICompiledModel"))
+#: Switches that lead to fused kernels, as (read, write).
+FUSION_SWITCHES = (
+    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._jit_can_fuse_on_cpu, _C._jit_override_can_fuse_on_cpu),
+    (_C._jit_can_fuse_on_gpu, _C._jit_override_can_fuse_on_gpu),
+)
+
+
+def op_named(name: str) -> Any:
+    """For a name such as "aten::add.Tensor"."""
+    namespace, _, rest = name.partition("::")
+    base, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+def tensor_positions(op: Any) -> list[int]:
+    return [i for i, argument in enumerate(op._schema.arguments) if isinstance(argument.type, torch.TensorType)]
+
+
+def has_python_kernel(name: str, key: str) -> bool:
+    return f"{name.replace('::', '/')}/{key}" in torch.library._impls
+
+
+def current_kernel(name: str, key: str) -> Callable[..., Any]:
+    """The kernel that an op has now, which stays callable after it is overridden."""
+    kernel, keys = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key), _C.DispatchKeySet(_C.DispatchKey.CPU)
+    return lambda *args, **kwargs: kernel.call_boxed(keys, *args, **kwargs)
+
+
+class Overrides:
+    """Kernels that replace others until `reset`. `torch.library.Library` refuses ops that have a kernel in Python."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[str, Any] = {}
+
+    def add(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
+        namespace, _, rest = name.partition("::")
+        if namespace not in self._libraries:
+            self._libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
+        self._libraries[namespace].impl(rest, key, kernel, False)
+
+    def reset(self) -> None:
+        while self._libraries:
+            self._libraries.popitem()[1].reset()
+
+
+def decomposition(name: str) -> Callable[..., Any]:
+    """PyTorch's own definition of an op in terms of others."""
+    found: Callable[..., Any] = torch._decomp.decomposition_table[op_named(name)]
+    return found
+
+
+def suggested_format(x: torch.Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(x)

@@ -10,19 +10,26 @@ _waiting: dict[str, list[Callable[[Any], object]]] = {}
 _searching: set[str] = set()
 
 
-def when_imported(name: str, action: Callable[[Any], object]) -> None:
+def when_imported(name: str, action: Callable[[Any], object]) -> Callable[[], None]:
+    """Returns the function that cancels the action, if it has not run yet."""
     if name in sys.modules:
         action(sys.modules[name])
-        return
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
-    _waiting.setdefault(name, []).append(action)
+    else:
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        _waiting.setdefault(name, []).append(action)
+
+    def cancel() -> None:
+        if action in _waiting.get(name, []):
+            _waiting[name].remove(action)
+
+    return cancel
 
 
 class _Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _waiting or name in _searching:
+        if not _waiting.get(name) or name in _searching:
             return None
         _searching.add(name)
         try:

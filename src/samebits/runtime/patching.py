@@ -35,7 +35,12 @@ def replace(owner: Any, name: str, value: Any) -> Undo:
     """Set an attribute, even on a built-in type. Returns the function that restores it."""
     previous = vars(owner).get(name, _MISSING)
     _assign(owner, name, value)
-    undo = functools.partial(_assign, owner, name, previous)
+
+    def undo() -> None:
+        _assign(owner, name, previous)
+        if undo in _undo:
+            _undo.remove(undo)
+
     _undo.append(undo)
     return undo
 

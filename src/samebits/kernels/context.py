@@ -1,0 +1,91 @@
+"""`samebits.portable`. It imports PyTorch only when it is entered."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from samebits.errors import SamebitsError
+from samebits.kernels import refusal
+from samebits.kernels.numerics import VERSION
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_lock = threading.RLock()
+_changes = contextlib.ExitStack()
+
+
+def require_llvmlite() -> None:
+    if importlib.util.find_spec("llvmlite") is None:
+        raise SamebitsError("the portable kernels need llvmlite: install samebits with its 'portable' extra")
+
+
+class portable:
+    """Inside, PyTorch's ops give the same bits on any processor, thread count and batch size.
+
+    Use it as `with samebits.portable():` or as the decorator `@samebits.portable()`. It holds for the whole process,
+    and nests. An op without a portable kernel raises `NotPortableError`; with `strict=False` it warns once and runs
+    PyTorch's kernel. `numerics` names the order of operations, whose results never change between releases.
+    """
+
+    def __init__(self, *unexpected: object, numerics: int = VERSION, strict: bool = True) -> None:
+        if unexpected:
+            raise TypeError("samebits.portable takes only keywords; as a decorator, write @samebits.portable()")
+        if numerics != VERSION or isinstance(numerics, bool):
+            raise ValueError(f"numerics={numerics!r} is unknown: this release of samebits has only numerics={VERSION}")
+        self._strict = bool(strict)
+
+    def __enter__(self) -> None:
+        with _lock:
+            refusal.strictness.append(self._strict)
+            try:
+                if len(refusal.strictness) == 1:
+                    _open()
+                if sys.float_info.min / 2 == 0:
+                    refusal.flushed_denormals()
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            open_ones = refusal.strictness
+            del open_ones[len(open_ones) - 1 - open_ones[::-1].index(self._strict)]
+            if not open_ones:
+                _changes.close()
+
+    def __call__(self, function: Function) -> Function:
+        deferred = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+            inspect.isclass,
+        )
+        if any(test(function) for test in deferred):
+            raise TypeError(
+                f"@samebits.portable() cannot decorate {function.__name__}, whose work is done after the call returns; "
+                "put `with samebits.portable():` around its use"
+            )
+
+        @functools.wraps(function)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(Function, decorated)
+
+
+def _open() -> None:
+    require_llvmlite()
+    from samebits.kernels import dispatch, late_backward, switches
+
+    refusal.forget_warnings()
+    switches.close(_changes)
+    _changes.enter_context(dispatch.overridden())
+    _changes.enter_context(late_backward.noticed())

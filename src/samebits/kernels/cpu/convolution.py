@@ -1,0 +1,122 @@
+"""Convolution as a matrix product (see `gemm`) whose right-hand operand is read through tables of offsets.
+
+Padding takes part as zeros. The terms of an output are in the order (input channel, tap). Those of an input's gradient
+are in the order (output channel, tap), over the taps that reach it. Those of a weight's gradient are in the order
+(sample, output position).
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.cpu import gemm
+from samebits.kernels.cpu.offsets import Offsets, offsets
+
+
+class Geometry(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+
+
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
+    if any(before) or any(after):
+        x = torch.constant_pad_nd(x, [each for pair in zip(before[::-1], after[::-1], strict=True) for each in pair])
+    return x.contiguous()
+
+
+def _tables(
+    x: Tensor, groups: int, taps: Sequence[int], tap_steps: Sequence[int], starts: Sequence[int],
+    sizes: Sequence[int], steps: Sequence[int], samples: int = 1,
+) -> tuple[Offsets, Offsets]:  # fmt: skip
+    """The offsets of (channel, tap) and of (sample, position) in a contiguous `x`."""
+    sample, channel, *spatial = (math.prod(x.shape[axis + 1 :]) for axis in range(x.dim()))
+
+    def scaled(counts: Sequence[int]) -> list[int]:
+        return [count * stride for count, stride in zip(counts, spatial, strict=True)]
+
+    of_taps = offsets((x.shape[1] // groups, *taps), (channel, *scaled(tap_steps)), sum(scaled(starts)))
+    return of_taps, offsets((samples, *sizes), (sample, *scaled(steps)))
+
+
+def _correlate(
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, tables: tuple[Offsets, Offsets], sizes: Sequence[int]
+) -> Tensor:
+    out = x.new_empty((x.shape[0], weight.shape[0], *sizes))
+    m, k, sample = weight.shape[0] // groups, math.prod(weight.shape[1:]), math.prod(x.shape[1:])
+    form = gemm.Form(x.dtype, "p", "j", True, "" if bias is None else "i")
+    batches, strides = (x.shape[0], groups), (0, m * k, sample, sample // groups)
+    gemm.multiply(form, weight.contiguous(), x, out, bias, tables, (m, math.prod(sizes), k), k, batches, strides)
+    return out
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, sizes: Sequence[int]) -> Tensor:
+    x = _padded(x, geometry.padding, geometry.padding)
+    tables = _tables(x, geometry.groups, weight.shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride)
+    return _correlate(x, weight, bias, geometry.groups, tables, sizes)
+
+
+class _Phase(NamedTuple):
+    """Along one dimension, the inputs whose positions are equal modulo the stride, and the taps that reach them."""
+
+    positions: slice
+    size: int
+    taps: slice
+    tap_count: int
+    start: int  # The output that the first tap pairs with the first position. Each further tap moves it by `step`.
+    step: int
+
+
+def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> list[_Phase]:
+    found = []
+    every = stride // math.gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        own = [tap for tap in range(taps) if (first + padding - tap * dilation) % stride == 0]
+        tap = own[0] if own else taps
+        start, step = (first + padding - tap * dilation) // stride if own else 0, -every * dilation // stride
+        positions = range(first, size, stride)
+        found.append(_Phase(slice(first, None, stride), len(positions), slice(tap, None, every), len(own), start, step))
+    return found
+
+
+def to_input(grad: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, sizes: Sequence[int]) -> Tensor:
+    """The gradient of the input, which is also the transposed convolution."""
+    groups = geometry.groups
+    weight = weight.unflatten(0, (groups, weight.shape[0] // groups)).transpose(1, 2).flatten(0, 1)
+    phases = [_phases(*each) for each in zip(sizes, weight.shape[2:], *geometry[:3], strict=True)]
+    before = [max([0] + [-(p.start + p.step * max(p.tap_count - 1, 0)) for p in own]) for own in phases]
+    after = [
+        max([0] + [p.start + p.size - size for p in own]) for own, size in zip(phases, grad.shape[2:], strict=True)
+    ]
+    grad = _padded(grad, before, after)
+    out = grad.new_empty((grad.shape[0], weight.shape[0], *sizes)) if math.prod(map(len, phases)) != 1 else None
+    for chosen in itertools.product(*phases):
+        positions, counts, taps, tap_counts, starts, steps = zip(*chosen, strict=True)
+        shifted = [start + pad for start, pad in zip(starts, before, strict=True)]
+        tables = _tables(grad, groups, tap_counts, steps, shifted, counts, [1] * len(sizes))
+        part = _correlate(grad, weight[(..., *taps)], bias, groups, tables, counts)
+        if out is None:
+            return part
+        out[(..., *positions)] = part
+    assert out is not None
+    return out
+
+
+def to_weight(grad: Tensor, x: Tensor, geometry: Geometry, shape: Sequence[int]) -> Tensor:
+    x, groups, sizes = _padded(x, geometry.padding, geometry.padding), geometry.groups, grad.shape[2:]
+    taps, positions = _tables(x, groups, shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride, len(x))
+    out = x.new_empty(shape)
+    m, k = shape[0] // groups, len(x) * math.prod(sizes)
+    strides = (0, m * k, 0, math.prod(x.shape[1:]) // groups)
+    form, by_channel = gemm.Form(x.dtype, "p", "p", True, ""), grad.transpose(0, 1).contiguous()
+    gemm.multiply(
+        form, by_channel, x, out, None, (positions, taps), (m, math.prod(shape[1:]), k), k, (1, groups), strides
+    )
+    return out

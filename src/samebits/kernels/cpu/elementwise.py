@@ -1,0 +1,298 @@
+"""Any formula of `Value`s over broadcast tensors and numbers, in one pass.
+
+Operands are converted to float32, or to float64 if that is the result's dtype, and the result is rounded once more if
+it is narrower. The tail of a row runs the same formula as its body.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.cpu.launch import Job, Kernel, ceil_div, kernel
+from samebits.kernels.cpu.target import lanes
+from samebits.kernels.lang.control import Span, loop, spans
+from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
+from samebits.kernels.lang.values import Value, at_most, lane_numbers
+from samebits.kernels.refusal import Unsupported
+
+Formula = Callable[..., Any]
+
+_DIMENSIONS = 5  # What remains after merging those that can be merged. More take a copy.
+_TASK = 4096
+_WORK_PER_ELEMENT = 2
+_MOST_PLANS = 8192
+_CPU = torch.device("cpu")
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Position:
+    """As an operand, gives the formula each element's position in row-major order, as an int64."""
+
+
+class Bits(int):
+    """As an operand, reaches the formula as an int64 and is not converted."""
+
+
+POSITION = Position()
+
+
+@kernel
+def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, ...], outputs: int) -> None:
+    """A form is (dtype, stride along a row: 0, 1 or 2 for any other). Outputs come last."""
+    element, width = STORED_AS[working], lanes(working)
+    sources: list[Any] = [
+        job.real().to(element) if dtype is float else job.integers(1)[0] if dtype is Bits else dtype
+        if dtype is Position else job.pointer(dtype)
+        for dtype, _ in forms
+    ]  # fmt: skip
+    *outer, rows, length, task_rows, task_length, row_tasks, length_tasks = job.integers(_DIMENSIONS + 4)
+    strides = [None if step is None else job.integers(_DIMENSIONS) for _, step in forms]
+    for task in job.tasks():
+        column, rest = task % length_tasks * task_length, task // length_tasks
+        first_row, rest = rest % row_tasks * task_rows, rest // row_tasks
+        place = []
+        for size in reversed(outer):
+            place, rest = [rest % size, *place], rest // size
+        for row in loop(first_row, at_most(first_row + task_rows, rows)):
+            starts = [own and sum(i * s for i, s in zip([*place, row, column], own, strict=True)) for own in strides]
+            operands = list(zip(sources, forms, strides, starts, strict=True))
+            fixed = [(source + start)[0].to(element) if form[1] == 0 and form[0] is not Position else source
+                     for source, form, _, start in operands[:-outputs]]  # fmt: skip
+            for span in spans(at_most(length - column, task_length), width):
+                values = [_read(held, *operand, span, element) for held, operand in zip(fixed, operands, strict=False)]
+                results = formula(*values)
+                results = results if isinstance(results, tuple) else (results,)
+                for (target, (_, step), own, start), result in zip(operands[-outputs:], results, strict=True):
+                    result = canonical(result.to(target.element)) if target.dtype.itemsize > 2 else result
+                    if step == 1:
+                        (target + start)[span] = result
+                    else:
+                        (target + start).scatter(span, own[-1], result)
+
+
+def _read(held: Any, source: Any, form: Any, strides: Any, start: Any, span: Span, element: Any) -> Any:
+    dtype, step = form
+    if dtype is Position:
+        return (lane_numbers(span.lanes) + span.start) * strides[-1] + start
+    if isinstance(held, Value):
+        return held.spread(span.lanes)
+    return ((source + start)[span] if step == 1 else (source + start).strided(span, strides[-1])).to(element)
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel | None
+    tasks: int
+    work: int
+    geometry: list[int]
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    model: int  # The operand whose layout and dtype the result has, or -1.
+    extents: list[int]  # The bytes from each operand's first element to the end of its last.
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
+
+
+def elementwise(
+    formula: Formula, *operands: Any, dtype: torch.dtype | None = None, into: Tensor | None = None
+) -> Tensor:
+    """`dtype` defaults to PyTorch's promotion of the operands, and to the default dtype if that is no float."""
+    key: list[Any] = [formula, dtype or torch.get_default_dtype(), dtype]
+    arguments = []
+    for each in operands:
+        if isinstance(each, Tensor):
+            key += (each.dtype, each.shape, each.stride())
+            arguments.append(each.data_ptr())
+        else:
+            key.append(type(each))
+            if each is not POSITION:
+                arguments.append(each)
+    if into is not None:
+        key += (None, into.dtype, into.shape, into.stride())
+    plan = _plans.get(signature := tuple(key))
+    if plan is None:
+        if len(_plans) > _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[signature] = _plan(formula, operands, dtype, () if into is None else (into,))
+    if into is not None:
+        out = into
+    elif plan.model >= 0:
+        out = torch.empty_like(operands[plan.model])
+    else:
+        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=_CPU)
+    if plan.kernel is None:
+        return out.copy_(_on_copies(formula, operands, plan)) if plan.tasks else out
+    address = out.data_ptr()
+    if into is not None:
+        for each, start, extent in zip(operands, arguments, plan.extents, strict=False):
+            if extent and each is not into and start < address + plan.extents[-1] and address < start + extent:
+                return out.copy_(_on_copies(formula, operands, plan))
+    plan.kernel.on_addresses(plan.tasks, plan.work, *arguments, address, *plan.geometry)
+    return out
+
+
+def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
+    """`targets = formula(*targets, *others)`, in place. No two of the tensors may share memory."""
+    operands = (*targets, *others)
+    plan = _plan(formula, operands, targets[0].dtype, targets)
+    if plan.kernel is not None:
+        plan.kernel(plan.tasks, plan.work, *operands, *targets, *plan.geometry)
+    elif plan.tasks:
+        copies = [each.contiguous() for each in targets]
+        update(formula, copies, *(each.contiguous() if isinstance(each, Tensor) else each for each in others))
+        for target, copy in zip(targets, copies, strict=True):
+            target.copy_(copy)
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unlike `Tensor.to`, this rounds and writes NaN alike on every processor."""
+    return x if x.dtype is dtype else elementwise(_same, x, dtype=dtype)
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor:
+    copies = [each.expand(plan.shape).contiguous() if isinstance(each, Tensor) else each for each in operands]
+    out = torch.empty(plan.shape, dtype=plan.dtype, device=_CPU)
+    return elementwise(formula, *copies, dtype=plan.dtype, into=out)
+
+
+def promoted(*operands: Any) -> torch.dtype:
+    """PyTorch's rule: a tensor without dimensions, and then a number, count only if they are of a higher kind."""
+    result: torch.dtype | None = None
+    numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype(), complex: torch.complex64}
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    for group in (
+        [each.dtype for each in tensors if each.dim()],
+        [each.dtype for each in tensors if not each.dim()],
+        [numbers[type(each)] for each in operands if type(each) in numbers],
+    ):
+        common = None
+        for dtype in group:
+            common = dtype if common is None else torch.promote_types(common, dtype)
+        if common is not None and (result is None or _kind(common) > _kind(result)):
+            result = torch.promote_types(result, common) if result is torch.float64 else common
+    return result or torch.get_default_dtype()
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype is not torch.bool)
+
+
+def require_float(*dtypes: torch.dtype) -> None:
+    for dtype in dtypes:
+        if dtype not in FLOATS:
+            raise Unsupported(f"has no portable kernel for {dtype}")
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if size != 1 and result[axis] not in (1, size):
+                raise RuntimeError(
+                    f"The size of tensor a ({result[axis]}) must match the size of tensor b ({size}) "
+                    f"at non-singleton dimension {axis}"
+                )
+            result[axis] = size if size != 1 else result[axis]
+    return result
+
+
+def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> _Plan:
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    common = promoted(*operands)
+    dtype = dtype or (common if _kind(common) >= 2 else torch.get_default_dtype())
+    require_float(dtype, *(each.dtype for each in tensors if each.dtype not in STORED_AS))
+    require_float(*([common] if common.is_complex else []))
+    shape = broadcast_shape(*(each.shape for each in (*tensors, *targets)))
+    for target in targets:
+        _check_target(target, shape, dtype)
+    whole = [i for i, each in enumerate(operands) if isinstance(each, Tensor) and _spans_all(each, shape)]
+    if targets:
+        result = targets[0]
+    elif whole:
+        result = torch.empty_like(operands[whole[0]], dtype=dtype, device="meta")
+    else:
+        result = torch.empty(shape, dtype=dtype, device="meta")
+    model = whole[0] if whole and operands[whole[0]].dtype is dtype else -1
+    everything = [*operands, *(targets or [result])]
+    strides = [_strides(each, shape) for each in everything]
+    extents = [_extent(each) for each in everything if each is not POSITION]
+    sizes, merged = _merged(shape, [each for each in strides if each is not None])
+    count = math.prod(shape)
+    if count == 0 or len(sizes) > _DIMENSIONS:
+        return _Plan(None, count, 0, [], shape, result.stride(), dtype, model, extents)
+    padding = _DIMENSIONS - len(sizes)
+    *outer, rows, length = [1] * padding + sizes
+    task_rows, task_length = max(1, _TASK // length), min(length, _TASK)
+    counts = [ceil_div(rows, task_rows), ceil_div(length, task_length)]
+    geometry = [*outer, rows, length, task_rows, task_length, *counts]
+    forms, remaining = [], iter(merged)
+    for each, own in zip(everything, strides, strict=True):
+        if own is None:
+            forms.append((Bits if isinstance(each, Bits) else float, None))
+        else:
+            steps = [0] * padding + next(remaining)
+            geometry += steps
+            forms.append((Position if each is POSITION else each.dtype, 1 if length == 1 else min(steps[-1], 2)))
+    code = _kernel(formula, working_dtype(dtype), tuple(forms), len(targets) or 1)
+    tasks = math.prod([*outer, *counts])
+    return _Plan(code, tasks, count * _WORK_PER_ELEMENT, geometry, shape, result.stride(), dtype, model, extents)
+
+
+def _check_target(target: Tensor, shape: list[int], dtype: torch.dtype) -> None:
+    if list(target.shape) != shape:
+        raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the broadcast shape {shape}")
+    if not target.is_floating_point():
+        raise RuntimeError(f"result type {dtype} can't be cast to the desired output type {target.dtype}")
+    require_float(target.dtype)
+    if target.numel() and not _spans_all(target, shape):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
+            "location. Please clone() the tensor before performing the operation."
+        )
+
+
+def _spans_all(x: Tensor, shape: list[int]) -> bool:
+    return list(x.shape) == shape and all(step or size <= 1 for size, step in zip(shape, x.stride(), strict=True))
+
+
+def _strides(operand: Any, shape: list[int]) -> list[int] | None:
+    if operand is POSITION:
+        return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not isinstance(operand, Tensor):
+        return None
+    own = [step if size > 1 else 0 for size, step in zip(operand.shape, operand.stride(), strict=True)]
+    return [0] * (len(shape) - len(own)) + own
+
+
+def _extent(operand: Any) -> int:
+    if not isinstance(operand, Tensor):
+        return 0
+    last = sum((size - 1) * step for size, step in zip(operand.shape, operand.stride(), strict=True))
+    return (last + 1) * operand.element_size()
+
+
+def _merged(shape: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+    """The dimensions in the result's memory order, with neighbours joined where every operand allows it."""
+    sizes: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    for axis in sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[-1][axis]):
+        pairs = list(zip(merged, strides, strict=True))
+        if sizes and all(new[-1] == old[axis] * shape[axis] for new, old in pairs):
+            sizes[-1] *= shape[axis]
+            for new, old in pairs:
+                new[-1] = old[axis]
+        else:
+            sizes.append(shape[axis])
+            for new, old in pairs:
+                new.append(old[axis])
+    return sizes, merged

@@ -1,0 +1,196 @@
+"""The matrix product.
+
+An output starts at +0. Its terms are cut into chains of 256. Each chain starts at +0, takes its terms in order by fused
+multiply-add, and is added to the output. The bias is added last, and the result is then rounded to its dtype. All of
+this is in float32, or in float64 for that dtype.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.cpu import few_rows
+from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
+from samebits.kernels.cpu.offsets import Offsets
+from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
+from samebits.kernels.lang.control import Span, Variable, blocks, branches, cases, loop, spans, subroutine, when
+from samebits.kernels.lang.memory import Pointer, canonical, stack_array, working_dtype
+from samebits.kernels.lang.values import Value, at_least, at_most, constant
+from samebits.kernels.numerics import CHAIN
+
+_PANEL_BYTES = 1024  # Of a row of the packed block, which then fills half of a small L2 cache.
+_BLOCK_ROWS = 8 * ROWS
+_WORK_PER_PRODUCT = 1 / 8
+
+
+@subroutine
+def _strip(
+    c: Pointer, c_stride: Value, a: Pointer, a_row: Value, a_step: Value, packed: Pointer, depth: Value, width: Value,
+    adding: Value, *, rows: int,
+) -> None:  # fmt: skip
+    """One chain for each output in a few rows."""
+    vectors, tile = tile_spans(c.dtype), tile_width(c.dtype)
+    edge = stack_array(c.dtype, ROWS * tile)
+    for j, count in blocks(0, width, tile):
+        sums = [[Variable(constant(0, c.element, span.lanes)) for span in vectors] for _ in range(rows)]
+        panel = packed + j * depth
+        run_chains(
+            sums,
+            depth,
+            lambda i, p: (a + a_row * i)[p * a_step],
+            lambda p, panel=panel: [(panel + p * tile)[s] for s in vectors],
+        )
+        for whole in branches(count == tile):
+            for add in branches(adding) if whole else [False]:
+                for i, row in enumerate(sums):
+                    target = c + (c_stride * i + j) if whole else edge + i * tile
+                    for span, total in zip(vectors, row, strict=True):
+                        target[span] = total.get() + (target[span] if add else 0.0)
+            if not whole:
+                for r in loop(0, rows):
+                    for column in loop(0, count):
+                        for add in branches(adding):
+                            place = r * c_stride + j + column
+                            c[place] = edge[r * tile + column] + (c[place] if add else 0.0)
+
+
+@subroutine
+def _copy(target: Pointer, target_stride: Value, x: Pointer, stride: Value, rows: Value, length: Value) -> None:
+    for i in loop(0, rows):
+        for span in spans(length, lanes(target.dtype)):
+            (target + i * target_stride)[Span(span.start, span.lanes)] = (x + i * stride)[span]
+
+
+@subroutine
+def _pack(
+    packed: Pointer, data: Pointer, rows: Value | Pointer, columns: Value | Pointer, *block: Value, runs: str
+) -> None:
+    pack(packed, Matrix(data, rows, columns, runs), *block)
+
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    a_runs: str  # "p" if a's rows are contiguous, "i" if its columns are.
+    b_runs: str
+    tables: bool  # Whether b is addressed through tables of offsets.
+    bias: str  # One value for each "i" (and each inner batch), for each "j", or "".
+
+
+@kernel
+def _kernel(job: Job, form: Form) -> None:
+    working = working_dtype(form.dtype)
+    a, b, out, c, bias = job.pointers(form.dtype, form.dtype, form.dtype, working, form.dtype)
+    b_rows, b_columns = job.pointers(torch.int64, torch.int64) if form.tables else job.integers(2)
+    m, n, k, a_stride, inner, a_outer, a_inner, b_outer, b_inner = job.integers(9)
+    task_m, task_n, tasks_m, tasks_n, panel = job.integers(5)
+    in_place = form.a_runs == "p" and form.dtype is working
+    packed = job.scratch(working, at_most(k, CHAIN) * panel)
+    left = a if in_place else job.scratch(working, CHAIN * _BLOCK_ROWS + 16)
+    for task in job.tasks():
+        first_j, first_i, batch = (
+            task % tasks_n * task_n,
+            task // tasks_n % tasks_m * task_m,
+            task // (tasks_n * tasks_m),
+        )
+        this_a = a + (batch // inner * a_outer + batch % inner * a_inner)
+        this_b = b + (batch // inner * b_outer + batch % inner * b_inner)
+        for j0, width in blocks(first_j, at_most(first_j + task_n, n), panel):
+            for p0 in loop(0, at_least(k, 1), CHAIN):
+                depth = at_most(k - p0, CHAIN)
+                _pack(packed, this_b, b_rows, b_columns, p0, depth, j0, width, runs=form.b_runs)
+                for i0, height in blocks(first_i, at_most(first_i + task_m, m), _BLOCK_ROWS):
+                    if in_place:
+                        block, a_row, a_step = this_a + (i0 * a_stride + p0), a_stride, 1
+                    elif form.a_runs == "p":
+                        block, a_row, a_step = left, CHAIN, 1
+                        _copy(left, CHAIN, this_a + (i0 * a_stride + p0), a_stride, height, depth)
+                    else:
+                        block, a_row, a_step = left, 1, _BLOCK_ROWS
+                        _copy(left, _BLOCK_ROWS, this_a + (p0 * a_stride + i0), a_stride, depth, height)
+                    for i, rows in blocks(0, height, ROWS):
+                        corner = (batch * m + i0 + i) * n + j0
+                        for count in cases(rows, 1, ROWS):
+                            _strip(
+                                c + corner,
+                                n,
+                                block + i * a_row,
+                                a_row,
+                                a_step,
+                                packed,
+                                depth,
+                                width,
+                                p0 > 0,
+                                rows=count,
+                            )
+                        with when(p0 + CHAIN >= k):
+                            own_bias = bias + (j0 if form.bias == "j" else batch % inner * m + i0 + i)
+                            _finish(out + corner, c + corner, n, own_bias, rows, width, kind=form.bias)
+
+
+@subroutine
+def _finish(out: Pointer, c: Pointer, stride: Value, bias: Pointer, rows: Value, width: Value, *, kind: str) -> None:
+    for i in loop(0, rows):
+        for span in spans(width, lanes(c.dtype)):
+            value = (c + i * stride)[span]
+            (out + i * stride)[span] = canonical(value + bias[span if kind == "j" else i] if kind else value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _partition(dtype: torch.dtype, batch: int, m: int, n: int, b_runs: str, workers: int) -> tuple[int, ...]:
+    """The rows and columns of a task, how many tasks that makes each way, and the columns to pack at once."""
+    tile, best = tile_width(dtype), (float("inf"), 0, 0)
+    for parts_m in range(1, workers + 1):
+        for parts_n in range(1, workers // parts_m + 1):
+            rows, columns = ceil_div(m, parts_m * ROWS) * ROWS, ceil_div(n, parts_n * tile) * tile
+            rounds = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), workers)
+            best = min(best, (rounds * (rows + 16) * (columns + 8), rows, columns))  # Each part packs for itself.
+    _, rows, columns = best
+    panel = ceil_div(columns, ceil_div(columns * dtype.itemsize, _PANEL_BYTES) * tile) * tile
+    if m <= 3 * ROWS and b_runs == "p":
+        panel = tile  # It stays in the L1 cache.
+    return rows, columns, ceil_div(m, rows), ceil_div(n, columns), panel
+
+
+def multiply(
+    form: Form, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, b_indexing: tuple[int, int] | tuple[Offsets, Offsets],
+    sizes: tuple[int, int, int], a_stride: int, batches: tuple[int, int], batch_strides: tuple[int, int, int, int],
+) -> None:  # fmt: skip
+    """Fill the contiguous `out`. The batch has an outer and an inner dimension; their strides are a's and then b's."""
+    (m, n, k), batch, working = sizes, batches[0] * batches[1], working_dtype(form.dtype)
+    if not batch * m * n:
+        return
+    work = int(batch * max(m, 8) * n * k * _WORK_PER_PRODUCT)
+    partition = _partition(working, batch, m, n, form.b_runs, threads() if work > 1 << 15 else 1)
+    sums = out if form.dtype is working else torch.empty_like(out, dtype=working)
+    tasks = batch * partition[2] * partition[3]
+    _kernel(form)(
+        tasks, work, a, b, out, sums, bias, *b_indexing, m, n, k, a_stride, batches[1], *batch_strides, *partition
+    )
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Two matrices or two batches of them, of one float dtype, with a contiguous bias for each column."""
+    *batch, m, k = a.shape
+    n = b.shape[-1]
+    if n == 1 and m > 1 and bias is None:  # The same bits, with the vectors along the longer side.
+        return product(b.mT, a.mT).view(*batch, m, 1)
+    if a.stride(-1) != 1 and k > 1 and (a.stride(-2) != 1 or m <= few_rows.MOST):
+        a = a.contiguous()
+    *a_batch, a_row, a_step = a.stride()
+    *b_batch, b_step, b_column = b.stride()
+    b_runs = "j" if b_column == 1 and n > 1 else "p" if b_step == 1 else ""
+    out = a.new_empty((*batch, m, n))
+    count, a_between, b_between = (batch[0], a_batch[0], b_batch[0]) if batch else (1, 0, 0)
+    if 0 < m <= few_rows.MOST and b_runs and n * k >= few_rows.SMALLEST:
+        few_rows.multiply(a, b, out, bias, b_runs)
+        return out
+    along_rows = a_step == 1 or k <= 1
+    form = Form(a.dtype, "p" if along_rows else "i", b_runs, False, "" if bias is None else "j")
+    a_stride = a_row if along_rows else a_step
+    multiply(form, a, b, out, bias, (b_step, b_column), (m, n, k), a_stride, (count, 1), (a_between, 0, b_between, 0))
+    return out

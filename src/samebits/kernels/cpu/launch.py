@@ -1,0 +1,158 @@
+"""Kernels as Python callables that run their tasks on PyTorch's thread pool."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from samebits import torch_internals
+from samebits.kernels import refusal
+from samebits.kernels.cpu import compiler
+from samebits.kernels.lang.control import branches, function, loop, on_stack, when
+from samebits.kernels.lang.memory import ADDRESS, Pointer
+from samebits.kernels.lang.values import F32, F64, I64, Operand, Value, call, constant, emit, integer
+
+#: Waking the pool pays from about this many simple operations on elements.
+PARALLEL_WORK = 32768
+
+FLUSHED, NO_MEMORY, BAD_INDEX = 1, 2, 4
+_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_HEADER = "qq"  # The number of tasks, and the address of the pool's entry point or zero.
+
+_pool = torch_internals.parallel_for_address()
+_compiling = threading.Lock()
+
+
+def _after_fork() -> None:
+    """OpenMP's threads don't survive a fork, and a child that waits for them hangs."""
+    global _pool
+    _pool = 0
+    _compiling.release()
+
+
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_after_fork)
+
+
+def threads() -> int:
+    return torch.get_num_threads() if _pool else 1
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Job:
+    """What a kernel's code sees: its arguments, which it reads in the order they are passed, and its tasks."""
+
+    def __init__(self, first: Value, last: Value, shared: Any) -> None:
+        self._first, self._last = first, last
+        self._status = (Pointer(shared, torch.int64) + 1).ir
+        self._arguments = Pointer(emit().load(shared, typ=ADDRESS), torch.int64)
+        self._scratch: list[Any] = []
+        self.layout = _HEADER
+        self.tensors: list[int] = []
+
+    def _next(self, code: str, kind: Any) -> Any:
+        self.layout += code
+        return emit().load((self._arguments + (len(self.layout) - 1)).ir, typ=kind, align=1)
+
+    def pointer(self, dtype: torch.dtype) -> Pointer:
+        self.tensors.append(len(self.layout) - len(_HEADER))
+        return Pointer(self._next("Q", ADDRESS), dtype)
+
+    def pointers(self, *dtypes: torch.dtype) -> list[Pointer]:
+        return [self.pointer(dtype) for dtype in dtypes]
+
+    def integers(self, count: int) -> list[Value]:
+        return [Value(self._next("q", I64)) for _ in range(count)]
+
+    def real(self) -> Value:
+        return Value(self._next("d", F64))
+
+    def tasks(self) -> Iterator[Value]:
+        return loop(self._first, self._last)
+
+    def scratch(self, dtype: torch.dtype, count: Operand) -> Pointer:
+        """Memory for this thread's tasks. Ask for it outside any loop."""
+        size = (integer(count) * dtype.itemsize + 127) & -64
+        address = call("aligned_alloc", ADDRESS, I64(64), size.ir)
+        with when(Value(emit().ptrtoint(address, I64)) == 0, likely=False):
+            self.report(NO_MEMORY)
+            self.leave()
+        self._scratch.append(address)
+        return Pointer(address, dtype)
+
+    def report(self, problem: int) -> None:
+        emit().store_atomic(I64(problem), _typed(self._status, I64), "monotonic", 8)
+
+    def leave(self) -> None:
+        for address in self._scratch:
+            call("free", ir.VoidType(), address)
+        emit().ret_void()
+
+
+def _typed(address: Any, kind: Any) -> Any:
+    """Some of llvmlite's instructions still ask a pointer for the type behind it."""
+    return emit().inttoptr(emit().ptrtoint(address, I64), kind.as_pointer())
+
+
+def source(write: Callable[..., None], *constants: Any) -> tuple[str, Job]:
+    """The IR of a kernel, with an entry point that takes the packed arguments and returns a status."""
+    module = ir.Module()
+    with function(module, "tasks", ir.VoidType(), [I64, I64, ADDRESS]) as tasks:
+        tasks.linkage = "internal"
+        tasks.attributes.add("noinline")
+        job = Job(Value(tasks.args[0]), Value(tasks.args[1]), tasks.args[2])
+        smallest_normal = (Value(tasks.args[1]) > 0).to(F32) * 2.0**-126  # Not a constant, or LLVM would fold the test.
+        with when((smallest_normal * 0.5 + smallest_normal).bits() != 0xC00000, likely=False):
+            job.report(FLUSHED)
+        write(job, *constants)
+        job.leave()
+    with function(module, compiler.ENTRY, I64, [ADDRESS]) as entry:
+        header, shared = Pointer(entry.args[0], torch.int64), Pointer(on_stack(I64, 2), torch.int64)
+        shared[0], shared[1] = Value(emit().ptrtoint(header.ir, I64)), 0
+        for parallel in branches(header[1] != 0):
+            if parallel:
+                signature = ir.FunctionType(ir.IntType(32), [I64, I64, I64, tasks.type, ADDRESS])
+                pool = emit().inttoptr(header[1].ir, signature.as_pointer())
+                emit().call(pool, [I64(0), header[0].ir, I64(1), tasks, shared.ir])
+            else:
+                emit().call(tasks, [constant(0, I64).ir, header[0].ir, shared.ir])
+        emit().ret(shared[1].ir)
+    return str(module), job
+
+
+class Kernel:
+    def __init__(self, write: Callable[..., None], *constants: Any) -> None:
+        with _compiling:
+            text, job = source(write, *constants)
+            self._code = _SIGNATURE(compiler.load(text))
+        self._pack, self._tensors = struct.Struct(job.layout).pack, job.tensors
+
+    def __call__(self, tasks: int, work: int, *arguments: Any) -> None:
+        """Run with tensors (or None) for the pointers. `work` is about the number of operations on elements."""
+        raw = list(arguments)
+        for index in self._tensors:
+            raw[index] = 0 if raw[index] is None else raw[index].data_ptr()
+        self.on_addresses(tasks, work, *raw)
+
+    def on_addresses(self, tasks: int, work: int, *arguments: Any) -> None:
+        if tasks and (status := self._code(self._pack(tasks, _pool if work >= PARALLEL_WORK else 0, *arguments))):
+            if status == NO_MEMORY:
+                raise MemoryError("samebits: no memory for a kernel's scratch space")
+            if status == BAD_INDEX:
+                raise IndexError("index out of range")
+            refusal.flushed_denormals()
+
+
+def kernel(write: Callable[..., None]) -> Callable[..., Kernel]:
+    """`write(job, *constants)` becomes a function from the constants to a kernel, which is compiled on first use."""
+    return functools.cache(functools.partial(Kernel, write))

@@ -1,0 +1,92 @@
+"""The two ways in which a kernel adds up a row.
+
+`fold` is ordered. Term i goes to accumulator i mod 16, in float64, and the accumulators are then combined from first to
+last. Terms that equal the identity change nothing at the end of a row.
+
+`FixedPointSum` has no order. Each term is cut into bins of 23 bits, and each bin adds exactly. Terms of zero change
+nothing anywhere in a row.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
+from samebits.kernels.lang.values import F64, Operand, Type, Value, bits_of, constant, first_lanes, integer, where
+from samebits.kernels.maths import basic
+from samebits.kernels.maths.exponential import logaddexp
+from samebits.kernels.numerics import BIN_BITS, BINS, SUM_ACCUMULATORS
+
+
+class Monoid(NamedTuple):
+    combine: Callable[[Value, Value], Value]
+    identity: float
+
+
+ADD = Monoid(operator.add, 0.0)
+MULTIPLY = Monoid(operator.mul, 1.0)
+MAXIMUM = Monoid(basic.maximum, -math.inf)
+MINIMUM = Monoid(basic.minimum, math.inf)
+LOG_ADD = Monoid(logaddexp, -math.inf)
+
+
+def padded(value: Value, span: Span, filler: float) -> Value:
+    """`value`, with `filler` in the lanes beyond the end of the row."""
+    return value if span.count is None else where(first_lanes(span.count, span.lanes), value, filler)
+
+
+def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    total = vector.lane(0)
+    for lane in range(1, vector.lanes):
+        total = combine(total, vector.lane(lane))
+    return total
+
+
+def fold(length: Operand, term: Callable[[Span], Value], monoid: Monoid = ADD) -> Value:
+    total = Variable(constant(monoid.identity, F64))
+    for short in branches(integer(length) < SUM_ACCUMULATORS):
+        if short:  # Each accumulator would hold one term.
+            for position in loop(0, length):
+                total.set(monoid.combine(total.get(), term(Span(position, 1)).to(F64)))
+        else:
+            accumulators = Variable(constant(monoid.identity, F64, SUM_ACCUMULATORS))
+            for span in spans(length, SUM_ACCUMULATORS):
+                accumulators.set(monoid.combine(accumulators.get(), padded(term(span), span, monoid.identity).to(F64)))
+            total.set(across_lanes(accumulators.get(), monoid.combine))
+    return total.get()
+
+
+def largest(length: Operand, term: Callable[[Span], Value], element: Type, lanes: int) -> Value:
+    """The greatest term that is not NaN, or -inf. Zero is always +0."""
+
+    def larger(a: Value, b: Value) -> Value:
+        return where(b > a, b, a)
+
+    best = Variable(constant(-math.inf, element, 2 * lanes))
+    for span in spans(length, 2 * lanes):
+        best.set(larger(best.get(), padded(term(span), span, -math.inf)))
+    return across_lanes(best.get(), larger) + 0.0
+
+
+class FixedPointSum:
+    """For up to 2^30 terms between -1 and 1. What lies below the last bin is rounded off each term."""
+
+    def __init__(self, element: Type, lanes: int) -> None:
+        self._bins = [Variable(constant(0, F64, lanes)) for _ in range(BINS[bits_of(element)])]
+
+    def add(self, term: Value) -> None:
+        fraction_bits = 23 if term.width == 32 else 52
+        for index, total in enumerate(self._bins):
+            shifter = math.ldexp(1.5, fraction_bits + 1 - (index + 1) * BIN_BITS)
+            part = (term + shifter) - shifter
+            total.add(part.to(F64))
+            term = term - part
+
+    def total(self) -> Value:
+        result = constant(0, F64)
+        for each in reversed(self._bins):
+            result = result + across_lanes(each.get(), operator.add)
+        return result

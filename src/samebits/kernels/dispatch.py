@@ -1,0 +1,130 @@
+"""Put our ops in the place of PyTorch's kernels, with their in-place and `out=` forms, and take them away again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits import torch_internals
+from samebits.kernels import refusal, table
+from samebits.kernels.cpu.elementwise import FLOATS, converted, promoted
+from samebits.kernels.routes import Route, base_name, routes
+
+Kernel = Callable[..., Any]
+
+_replaced: dict[Route, Kernel] = {}
+
+
+@contextlib.contextmanager
+def overridden() -> Iterator[None]:
+    chosen, overrides = routes(), torch_internals.Overrides()
+    _replaced.update({route: torch_internals.current_kernel(route.name, route.key) for route in chosen})
+    table.stock.update({route.name: _replaced[route] for route in chosen if route.entry and route.key == "CPU"})
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Warning only once for all operators")
+            for route in chosen:
+                overrides.add(route.name, route.key, _kernel(route))
+        yield
+    finally:
+        overrides.reset()
+
+
+@functools.cache  # It must also outlive the context, as another thread may still be in it.
+def _kernel(route: Route) -> Kernel:
+    if route.entry is None:
+        where = "" if route.key == "CPU" else f" for {route.key} tensors"
+        return lambda *args, **kwargs: _refused(route, f"has no portable kernel{where}", args, kwargs)
+    function = _form(route.name, route.entry)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = function(*args, **kwargs)
+        except refusal.Unsupported as problem:
+            reason = str(problem)
+        else:
+            return _stock(route, args, kwargs) if result is NotImplemented else result
+        return _refused(route, reason, args, kwargs)
+
+    return kernel
+
+
+def _refused(route: Route, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = f"{route.name.partition('::')[0]}.{base_name(route.name)}"
+    refusal.refuse(f"{name} {reason}", "compute this outside samebits.portable()")
+    return _stock(route, args, kwargs)
+
+
+def _stock(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A number that PyTorch had wrapped in a tensor reaches Python as a number again, and must go back as a tensor."""
+    positions = [i for i in _tensor_positions(route.name) if i < len(args)]
+    if numbers := [i for i in positions if isinstance(args[i], int | float | complex)]:
+        dtype, given = promoted(*(args[i] for i in positions)), list(args)
+        for i in numbers:
+            given[i] = torch.tensor(args[i], dtype=torch.float64 if isinstance(args[i], float) else None).to(dtype)
+        args = tuple(given)
+    return _replaced[route](*args, **kwargs)
+
+
+@functools.cache
+def _tensor_positions(name: str) -> list[int]:
+    return torch_internals.tensor_positions(torch_internals.op_named(name))
+
+
+def _form(name: str, entry_name: str) -> Kernel:
+    entry = table.ENTRIES[entry_name]
+    function = _without_autocast(entry.function) if entry.decomposed else entry.function
+    arguments = torch_internals.schema_arguments(torch_internals.op_named(name))
+    outs = [argument for argument, _, is_out in arguments if is_out]
+    takes_dtype = any(argument == "dtype" for argument, _, _ in arguments)
+
+    def in_place(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if entry.writes:
+            return function(target, *args, **kwargs, into=target)
+        result = function(target, *args, **kwargs)
+        if result is not NotImplemented and result.shape != target.shape:
+            raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the shape {list(result.shape)}")
+        return result if result is NotImplemented else _write(target, result)
+
+    def with_out(*args: Any, **kwargs: Any) -> Any:
+        targets = [kwargs.pop(each) for each in outs]
+        if (takes_dtype and kwargs.get("dtype") is None) or entry.needs_dtype:
+            kwargs["dtype"] = targets[0].dtype
+        result = function(*args, **kwargs)
+        if result is NotImplemented:
+            return result
+        if len(targets) == 1:
+            return _write(targets[0], result)
+        return tuple(_write(target, each) for target, each in zip(targets, result, strict=True))
+
+    return with_out if outs else function if base_name(name) == entry_name else in_place
+
+
+def _without_autocast(function: Kernel) -> Kernel:
+    """Autocast has had its say about the op, and must not reach the ops that stand in for it."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with torch_internals.no_autocast():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _write(target: Tensor, result: Tensor | None) -> Tensor:
+    if result is None:
+        return target
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(f"result type {result.dtype} can't be cast to the desired output type {target.dtype}")
+    if target.shape != result.shape:
+        if target.numel():
+            warnings.warn(f"An output of shape {list(target.shape)} was resized to {list(result.shape)}", stacklevel=1)
+        target.resize_(result.shape)
+    return target.copy_(
+        converted(result, target.dtype) if result.dtype in FLOATS and target.dtype in FLOATS else result
+    )

@@ -1,0 +1,142 @@
+"""Variables, branches, loops and subroutines. The body of a Python `for` or `with` becomes the body in the IR."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+
+from samebits.kernels.lang.values import Operand, Type, Value, at_most, builders, emit, integer, matched
+
+
+def on_stack(kind: Type, count: int = 1) -> Any:
+    builder, block = emit(), emit().block
+    builder.position_at_start(builder.function.entry_basic_block)
+    slot = builder.alloca(kind, count)
+    slot.type, slot.align = ir.PointerType(), 64 if count > 1 else None
+    builder.position_at_end(block)
+    return slot
+
+
+class Variable:
+    """A value that a loop or a branch changes."""
+
+    def __init__(self, initial: Operand) -> None:
+        self._initial = integer(initial)
+        self._slot = on_stack(self._initial.ir.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(emit().load(self._slot, typ=self._initial.ir.type))
+
+    def set(self, value: Operand) -> None:
+        emit().store(matched(value, self._initial)[0].ir, self._slot)
+
+    def add(self, value: Operand) -> None:
+        self.set(self.get() + value)
+
+
+@contextlib.contextmanager
+def when(condition: Value, likely: bool | None = None) -> Iterator[None]:
+    with emit().if_then(condition.ir, likely):
+        yield
+
+
+def branches(condition: Value) -> Iterator[bool]:
+    """Yields True to write the code for a condition that holds, then False for the other case."""
+    with emit().if_else(condition.ir) as cases:
+        for holds, case in zip((True, False), cases, strict=True):
+            with case:
+                yield holds
+
+
+def cases(value: Value, first: int, last: int) -> Iterator[int]:
+    """Write the body once for each number that `value` may be."""
+    for number in range(first, last + 1):
+        with when(value == number):
+            yield number
+
+
+@contextlib.contextmanager
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    builder = emit()
+    test, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition().ir, body, end)
+    builder.position_at_end(body)
+    yield
+    builder.branch(test)
+    builder.position_at_end(end)
+
+
+def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    counter = Variable(start)
+    with as_long_as(lambda: counter.get() < stop):
+        yield counter.get()
+        counter.add(step)
+
+
+def blocks(start: Operand, stop: Operand, size: Operand) -> Iterator[tuple[Value, Value]]:
+    """The start and length of each block. The last may be short."""
+    for first in loop(start, stop, size):
+        yield first, at_most(integer(stop) - first, size)
+
+
+class Span:
+    """`lanes` neighbouring positions from `start`. At the end of a row only the first `count` exist."""
+
+    def __init__(self, start: Operand, lanes: int, count: Value | None = None) -> None:
+        self.start, self.lanes, self.count = integer(start), lanes, count
+
+
+def spans(length: Operand, lanes: int) -> Iterator[Span]:
+    """Write the body twice: for the whole vectors of a row, and for the part that remains."""
+    rest = integer(length) % lanes
+    whole = integer(length) - rest
+    for start in loop(0, whole, lanes):
+        yield Span(start, lanes)
+    if lanes > 1:
+        with when(rest != 0):
+            yield Span(whole, lanes, rest)
+
+
+@contextlib.contextmanager
+def function(module: Any, name: str, result: Type, parameters: list[Type]) -> Iterator[Any]:
+    written = ir.Function(module, ir.FunctionType(result, parameters), name)
+    written.attributes.add("nounwind")
+    builders.append(ir.IRBuilder(written.append_basic_block()))
+    try:
+        body = written.append_basic_block()
+        emit().branch(body)
+        emit().position_at_end(body)
+        yield written
+        if not emit().block.is_terminated:
+            emit().ret_void()
+    finally:
+        builders.pop()
+
+
+def subroutine(body: Callable[..., None]) -> Callable[..., None]:
+    """Write `body` once, however often it is called. Keyword arguments are constants, and choose a version.
+
+    That also gives an inner loop all the registers.
+    """
+
+    @functools.wraps(body)
+    def caller(*arguments: Any, **constants: Any) -> None:
+        given = [integer(each) if isinstance(each, int) else each for each in arguments]
+        name = f"{body.__name__}{[getattr(each, 'dtype', '') for each in given]}{constants}"
+        module = emit().module
+        if name not in module.globals:
+            with function(module, name, ir.VoidType(), [each.ir.type for each in given]) as written:
+                written.linkage = "internal"
+                written.attributes.add("noinline")
+                pairs = zip(given, written.args, strict=True)
+                body(*(Value(new) if isinstance(old, Value) else old.at(new) for old, new in pairs), **constants)
+        emit().call(module.globals[name], [each.ir for each in given])
+
+    return caller

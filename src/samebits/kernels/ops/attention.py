@@ -1,0 +1,123 @@
+"""`scaled_dot_product_attention`. 16-bit inputs are computed in float32 and rounded once."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits import torch_internals
+from samebits.kernels.cpu import attention as kernels
+from samebits.kernels.cpu.elementwise import broadcast_shape
+from samebits.kernels.cpu.reduce import reduce
+from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.ops.arguments import check, same_float
+from samebits.kernels.ops.sampling import draw_key, kept_at_random
+from samebits.kernels.refusal import Unsupported
+from samebits.kernels.table import op
+
+# As real ops, the kernels are seen by dispatch modes: profilers, selective checkpointing and `samebits check`.
+_library = torch.library.Library("samebits", "FRAGMENT")
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, float dropout, int key"
+_library.define(f"attention({_ARGUMENTS}) -> Tensor")
+_library.define(f"attention_backward(Tensor grad, Tensor out, bool to_mask, {_ARGUMENTS}) -> Tensor[]")
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    return kernels.forward(q, k, v, mask, kernels.Options(*options))
+
+
+def _backward(
+    grad: Tensor, out: Tensor, to_mask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any
+) -> Any:
+    deltas = reduce(grad * out, [out.dim() - 1], torch.float64)
+    return kernels.backward(grad, deltas, q, k, v, mask, kernels.Options(*options), to_mask)
+
+
+_library.impl("attention", _forward, "CPU")
+_library.impl("attention_backward", _backward, "CPU")
+
+
+def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: kernels.Options) -> Tensor:
+    scores = q @ k.mT * options.scale
+    if options.causal:
+        scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+    weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
+    if options.dropout:
+        weights = weights * kept_at_random(options.key, weights, 1 - options.dropout) / (1 - options.dropout)
+    return weights @ v
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: kernels.Options, *inputs: Any) -> Any:
+        out = torch.ops.samebits.attention.default(*inputs, *options)
+        ctx.options = options
+        ctx.save_for_backward(out, *inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        out, *inputs = ctx.saved_tensors
+        return None, *_Gradients.apply(ctx.options, ctx.needs_input_grad[4], out.detach(), grad, *inputs)
+
+
+class _Gradients(torch.autograd.Function):
+    """A second derivative is taken through the unfused form."""
+
+    @staticmethod
+    def forward(ctx: Any, options: kernels.Options, to_mask: bool, out: Tensor, grad: Tensor, *inputs: Any) -> Any:
+        ctx.options, ctx.count = options, 3 + to_mask
+        ctx.save_for_backward(grad, *inputs)
+        return (*torch.ops.samebits.attention_backward.default(grad, out, to_mask, *inputs, *options), None)[:4]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *directions: Any) -> Any:
+        grad, *inputs = ctx.saved_tensors
+        with torch.enable_grad():
+            grad, *free = (each.detach().requires_grad_() for each in (grad, *inputs[: ctx.count]))
+            q, k, v, mask = (*free, *inputs[ctx.count :])
+            first = torch.autograd.grad(_unfused(q, k, v, mask, ctx.options), free, grad, create_graph=True)
+            second = torch.autograd.grad(first, (grad, *free), directions[: ctx.count], allow_unused=True)
+        return None, None, None, *(*second, None)[:5]
+
+
+@op("scaled_dot_product_attention", composite=True)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0, causal: bool = False,
+    *, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    same_float(q, k, v)
+    if torch_internals.under_transform():
+        raise Unsupported("has no portable kernel under torch.func")
+    check(min(q.dim(), k.dim(), v.dim()) >= 2, "Expected query, key, and value to all be at least 2 dimensional")
+    check(
+        q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], f"sizes don't fit: {q.shape}, {k.shape}, {v.shape}"
+    )
+    check(0 <= dropout <= 1, f"dropout probability has to be between 0 and 1, but got {dropout}")
+    dtype, working = q.dtype, working_dtype(q.dtype)
+    if mask is not None and mask.dtype is not torch.bool:
+        check(mask.dtype in (dtype, torch.float32), f"attn_mask must be bool, float32 or {dtype}, but is {mask.dtype}")
+        mask = mask.to(working)
+    q, k, v = q.to(working), k.to(working), v.to(working)
+    groups = 0
+    if enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
+        heads, groups = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3])
+        check(heads % groups == 0, "Number of heads in key and value must divide the number of heads in query")
+        k, v = (x if x.shape[-3] == groups else x.repeat_interleave(groups // x.shape[-3], -3) for x in (k, v))
+        if mask is not None:
+            mask = mask.expand(*mask.shape[:-3], heads, q.shape[-2], k.shape[-2]).unflatten(-3, (groups, -1))
+        q, k, v = q.unflatten(-3, (groups, -1)), k.unsqueeze(-3), v.unsqueeze(-3)
+    batch = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    q, k, v = (x if list(x.shape[:-2]) == batch else x.expand(*batch, -1, -1) for x in (q, k, v))
+    mask = None if mask is None else mask.expand(*batch, q.shape[-2], k.shape[-2])
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
+    options = kernels.Options(causal, scale, dropout, draw_key(None) if dropout else 0)
+    with torch_internals.no_autocast():
+        out: Tensor = _Attention.apply(options, q, k, v, mask)
+    return (out.flatten(-4, -3) if groups else out).to(dtype)

@@ -1,0 +1,54 @@
+"""The gradient of an embedding, and the ops that reduce runs of rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samebits.kernels.cpu.elementwise import require_float
+from samebits.kernels.ops.arguments import check, check_range
+from samebits.kernels.ops.indexing import reduced_at
+from samebits.kernels.table import composite, decomposed, op
+
+
+@op("embedding_dense_backward")
+def embedding_backward(grad: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool) -> Tensor:
+    require_float(grad.dtype)
+    index, rows = index.reshape(-1), grad.reshape(index.numel(), grad.shape[-1])
+    out = grad.new_zeros((count, grad.shape[-1]))
+    reduced_at(out, 0, index, rows, "mean" if by_frequency else "sum", not by_frequency, into=out)
+    if 0 <= padding < count:
+        out[padding] = 0
+    return out
+
+
+@decomposed("embedding_renorm_")
+def embedding_renorm(weight: Tensor, index: Tensor, limit: float, order: float) -> Tensor:
+    check_range(index, -len(weight), len(weight))
+    used = index.long().remainder(len(weight)).unique()
+    rows = weight[used]
+    norms = torch.linalg.vector_norm(rows, order, 1, True)
+    return weight.index_copy_(0, used, torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows))
+
+
+@composite("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Tensor, index: Tensor, offsets: Tensor, by_frequency: bool = False, mode: int = 0, sparse: bool = False,
+    factors: Tensor | None = None, include_last_offset: bool = False, padding: int = -1,
+) -> Any:  # fmt: skip
+    """The three further results serve only the stock gradient, which never runs for this graph."""
+    check(index.dim() == offsets.dim() == 1 and weight.dim() == 2, "expected flat indices and offsets, and a 2D weight")
+    check(not len(offsets) or offsets[0] == 0, "offsets[0] has to be 0")
+    check(not len(offsets) or offsets[-1] <= len(index), f"offsets[-1] can not be greater than {len(index)}")
+    count = len(offsets) - include_last_offset
+    bags = torch.searchsorted(offsets.contiguous(), torch.arange(len(index), device=index.device), right=True) - 1
+    used = (index != padding) & (bags >= 0) & (bags < count)
+    rows, bags = F.embedding(index[used], weight, scale_grad_by_freq=by_frequency, sparse=sparse), bags[used]
+    if factors is not None:
+        rows = rows * factors[used, None]
+    out = weight.new_zeros((count, weight.shape[1]))
+    out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False)
+    return out, bags, torch.bincount(bags, minlength=count), bags.new_zeros(count)

@@ -1,0 +1,210 @@
+"""Random sampling. Each call takes a 64-bit key from PyTorch's generator, and then each element is a function of that
+key and of its row-major position (see `maths.random`). So saving and restoring the generator's state works as usual.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.kernels import table
+from samebits.kernels.cpu.elementwise import (
+    FLOATS,
+    POSITION,
+    Bits,
+    Formula,
+    broadcast_shape,
+    elementwise,
+    require_float,
+)
+from samebits.kernels.cpu.reduce import scan
+from samebits.kernels.cpu.sums import ADD
+from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.lang.values import F64, Value, floor, fma, where
+from samebits.kernels.maths import random
+from samebits.kernels.maths.exponential import exp, log, log1p
+from samebits.kernels.maths.trigonometric import tan
+from samebits.kernels.ops.arguments import check
+from samebits.kernels.table import decomposed, op
+
+Generator = torch.Generator | None
+
+
+def draw_key(generator: Generator) -> int:
+    """The next two words of the Mersenne Twister."""
+    holder = torch.empty((), dtype=torch.int64, device="cpu")
+    return int(table.stock["aten::random_.from"](holder, -(1 << 63), None, generator=generator))
+
+
+def _filled(x: Tensor, formula: Formula, generator: Generator, *parameters: Any) -> Tensor:
+    key = Bits(draw_key(generator))
+    if x.dtype in FLOATS:
+        return elementwise(formula, key, POSITION, *parameters, dtype=x.dtype, into=x)
+    if x.is_floating_point() or x.is_complex():
+        require_float(x.dtype)
+    return x.copy_(
+        elementwise(
+            formula, key, POSITION, *parameters, dtype=torch.float64, into=x.new_empty(x.shape, dtype=torch.float64)
+        )
+    )
+
+
+@op("random_")
+def random_integers(x: Tensor, *bounds: int, generator: Generator = None) -> Any:
+    """The stock kernel is exact, but fills in the order of memory."""
+    return NotImplemented if x.is_contiguous() else x.copy_(x.new_empty(x.shape).random_(*bounds, generator=generator))
+
+
+@functools.cache
+def _uniform(bits: int) -> Formula:
+    """With no more bits than the dtype has, the unit interval never rounds up to 1."""
+
+    def formula(key: Value, position: Value, low: Value, high: Value, last: Value) -> Value:
+        u = floor(random.uniform(key, position, low.element) * 2.0**bits) * 2.0**-bits
+        value = fma(u, high - low, low)
+        return where(value > last, last, value)
+
+    return formula
+
+
+_PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+
+
+@op("uniform_")
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: Generator = None) -> Tensor:
+    require_float(x.dtype)
+    check(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
+    check(max(high - low, high, -low) <= torch.finfo(x.dtype).max, f"the range of uniform_ is too wide for {x.dtype}")
+    bounds = torch.tensor([low, high], dtype=working_dtype(x.dtype), device=x.device).to(x.dtype)
+    return _filled(x, _uniform(_PRECISION[x.dtype]), generator, low, high, bounds[1].nextafter(bounds[0]).item())
+
+
+def _normal(key: Value, position: Value, mean: Value, std: Value) -> Value:
+    return fma(random.normal(key, position, mean.element), std, mean)
+
+
+@op("normal_")
+def normal_(x: Tensor, mean: Any = 0.0, std: Any = 1.0, *, generator: Generator = None) -> Tensor:
+    require_float(x.dtype)
+    check(torch.all(std >= 0) if isinstance(std, Tensor) else std >= 0, "normal expects all elements of std >= 0.0")
+    return _filled(x, _normal, generator, mean, std)
+
+
+@op("normal")
+def normal(mean: Any, std: Any = 1.0, *, generator: Generator = None) -> Tensor:
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    return normal_(
+        tensors[0].new_empty(broadcast_shape(*(each.shape for each in tensors))), mean, std, generator=generator
+    )
+
+
+def _bernoulli(key: Value, position: Value, probability: Value) -> Value:
+    return random.happens(key, position, probability).to(probability.element)
+
+
+@op("bernoulli_")
+def bernoulli_(x: Tensor, probability: Any = 0.5, *, generator: Generator = None) -> Tensor:
+    valid = (probability >= 0) & (probability <= 1)
+    check(valid.all() if isinstance(valid, Tensor) else valid, "bernoulli_ expects p to be in [0, 1]")
+    return _filled(x, _bernoulli, generator, probability)
+
+
+@op("bernoulli")
+def bernoulli(probability: Tensor, *, generator: Generator = None) -> Tensor:
+    return bernoulli_(probability.new_empty(probability.shape), probability, generator=generator)
+
+
+def kept_at_random(key: int, like: Tensor, probability: float) -> Tensor:
+    """The mask of ones and zeros that attention's dropout uses for this key."""
+    wide = like.new_empty(like.shape, dtype=torch.float64)
+    return elementwise(_bernoulli, Bits(key), POSITION, probability, dtype=wide.dtype, into=wide).to(like.dtype)
+
+
+def _exponential(key: Value, position: Value, rate: Value) -> Value:
+    return -log(random.open_uniform(key, position)) / rate.to(F64)
+
+
+@op("exponential_")
+def exponential(x: Tensor, rate: float = 1.0, *, generator: Generator = None) -> Tensor:
+    require_float(x.dtype)
+    check(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
+    return _filled(x, _exponential, generator, rate)
+
+
+def _cauchy(key: Value, position: Value, median: Value, sigma: Value) -> Value:
+    return fma(tan(math.pi * (random.open_uniform(key, position) - 0.5)), sigma.to(F64), median.to(F64))
+
+
+@op("cauchy_")
+def cauchy(x: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator = None) -> Tensor:
+    require_float(x.dtype)
+    check(sigma > 0, f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
+    return _filled(x, _cauchy, generator, median, sigma)
+
+
+def _log_normal(key: Value, position: Value, mean: Value, std: Value) -> Value:
+    return exp(_normal(key, position, mean, std))
+
+
+@op("log_normal_")
+def log_normal(x: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator = None) -> Tensor:
+    require_float(x.dtype)
+    check(std > 0, f"log_normal_ expects std > 0.0, but found std={std}")
+    return _filled(x, _log_normal, generator, mean, std)
+
+
+def _geometric(key: Value, position: Value, probability: Value) -> Value:
+    return floor(_exponential(key, position, -log1p(-probability.to(F64)))) + 1
+
+
+@op("geometric_")
+def geometric(x: Tensor, probability: float, *, generator: Generator = None) -> Tensor:
+    check(0 < probability < 1, f"geometric_ expects p to be in (0, 1), but got p={probability}")
+    return _filled(x, _geometric, generator, probability)
+
+
+@op("multinomial")
+def multinomial(weights: Tensor, count: int, replacement: bool = False, *, generator: Generator = None) -> Tensor:
+    """By the inverse of the running sum. Without replacement, by a race of exponential variables."""
+    require_float(weights.dtype)
+    check(weights.dim() in (1, 2) and count > 0, "multinomial takes 1 or 2 dimensions, and at least one sample")
+    check(replacement or count <= weights.shape[-1], "cannot sample more samples than categories without replacement")
+    wide = weights.double()
+    check(((wide >= 0) & (wide < math.inf)).all(), "probability tensor contains either `inf`, `nan` or element < 0")
+    check((wide > 0).any(-1).all(), "invalid multinomial distribution (sum of probabilities <= 0)")
+    if not replacement and count > 1:
+        return (wide / exponential(wide.new_empty(wide.shape), generator=generator)).topk(count).indices
+    bounds = scan(wide, wide.dim() - 1, ADD)
+    draws = uniform(wide.new_empty((*wide.shape[:-1], count)), generator=generator) * bounds[..., -1:]
+    return torch.searchsorted(bounds, draws.minimum(bounds[..., -1:].nextafter(wide.new_zeros(()))), right=True)
+
+
+@decomposed("native_dropout")
+def dropout(x: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = bernoulli_(torch.empty_like(x), 1 - probability)
+    return dropout_backward(x, kept, 1 / (1 - probability) if probability < 1 else 0), kept.bool()
+
+
+@decomposed("native_dropout_backward")
+def dropout_backward(grad: Tensor, kept: Tensor, scale: float) -> Tensor:
+    return grad * kept * scale
+
+
+@decomposed("rrelu_with_noise")
+def rrelu(
+    x: Tensor,
+    noise: Tensor,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    generator: Generator = None,
+) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (low + high) / 2)
+    return x * noise.copy_(uniform(x.new_empty(x.shape), low, high, generator=generator).where(x <= 0, 1))

@@ -1,0 +1,47 @@
+"""What happens to work that cannot be made portable: an error, or with `strict=False` one warning."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+from samebits.errors import NotPortableError, NotPortableWarning
+from samebits.runtime import sites
+
+#: The `strict` option of each open context. The innermost counts.
+strictness: list[bool] = []
+_warned: set[str] = set()
+
+
+class Unsupported(Exception):
+    """Raised by one of our ops for arguments that it has no kernel for. The text continues "aten.op ..."."""
+
+
+def refuse(problem: str, remedy: str) -> None:
+    """Returns only if the caller may go on with PyTorch's own code."""
+    site = sites.user_site(sys._getframe())
+    if strictness and not strictness[-1]:
+        warn_once(f"{problem}, so its results may differ between machines")
+        return
+    place = f"\n  at {site.file}:{site.line}" if site else ""
+    raise NotPortableError(
+        f"{problem}{place}\n  {remedy}, or use samebits.portable(strict=False), which warns once and goes on"
+    )
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        site = sites.user_site(sys._getframe())
+        warnings.warn_explicit(message, NotPortableWarning, *((site.file, site.line) if site else ("samebits", 0)))
+
+
+def forget_warnings() -> None:
+    _warned.clear()
+
+
+def flushed_denormals() -> None:
+    refuse(
+        "the processor is set to flush denormal numbers to zero",
+        "remove torch.set_flush_denormal(True), or the library built with -ffast-math that set this",
+    )

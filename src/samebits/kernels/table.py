@@ -1,0 +1,47 @@
+"""The table of ops that are ours. The modules in `ops/` fill it.
+
+An entry is named after an op, without overload, and its function takes the arguments of all the op's overloads. The
+in-place and `out=` forms are derived from it. The function returns `NotImplemented` for arguments on which the stock
+kernel is exact (integers, say), and raises `Unsupported` for those that nothing here can serve.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Entry(NamedTuple):
+    function: Callable[..., Any]
+    #: Whether it is built from other ops, and reported as decomposed.
+    decomposed: bool = False
+    #: Whether it stands above autograd, which then differentiates the ops that it calls.
+    composite: bool = False
+    #: Whether it takes the tensor to write to, as the keyword `into`, so that the in-place form needs no copy.
+    writes: bool = False
+    #: Whether it must be told the dtype of `out`, because its arguments don't imply one.
+    needs_dtype: bool = False
+
+
+ENTRIES: dict[str, Entry] = {}
+
+#: The kernels that ours replace, by the full name of the overload.
+stock: dict[str, Callable[..., Any]] = {}
+
+
+def op(*names: str, **options: bool) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        ENTRIES.update(dict.fromkeys(names, Entry(function, **options)))
+        return function
+
+    return register
+
+
+def decomposed(*names: str) -> Callable[[Function], Function]:
+    return op(*names, decomposed=True)
+
+
+def composite(*names: str) -> Callable[[Function], Function]:
+    return op(*names, decomposed=True, composite=True)

@@ -1,0 +1,168 @@
+"""Runs PyTorch's OpInfo database under `portable()`, and prints one JSON object with each entry's outcome.
+
+    python opinfo.py [--samples N] [--dtype NAME] [--digests-only] [--part I/N] [NAME ...]
+
+An entry is "ok" if every sample matches stock, forward and backward, and has the same bits on 1 and 3 threads and from
+inputs with other strides. Its digest is there to be compared between instruction sets.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import sys
+import traceback
+import warnings
+
+import torch
+import xxhash
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import samebits
+
+#: Their results are whatever memory held.
+UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
+UNINITIALISED |= {"resize_as_"}
+#: Their results are defined by strides, or stock PyTorch itself fails on some strides.
+ABOUT_STRIDES = ("as_strided", "view", "resize", "max_unpool", "take_along_dim")
+#: Where indices repeat or values tie, PyTorch leaves open which one counts.
+FREE_INDICES = {"topk", "mode", "kthvalue"}
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+def full_name(op):
+    return f"{op.name}.{op.variant_test_name}" if op.variant_test_name else op.name
+
+
+def tensors(value):
+    found = [torch.tensor(x) if isinstance(x, int | float) else x for x in tree_leaves(value)]
+    return [x.to_dense() if x.layout != torch.strided else x for x in found if isinstance(x, torch.Tensor)]
+
+
+def digest(results):
+    state = xxhash.xxh3_64()
+    for x in results:
+        x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+        x = x.double().where(x == x, torch.nan) if x.is_floating_point() else x
+        state.update(str(x.shape).encode() + x.numpy().tobytes())
+    return state.hexdigest()
+
+
+def copied(x):
+    if x.layout != torch.strided:
+        return x.detach().clone()
+    storage = x.untyped_storage().clone()
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+def restrided(x):
+    """The same values, with the dimensions reversed in memory, gaps between them, and an odd address."""
+    if x.layout != torch.strided or not x.dim():
+        return copied(x)
+    return x.new_zeros(*x.shape[::-1], 2)[..., 1].permute(*range(x.dim())[::-1]).copy_(x.detach())
+
+
+def run(op, sample, copy, backward):
+    """The outputs and then the gradients."""
+    arguments = tree_map_only(
+        torch.Tensor,
+        lambda x: copy(x).requires_grad_(backward and x.requires_grad),
+        (sample.input, sample.args, sample.kwargs),
+    )
+    torch.manual_seed(0)
+    result = op(arguments[0], *arguments[1], **arguments[2])
+    outputs = tensors(result)
+    inputs = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
+    ends = [x for x in tensors(sample.output_process_fn_grad(result)) if x.requires_grad] if inputs else []
+    slopes = [(torch.arange(x.numel()) % 7 - 2).to(x.dtype).view(x.shape) for x in ends]
+    gradients = torch.autograd.grad(ends, inputs, slopes, materialize_grads=True) if ends else []
+    return [x.detach() for x in outputs + tensors(gradients)]
+
+
+def is_random(op, sample):
+    """OpInfo seeds some ops itself and restores the generator afterwards, so look at what they call."""
+    with torch.autograd.profiler.profile() as profile:
+        run(op, sample, copied, False)
+    random = ("bernoulli_", "uniform_", "normal", "exponential_", "cauchy_", "geometric_", "multinomial", "rrelu")
+    return any(name in event.name for event in profile.function_events for name in random)
+
+
+def all_results(op, samples, copy, backward, threads):
+    torch.set_num_threads(threads)
+    return [run(op, sample, copy, backward) for sample in samples]
+
+
+def check_close(op, sample, results, expected, dtype):
+    assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in expected], "shapes or dtypes differ"
+    tolerance = TOLERANCES[dtype]
+    for ours, stock in zip(results, expected, strict=True):
+        if op.name in FREE_INDICES and not ours.is_floating_point():
+            break
+        sizes = stock.nan_to_num(0, 0, 0).abs() if stock.is_floating_point() else torch.zeros(0)
+        allowance = tolerance / 10 * max(1, sizes.max().item() if sizes.numel() else 0)
+        try:
+            torch.testing.assert_close(ours, stock, rtol=tolerance, atol=allowance, equal_nan=True)
+        except AssertionError as error:
+            if not is_random(op, sample):
+                raise AssertionError(f"{sample.summary()}\n{error}") from None
+
+
+def check_entry(op, dtype, count, digests_only):
+    backward = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(0)
+    with samebits.portable(strict=False):  # So that the inputs are the same on every instruction set.
+        given = list(op.sample_inputs("cpu", dtype, requires_grad=backward))
+    samples, expected = [], []
+    for sample in given[:: -(-len(given) // count) or 1]:
+        with contextlib.suppress(Exception):
+            expected += all_results(op, [sample], copied, backward, 1)
+            samples.append(sample)
+    if not samples:
+        return {"outcome": "unavailable", "detail": "stock PyTorch runs none of its samples"}
+    variations = {"threads": (copied, backward, 3), "strides": (restrided, backward, 3)}
+    if any(word in op.name for word in ABOUT_STRIDES):
+        del variations["strides"]
+    with samebits.portable():
+        results = all_results(op, samples, copied, backward, 1)
+        if op.name in UNINITIALISED:
+            return {"outcome": "ok", "digest": ""}
+        for name, variation in {} if digests_only else variations.items():
+            for sample, ours, other in zip(samples, results, all_results(op, samples, *variation), strict=True):
+                assert digest(ours) == digest(other), f"the bits depend on the {name}: {sample.summary()}"
+    for sample, ours, stock in [] if digests_only else zip(samples, results, expected, strict=True):
+        check_close(op, sample, ours, stock, dtype)
+    return {"outcome": "ok", "digest": digest(itertools.chain(*results))}
+
+
+def outcome_of(*arguments):
+    try:
+        return check_entry(*arguments)
+    except samebits.NotPortableError as error:
+        return {"outcome": "refused", "detail": str(error).splitlines()[0]}
+    except Exception:
+        return {"outcome": "wrong", "detail": traceback.format_exc(-2)[:1500]}
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--samples", type=int, default=10**6)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--digests-only", action="store_true")
+    parser.add_argument("--part", default="0/1")
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    dtype, (part, parts) = getattr(torch, options.dtype), map(int, options.part.split("/"))
+    ops = [
+        op for op in op_db if dtype in op.supported_dtypes("cpu") and (not options.names or op.name in options.names)
+    ]
+    outcomes = {}
+    for op in itertools.islice(ops, part, None, parts):
+        print(full_name(op), file=sys.stderr)  # In case of a crash.
+        outcomes[full_name(op)] = outcome_of(op, dtype, options.samples, options.digests_only)
+    print(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main()
