@@ -193,7 +193,8 @@ def op_named(name: str) -> Any:
 
 
 def tensor_positions(op: Any) -> list[int]:
-    return [i for i, argument in enumerate(op._schema.arguments) if isinstance(argument.type, torch.TensorType)]
+    arguments = enumerate(op._schema.arguments)
+    return [i for i, each in arguments if isinstance(each.type, torch.TensorType) and not each.kwarg_only]
 
 
 def has_python_kernel(name: str, key: str) -> bool:

@@ -18,6 +18,7 @@ from samebits.kernels.routes import Route, base_name, routes
 
 Kernel = Callable[..., Any]
 
+_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _replaced: dict[Route, Kernel] = {}
 
 
@@ -41,11 +42,11 @@ def _kernel(route: Route) -> Kernel:
     if route.entry is None:
         where = "" if route.key == "CPU" else f" for {route.key} tensors"
         return lambda *args, **kwargs: _refused(route, f"has no portable kernel{where}", args, kwargs)
-    function = _form(route.name, route.entry)
+    function, writes = _form(route.name, route.entry)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
-            result = function(*args, **kwargs)
+            result = function(*args, into=args[0], **kwargs) if writes else function(*args, **kwargs)
         except refusal.Unsupported as problem:
             reason = str(problem)
         else:
@@ -63,11 +64,12 @@ def _refused(route: Route, reason: str, args: tuple[Any, ...], kwargs: dict[str,
 
 def _stock(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A number that PyTorch had wrapped in a tensor reaches Python as a number again, and must go back as a tensor."""
-    positions = [i for i in _tensor_positions(route.name) if i < len(args)]
-    if numbers := [i for i in positions if isinstance(args[i], int | float | complex)]:
-        dtype, given = promoted(*(args[i] for i in positions)), list(args)
+    positions = _tensor_positions(route.name)
+    if numbers := [i for i in positions if type(args[i]) in _WRAPPED]:
+        operands, given = [args[i] for i in positions], list(args)
+        dtype = torch.result_type(*operands) if len(operands) == 2 else promoted(*operands)
         for i in numbers:
-            given[i] = torch.tensor(args[i], dtype=torch.float64 if isinstance(args[i], float) else None).to(dtype)
+            given[i] = torch.scalar_tensor(args[i], dtype=_WRAPPED[type(args[i])], device="cpu").to(dtype)
         args = tuple(given)
     return _replaced[route](*args, **kwargs)
 
@@ -77,7 +79,8 @@ def _tensor_positions(name: str) -> list[int]:
     return torch_internals.tensor_positions(torch_internals.op_named(name))
 
 
-def _form(name: str, entry_name: str) -> Kernel:
+def _form(name: str, entry_name: str) -> tuple[Kernel, bool]:
+    """The function for this overload, and whether it is to be told to write into its first argument."""
     entry = table.ENTRIES[entry_name]
     function = _without_autocast(entry.function) if entry.decomposed else entry.function
     arguments = torch_internals.schema_arguments(torch_internals.op_named(name))
@@ -85,8 +88,6 @@ def _form(name: str, entry_name: str) -> Kernel:
     takes_dtype = any(argument == "dtype" for argument, _, _ in arguments)
 
     def in_place(target: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if entry.writes:
-            return function(target, *args, **kwargs, into=target)
         result = function(target, *args, **kwargs)
         if result is not NotImplemented and result.shape != target.shape:
             raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the shape {list(result.shape)}")
@@ -103,7 +104,9 @@ def _form(name: str, entry_name: str) -> Kernel:
             return _write(targets[0], result)
         return tuple(_write(target, each) for target, each in zip(targets, result, strict=True))
 
-    return with_out if outs else function if base_name(name) == entry_name else in_place
+    if outs or base_name(name) == entry_name:
+        return with_out if outs else function, False
+    return function if entry.writes else in_place, entry.writes
 
 
 def _without_autocast(function: Kernel) -> Kernel:

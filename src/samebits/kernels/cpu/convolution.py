@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import gemm
+from samebits.kernels.cpu.launch import threads
 from samebits.kernels.cpu.offsets import Offsets, offsets
 
 
@@ -49,12 +50,11 @@ def _tables(
 def _correlate(
     x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, tables: tuple[Offsets, Offsets], sizes: Sequence[int]
 ) -> Tensor:
-    out = x.new_empty((x.shape[0], weight.shape[0], *sizes))
     m, k, sample = weight.shape[0] // groups, math.prod(weight.shape[1:]), math.prod(x.shape[1:])
     form = gemm.Form(x.dtype, "p", "j", True, "" if bias is None else "i")
     batches, strides = (x.shape[0], groups), (0, m * k, sample, sample // groups)
-    gemm.multiply(form, weight.contiguous(), x, out, bias, tables, (m, math.prod(sizes), k), k, batches, strides)
-    return out
+    run = gemm.planned(form, (len(x), len(weight), *sizes), (m, math.prod(sizes), k), k, batches, strides, threads())
+    return run(weight.contiguous(), x, bias, tables[0].data_ptr(), tables[1].data_ptr())
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, sizes: Sequence[int]) -> Tensor:
@@ -112,11 +112,8 @@ def to_input(grad: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 def to_weight(grad: Tensor, x: Tensor, geometry: Geometry, shape: Sequence[int]) -> Tensor:
     x, groups, sizes = _padded(x, geometry.padding, geometry.padding), geometry.groups, grad.shape[2:]
     taps, positions = _tables(x, groups, shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride, len(x))
-    out = x.new_empty(shape)
     m, k = shape[0] // groups, len(x) * math.prod(sizes)
     strides = (0, m * k, 0, math.prod(x.shape[1:]) // groups)
-    form, by_channel = gemm.Form(x.dtype, "p", "p", True, ""), grad.transpose(0, 1).contiguous()
-    gemm.multiply(
-        form, by_channel, x, out, None, (positions, taps), (m, math.prod(shape[1:]), k), k, (1, groups), strides
-    )
-    return out
+    form = gemm.Form(x.dtype, "p", "p", True, "")
+    run = gemm.planned(form, shape, (m, math.prod(shape[1:]), k), k, (1, groups), strides, threads())
+    return run(grad.transpose(0, 1).contiguous(), x, None, positions.data_ptr(), taps.data_ptr())

@@ -26,7 +26,7 @@ _DIMENSIONS = 5  # What remains after merging those that can be merged. More tak
 _TASK = 4096
 _WORK_PER_ELEMENT = 2
 _MOST_PLANS = 8192
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -85,65 +85,69 @@ def _read(held: Any, source: Any, form: Any, strides: Any, start: Any, span: Spa
 
 
 class _Plan(NamedTuple):
-    kernel: Kernel | None
-    tasks: int
-    work: int
-    geometry: list[int]
+    #: None if there is nothing to do, or if the operands must be copied first.
+    run: Callable[..., None] | None
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: torch.dtype
     model: int  # The operand whose layout and dtype the result has, or -1.
-    extents: list[int]  # The bytes from each operand's first element to the end of its last.
+    #: For each tensor: its place among the arguments, and the bytes from its first element to the end of its last.
+    extents: list[tuple[int, int]]
+    extent: int  # The same for the result.
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
+_NUMBERS = (float, int, bool, Bits)
 
 
 def elementwise(
     formula: Formula, *operands: Any, dtype: torch.dtype | None = None, into: Tensor | None = None
 ) -> Tensor:
     """`dtype` defaults to PyTorch's promotion of the operands, and to the default dtype if that is no float."""
-    key: list[Any] = [formula, dtype or torch.get_default_dtype(), dtype]
+    in_place = into is operands[0]
+    key: tuple[Any, ...] = (formula, dtype, torch.get_default_dtype(), in_place)
     arguments = []
     for each in operands:
-        if isinstance(each, Tensor):
+        if type(each) in _NUMBERS:
+            key += (type(each),)
+            arguments.append(each)
+        elif isinstance(each, Tensor):
             key += (each.dtype, each.shape, each.stride())
             arguments.append(each.data_ptr())
         else:
-            key.append(type(each))
-            if each is not POSITION:
-                arguments.append(each)
-    if into is not None:
+            key += (type(each),)
+    if into is not None and not in_place:
         key += (None, into.dtype, into.shape, into.stride())
-    plan = _plans.get(signature := tuple(key))
+    plan = _plans.get(key)
     if plan is None:
         if len(_plans) > _MOST_PLANS:
             _plans.clear()
-        plan = _plans[signature] = _plan(formula, operands, dtype, () if into is None else (into,))
+        plan = _plans[key] = _plan(formula, operands, dtype, () if into is None else (into,))
+    run, shape, strides, dtype, model, extents, extent = plan
     if into is not None:
-        out = into
-    elif plan.model >= 0:
-        out = torch.empty_like(operands[plan.model])
+        out, address = into, arguments[0] if in_place else into.data_ptr()
+        for place, size in extents[in_place:]:
+            if address - size < arguments[place] < address + extent:  # It reads what it writes, maybe elsewhere.
+                run = None
     else:
-        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=_CPU)
-    if plan.kernel is None:
-        return out.copy_(_on_copies(formula, operands, plan)) if plan.tasks else out
-    address = out.data_ptr()
-    if into is not None:
-        for each, start, extent in zip(operands, arguments, plan.extents, strict=False):
-            if extent and each is not into and start < address + plan.extents[-1] and address < start + extent:
-                return out.copy_(_on_copies(formula, operands, plan))
-    plan.kernel.on_addresses(plan.tasks, plan.work, *arguments, address, *plan.geometry)
+        out = (
+            torch.empty_like(operands[model])
+            if model >= 0
+            else torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+        )
+        address = out.data_ptr()
+    if run is None:
+        return out.copy_(_on_copies(formula, operands, plan)) if out.numel() else out
+    run(*arguments, address)
     return out
 
 
 def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
     """`targets = formula(*targets, *others)`, in place. No two of the tensors may share memory."""
     operands = (*targets, *others)
-    plan = _plan(formula, operands, targets[0].dtype, targets)
-    if plan.kernel is not None:
-        plan.kernel(plan.tasks, plan.work, *operands, *targets, *plan.geometry)
-    elif plan.tasks:
+    if run := _plan(formula, operands, targets[0].dtype, targets).run:
+        run(*(each.data_ptr() if isinstance(each, Tensor) else each for each in (*operands, *targets)))
+    elif targets[0].numel():
         copies = [each.contiguous() for each in targets]
         update(formula, copies, *(each.contiguous() if isinstance(each, Tensor) else each for each in others))
         for target, copy in zip(targets, copies, strict=True):
@@ -161,7 +165,7 @@ def _same(x: Value) -> Value:
 
 def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor:
     copies = [each.expand(plan.shape).contiguous() if isinstance(each, Tensor) else each for each in operands]
-    out = torch.empty(plan.shape, dtype=plan.dtype, device=_CPU)
+    out = torch.empty(plan.shape, dtype=plan.dtype, device=CPU)
     return elementwise(formula, *copies, dtype=plan.dtype, into=out)
 
 
@@ -225,11 +229,13 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
     model = whole[0] if whole and operands[whole[0]].dtype is dtype else -1
     everything = [*operands, *(targets or [result])]
     strides = [_strides(each, shape) for each in everything]
-    extents = [_extent(each) for each in everything if each is not POSITION]
+    passed = enumerate(each for each in operands if each is not POSITION)
+    extents = [(place, _extent(each)) for place, each in passed if isinstance(each, Tensor)]
+    plan = _Plan(None, shape, result.stride(), dtype, model, extents, _extent(result))
     sizes, merged = _merged(shape, [each for each in strides if each is not None])
     count = math.prod(shape)
     if count == 0 or len(sizes) > _DIMENSIONS:
-        return _Plan(None, count, 0, [], shape, result.stride(), dtype, model, extents)
+        return plan
     padding = _DIMENSIONS - len(sizes)
     *outer, rows, length = [1] * padding + sizes
     task_rows, task_length = max(1, _TASK // length), min(length, _TASK)
@@ -244,8 +250,7 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
             geometry += steps
             forms.append((Position if each is POSITION else each.dtype, 1 if length == 1 else min(steps[-1], 2)))
     code = _kernel(formula, working_dtype(dtype), tuple(forms), len(targets) or 1)
-    tasks = math.prod([*outer, *counts])
-    return _Plan(code, tasks, count * _WORK_PER_ELEMENT, geometry, shape, result.stride(), dtype, model, extents)
+    return plan._replace(run=code.bound(math.prod([*outer, *counts]), count * _WORK_PER_ELEMENT, *geometry))
 
 
 def _check_target(target: Tensor, shape: list[int], dtype: torch.dtype) -> None:
@@ -274,9 +279,7 @@ def _strides(operand: Any, shape: list[int]) -> list[int] | None:
     return [0] * (len(shape) - len(own)) + own
 
 
-def _extent(operand: Any) -> int:
-    if not isinstance(operand, Tensor):
-        return 0
+def _extent(operand: Tensor) -> int:
     last = sum((size - 1) * step for size, step in zip(operand.shape, operand.stride(), strict=True))
     return (last + 1) * operand.element_size()
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
+from samebits.kernels.cpu.elementwise import CPU
+from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.cpu.tiles import transposed
 from samebits.kernels.lang.control import Span, Variable, blocks, loop, spans
 from samebits.kernels.lang.memory import Pointer, canonical, stack_array, working_dtype
-from samebits.kernels.lang.values import Value, at_most, constant, fma
+from samebits.kernels.lang.values import Value, at_most, constant, fma, integer
 from samebits.kernels.numerics import CHAIN
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 MOST = 4  # Rows.
 SMALLEST = 4096  # Elements of the right-hand operand, below which another kernel is not worth compiling.
@@ -19,29 +25,44 @@ _COLUMNS = 1024
 
 
 def _by_columns(totals: list[Pointer], a: list[Pointer], b: Pointer, stride: Value, k: Value, width: Value) -> None:
-    """For a transposed weight. Blocks are transposed in registers, so that each lane follows one column."""
-    count = lanes(totals[0].dtype)
-    for j in loop(0, width, count):
-        columns = [b + at_most(j + lane, width - 1) * stride for lane in range(count)]
-        for p0, depth in blocks(0, k, CHAIN):
-            chains = [Variable(constant(0, b.element, count)) for _ in a]
+    """For a transposed weight. Blocks are transposed in registers, so that each lane follows one column.
 
-            def take(p: Value, vector: Value, chains: list[Variable] = chains) -> None:
-                for chain, row in zip(chains, a, strict=True):
+    Each term of a chain waits for the one before, so a single row runs several of its chains side by side.
+    """
+    count, most = lanes(totals[0].dtype), max(1, 4 - len(a))
+    line = 64 // b.dtype.itemsize
+    for j in loop(0, width, count):
+        columns = [at_most(j + lane, width - 1) * stride for lane in range(count)]
+
+        def run(p0: Value, depth: Value, together: int) -> None:
+            chains = [[Variable(constant(0, b.element, count)) for _ in a] for _ in range(together)]
+
+            def take(own: list[Variable], p: Value, vector: Value) -> None:
+                for chain, row in zip(own, a, strict=True):
                     chain.set(fma(row[p], vector, chain.get()))
 
-            line = 64 // b.dtype.itemsize
-            whole = p0 + (depth & -line)
-            for p in loop(p0, whole, line):
-                for column in columns:
-                    column.prefetch(p + count * stride)
-                for start in range(0, line, 4):
-                    for step, vector in enumerate(transposed([each[Span(p + start, 4)] for each in columns])):
-                        take(p + (start + step), vector)
+            whole = p0 + (depth & -4)
+            for p in loop(p0, whole, 4):
+                for ahead in range(0, 4 * count * together, line):  # The next columns, in the order of memory.
+                    (b + (j + count) * stride).prefetch((p0 + (p - p0) * together) * count + ahead)
+                for number, own in enumerate(chains):
+                    first = p + number * CHAIN
+                    for step, vector in enumerate(transposed([(b + column)[Span(first, 4)] for column in columns])):
+                        take(own, first + step, vector)
             for p in loop(whole, p0 + depth):
-                take(p, (b + p).gather([at_most(j + lane, width - 1) * stride for lane in range(count)]))
-            for total, chain in zip(totals, chains, strict=True):
-                total[Span(j, count)] = total[Span(j, count)] + chain.get()
+                take(chains[0], p, (b + p).gather(columns))
+            for own in chains:
+                for total, chain in zip(totals, own, strict=True):
+                    total[Span(j, count)] = total[Span(j, count)] + chain.get()
+
+        done = integer(0)
+        for together in range(most, 1, -1):
+            until = k - (k - done) % (together * CHAIN)
+            for p0 in loop(done, until, together * CHAIN):
+                run(p0, integer(CHAIN), together)
+            done = until
+        for p0, depth in blocks(done, k, CHAIN):
+            run(p0, depth, 1)
 
 
 def _by_rows(totals: list[Pointer], a: list[Pointer], b: Pointer, stride: Value, k: Value, width: Value) -> None:
@@ -92,14 +113,19 @@ def _kernel(job: Job, dtype: torch.dtype, m: int, b_runs: str, biased: bool) -> 
                 (out + ((batch * m + i) * n + j0))[span] = canonical(value + (bias + j0)[span] if biased else value)
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, b_runs: str) -> None:
-    """`a` has contiguous rows, and `b` is contiguous along the index that `b_runs` names."""
-    *batch, m, k = a.shape
-    count, n, workers = batch[0] if batch else 1, b.shape[-1], threads()
-    if a.element_size() == 2:
-        a = a.float()
+def planned(
+    dtype: torch.dtype, shape: Sequence[int], k: int, strides: Sequence[int], b_runs: str, biased: bool, workers: int
+) -> Product:
+    """The strides are those between a's rows, between b's runs, and between the matrices of a and of b."""
+    *batch, m, n = shape
+    count, narrow = math.prod(batch), dtype.itemsize == 2
     columns = ceil_div(n, ceil_div(n, _COLUMNS * workers) * workers * 16) * 16
-    strips = ceil_div(n, columns)
-    strides = a.stride(-2), b.stride(-2 if b_runs == "j" else -1), a.stride(0), b.stride(0)
-    code = _kernel(b.dtype, m, b_runs, bias is not None)
-    code(count * strips, count * n * k, a, b, out, bias, n, k, *strides, columns, strips)
+    strips, strides = ceil_div(n, columns), (k, strides[1], m * k, strides[3]) if narrow else strides
+    code = _kernel(dtype, m, b_runs, biased).bound(count * strips, count * n * k, n, k, *strides, columns, strips)
+
+    def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        a, out = a.float().contiguous() if narrow else a, torch.empty(shape, dtype=dtype, device=CPU)
+        code(a.data_ptr(), b.data_ptr(), out.data_ptr(), 0 if bias is None else bias.data_ptr())
+        return out
+
+    return run

@@ -8,14 +8,16 @@ this is in float32, or in float64 for that dtype.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import few_rows
-from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.offsets import Offsets
+from samebits.kernels.cpu.elementwise import CPU
+from samebits.kernels.cpu.few_rows import Product
+from samebits.kernels.cpu.launch import PARALLEL_WORK, Job, ceil_div, kernel, threads
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
 from samebits.kernels.lang.control import Span, Variable, blocks, branches, cases, loop, spans, subroutine, when
@@ -156,41 +158,61 @@ def _partition(dtype: torch.dtype, batch: int, m: int, n: int, b_runs: str, work
     return rows, columns, ceil_div(m, rows), ceil_div(n, columns), panel
 
 
-def multiply(
-    form: Form, a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None, b_indexing: tuple[int, int] | tuple[Offsets, Offsets],
-    sizes: tuple[int, int, int], a_stride: int, batches: tuple[int, int], batch_strides: tuple[int, int, int, int],
-) -> None:  # fmt: skip
-    """Fill the contiguous `out`. The batch has an outer and an inner dimension; their strides are a's and then b's."""
+def planned(
+    form: Form, shape: Sequence[int], sizes: tuple[int, int, int], a_stride: int, batches: tuple[int, int],
+    batch_strides: tuple[int, int, int, int], workers: int,
+) -> Callable[[Tensor, Tensor, Tensor | None, int, int], Tensor]:  # fmt: skip
+    """A function of a, b, the bias, and b's two strides or the addresses of its tables.
+
+    The batch has an outer and an inner dimension. Their strides are a's and then b's.
+    """
     (m, n, k), batch, working = sizes, batches[0] * batches[1], working_dtype(form.dtype)
     if not batch * m * n:
-        return
+        return lambda a, *_: a.new_empty(shape)
     work = int(batch * max(m, 8) * n * k * _WORK_PER_PRODUCT)
-    partition = _partition(working, batch, m, n, form.b_runs, threads() if work > 1 << 15 else 1)
-    sums = out if form.dtype is working else torch.empty_like(out, dtype=working)
+    partition = _partition(working, batch, m, n, form.b_runs, workers if work >= PARALLEL_WORK else 1)
     tasks = batch * partition[2] * partition[3]
-    _kernel(form)(
-        tasks, work, a, b, out, sums, bias, *b_indexing, m, n, k, a_stride, batches[1], *batch_strides, *partition
-    )
+    code = _kernel(form).bound(tasks, work, m, n, k, a_stride, batches[1], *batch_strides, *partition)
+
+    def run(a: Tensor, b: Tensor, bias: Tensor | None, rows: int, columns: int) -> Tensor:
+        out = torch.empty(shape, dtype=form.dtype, device=CPU)
+        sums = out if form.dtype is working else torch.empty_like(out, dtype=working)
+        code(
+            a.data_ptr(),
+            b.data_ptr(),
+            out.data_ptr(),
+            sums.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            rows,
+            columns,
+        )
+        return out
+
+    return run
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Two matrices or two batches of them, of one float dtype, with a contiguous bias for each column."""
-    *batch, m, k = a.shape
-    n = b.shape[-1]
-    if n == 1 and m > 1 and bias is None:  # The same bits, with the vectors along the longer side.
-        return product(b.mT, a.mT).view(*batch, m, 1)
-    if a.stride(-1) != 1 and k > 1 and (a.stride(-2) != 1 or m <= few_rows.MOST):
-        a = a.contiguous()
-    *a_batch, a_row, a_step = a.stride()
-    *b_batch, b_step, b_column = b.stride()
+    return _planned(a.dtype, a.shape, a.stride(), b.shape[-1], b.stride(), bias is not None, threads())(a, b, bias)
+
+
+@functools.lru_cache(maxsize=4096)
+def _planned(
+    dtype: torch.dtype, a_shape: Sequence[int], a_strides: Sequence[int], n: int, b_strides: Sequence[int], biased: bool,
+    workers: int,
+) -> Product:  # fmt: skip
+    (*batch, m, k), (*a_batch, a_row, a_step), (*b_batch, b_step, b_column) = a_shape, a_strides, b_strides
+    shape, along_rows = (*batch, m, n), a_step == 1 or k <= 1
+    if n == 1 and m > 1 and not biased:  # The same bits, with the vectors along the longer side.
+        return lambda a, b, _: product(b.mT, a.mT).resize_(shape)
+    if not along_rows and (a_row != 1 or m <= few_rows.MOST):
+        return lambda a, b, bias: product(a.clone(memory_format=torch.contiguous_format), b, bias)
     b_runs = "j" if b_column == 1 and n > 1 else "p" if b_step == 1 else ""
-    out = a.new_empty((*batch, m, n))
     count, a_between, b_between = (batch[0], a_batch[0], b_batch[0]) if batch else (1, 0, 0)
     if 0 < m <= few_rows.MOST and b_runs and n * k >= few_rows.SMALLEST:
-        few_rows.multiply(a, b, out, bias, b_runs)
-        return out
-    along_rows = a_step == 1 or k <= 1
-    form = Form(a.dtype, "p" if along_rows else "i", b_runs, False, "" if bias is None else "j")
-    a_stride = a_row if along_rows else a_step
-    multiply(form, a, b, out, bias, (b_step, b_column), (m, n, k), a_stride, (count, 1), (a_between, 0, b_between, 0))
-    return out
+        strides = a_row, b_step if b_runs == "j" else b_column, a_between, b_between
+        return few_rows.planned(dtype, shape, k, strides, b_runs, biased, workers)
+    form = Form(dtype, "p" if along_rows else "i", b_runs, False, "j" if biased else "")
+    strides = (a_between, 0, b_between, 0)
+    run = planned(form, shape, (m, n, k), a_row if along_rows else a_step, (count, 1), strides, workers)
+    return lambda a, b, bias: run(a, b, bias, b_step, b_column)

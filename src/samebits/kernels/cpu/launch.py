@@ -25,6 +25,7 @@ PARALLEL_WORK = 32768
 
 FLUSHED, NO_MEMORY, BAD_INDEX = 1, 2, 4
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_ADDRESS = "Q"  # In the layout of the arguments, which is a format of `struct`.
 _HEADER = "qq"  # The number of tasks, and the address of the pool's entry point or zero.
 
 _pool = torch_internals.parallel_for_address()
@@ -58,15 +59,13 @@ class Job:
         self._arguments = Pointer(emit().load(shared, typ=ADDRESS), torch.int64)
         self._scratch: list[Any] = []
         self.layout = _HEADER
-        self.tensors: list[int] = []
 
     def _next(self, code: str, kind: Any) -> Any:
         self.layout += code
         return emit().load((self._arguments + (len(self.layout) - 1)).ir, typ=kind, align=1)
 
     def pointer(self, dtype: torch.dtype) -> Pointer:
-        self.tensors.append(len(self.layout) - len(_HEADER))
-        return Pointer(self._next("Q", ADDRESS), dtype)
+        return Pointer(self._next(_ADDRESS, ADDRESS), dtype)
 
     def pointers(self, *dtypes: torch.dtype) -> list[Pointer]:
         return [self.pointer(dtype) for dtype in dtypes]
@@ -104,8 +103,8 @@ def _typed(address: Any, kind: Any) -> Any:
     return emit().inttoptr(emit().ptrtoint(address, I64), kind.as_pointer())
 
 
-def source(write: Callable[..., None], *constants: Any) -> tuple[str, Job]:
-    """The IR of a kernel, with an entry point that takes the packed arguments and returns a status."""
+def source(write: Callable[..., None], *constants: Any) -> tuple[str, str]:
+    """The IR of a kernel, whose entry point takes the packed arguments and returns a status, and their layout."""
     module = ir.Module()
     with function(module, "tasks", ir.VoidType(), [I64, I64, ADDRESS]) as tasks:
         tasks.linkage = "internal"
@@ -127,30 +126,42 @@ def source(write: Callable[..., None], *constants: Any) -> tuple[str, Job]:
             else:
                 emit().call(tasks, [constant(0, I64).ir, header[0].ir, shared.ir])
         emit().ret(shared[1].ir)
-    return str(module), job
+    return str(module), job.layout
 
 
 class Kernel:
     def __init__(self, write: Callable[..., None], *constants: Any) -> None:
         with _compiling:
-            text, job = source(write, *constants)
-            self._code = _SIGNATURE(compiler.load(text))
-        self._pack, self._tensors = struct.Struct(job.layout).pack, job.tensors
+            address, self._layout = compiler.load(functools.partial(source, write, *constants), (write, *constants))
+        self._code, self._pack = _SIGNATURE(address), struct.Struct(self._layout).pack
+        self._tensors = [i for i, code in enumerate(self._layout[len(_HEADER) :]) if code == _ADDRESS]
 
     def __call__(self, tasks: int, work: int, *arguments: Any) -> None:
         """Run with tensors (or None) for the pointers. `work` is about the number of operations on elements."""
         raw = list(arguments)
         for index in self._tensors:
             raw[index] = 0 if raw[index] is None else raw[index].data_ptr()
-        self.on_addresses(tasks, work, *raw)
+        if tasks and (status := self._code(self._pack(tasks, _pool if work >= PARALLEL_WORK else 0, *raw))):
+            _report(status)
 
-    def on_addresses(self, tasks: int, work: int, *arguments: Any) -> None:
-        if tasks and (status := self._code(self._pack(tasks, _pool if work >= PARALLEL_WORK else 0, *arguments))):
-            if status == NO_MEMORY:
-                raise MemoryError("samebits: no memory for a kernel's scratch space")
-            if status == BAD_INDEX:
-                raise IndexError("index out of range")
-            refusal.flushed_denormals()
+    def bound(self, tasks: int, work: int, *last: int) -> Callable[..., None]:
+        """The quickest way to call: the last arguments are packed once, and pointers are given as addresses."""
+        code, parallel = self._code, work >= PARALLEL_WORK
+        pack, tail = struct.Struct(self._layout[: -len(last)]).pack, struct.pack(self._layout[-len(last) :], *last)
+
+        def run(*first: Any) -> None:
+            if tasks and (status := code(pack(tasks, _pool if parallel else 0, *first) + tail)):
+                _report(status)
+
+        return run
+
+
+def _report(status: int) -> None:
+    if status == NO_MEMORY:
+        raise MemoryError("samebits: no memory for a kernel's scratch space")
+    if status == BAD_INDEX:
+        raise IndexError("index out of range")
+    refusal.flushed_denormals()
 
 
 def kernel(write: Callable[..., None]) -> Callable[..., Kernel]:

@@ -6,13 +6,14 @@ folds each block of 4,096 terms (see `sums.fold`), and then reduces the blocks' 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import require_float
+from samebits.kernels.cpu.elementwise import CPU, require_float
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.sums import ADD, Monoid, fold
 from samebits.kernels.cpu.target import lanes
@@ -22,6 +23,7 @@ from samebits.kernels.lang.values import F64, Value, at_most, constant
 from samebits.kernels.numerics import SUM_ACCUMULATORS, SUM_BLOCK
 
 Term = Callable[[Value], Value]
+Finish = Callable[[Value, Value], Value]
 _COLUMNS = 256
 
 
@@ -29,22 +31,26 @@ def itself(x: Value) -> Value:
     return x
 
 
+def _as_it_is(total: Value, parameter: Value) -> Value:
+    return total
+
+
 @kernel
-def _rows(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, term: Term) -> None:
+def _rows(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, term: Term, finish: Finish) -> None:
     x, out = job.pointers(source, target)
-    length, blocks = job.integers(2)
+    parameter, (length, blocks, _, _) = job.real(), job.integers(4)
     for task in job.tasks():
         start = task % blocks * SUM_BLOCK
         row = x + (task // blocks * length + start)
         total = fold(at_most(length - start, SUM_BLOCK), lambda span, row=row: term(row[span].to(F64)), monoid)
-        out[task] = canonical(total)
+        out[task] = canonical(finish(total, parameter))
 
 
 @kernel
-def _columns(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, term: Term) -> None:
+def _columns(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, term: Term, finish: Finish) -> None:
     """The same order as `_rows`, with the vectors across outputs and one accumulator after another."""
     x, out = job.pointers(source, target)
-    length, blocks, inner, strips = job.integers(4)
+    parameter, (length, blocks, inner, strips) = job.real(), job.integers(4)
     width = lanes(torch.float32)
     totals, accumulator = (stack_array(torch.float64, _COLUMNS) for _ in range(2))
     for task in job.tasks():
@@ -63,35 +69,60 @@ def _columns(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid,
                 whole = Span(j, width)
                 totals[whole], accumulator[whole] = monoid.combine(totals[whole], accumulator[whole]), monoid.identity
         for span in spans(count, width):
-            (out + (place * inner + column))[span] = canonical(totals[Span(span.start, width)])
+            (out + (place * inner + column))[span] = canonical(
+                finish(totals[Span(span.start, width)], parameter.spread(width))
+            )
 
 
-def reduce(x: Tensor, dims: Sequence[int], dtype: torch.dtype, monoid: Monoid = ADD, term: Term = itself) -> Tensor:
-    """Combine `term(x)` over `dims`, which are distinct and not negative. They stay, with size 1."""
-    require_float(dtype)
-    order = None
+def reduce(
+    x: Tensor, dims: Sequence[int], dtype: torch.dtype, monoid: Monoid = ADD, term: Term = itself,
+    finish: Finish = _as_it_is, parameter: float = 0.0, *, keepdim: bool = False,
+) -> Tensor:  # fmt: skip
+    """`finish(total, parameter)`, where the total combines `term(x)` over `dims`, which are distinct and not negative."""
     if not x.is_contiguous():
         order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
-        x = x.permute(order).contiguous()
-    axes = sorted(dims, reverse=True) if order is None else [order.index(dim) for dim in sorted(dims, reverse=True)]
-    shape = list(x.shape)
-    steps = []
-    for axis in axes:
+        axes = tuple(order.index(dim) for dim in sorted(dims))
+        result = _in_turn(x.permute(order).contiguous(), axes, True, dtype, monoid, term, finish, parameter)
+        shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims]
+        return (
+            result.permute([order.index(axis) for axis in range(x.dim())])
+            .clone(memory_format=torch.contiguous_format)
+            .resize_(shape)
+        )
+    return _in_turn(x, tuple(sorted(dims)), keepdim, dtype, monoid, term, finish, parameter)
+
+
+def _in_turn(
+    x: Tensor, axes: tuple[int, ...], keepdim: bool, dtype: torch.dtype, monoid: Monoid, term: Term, finish: Finish,
+    parameter: float,
+) -> Tensor:  # fmt: skip
+    for run, shape, step_dtype in _steps(x.shape, axes, keepdim, x.dtype, dtype, monoid, term, finish):
+        out = torch.empty(shape, dtype=step_dtype, device=CPU)
+        run(x.data_ptr(), out.data_ptr(), parameter)
+        x = out
+    return x
+
+
+@functools.lru_cache(maxsize=4096)
+def _steps(
+    sizes: Sequence[int], axes: tuple[int, ...], keepdim: bool, source: torch.dtype, dtype: torch.dtype, monoid: Monoid,
+    term: Term, finish: Finish,
+) -> list[tuple[Callable[..., None], Sequence[int], torch.dtype]]:  # fmt: skip
+    require_float(dtype)
+    shape, passes, steps = list(sizes), [], []
+    for axis in reversed(axes):
         while shape[axis] != 1:
             length, shape[axis] = shape[axis], max(1, ceil_div(shape[axis], SUM_BLOCK))
-            steps.append((math.prod(shape[:axis]), length, shape[axis], math.prod(shape[axis + 1 :])))
-    steps = steps or [(1, 1, 1, x.numel())]
-    for number, (outer, length, blocks, inner) in enumerate(steps, 1):
-        last = number == len(steps)
-        out = x.new_empty(shape if last else outer * blocks * inner, dtype=dtype if last else torch.float64)
-        constants, work = (x.dtype, out.dtype, monoid, term), outer * length * inner
-        if inner == 1:
-            _rows(*constants)(outer * blocks, work, x, out, length, blocks)
-        else:
-            strips = ceil_div(inner, _COLUMNS)
-            _columns(*constants)(outer * blocks * strips, work, x, out, length, blocks, inner, strips)
-        x, term = out, itself
-    return x if order is None else x.permute([order.index(axis) for axis in range(len(order))]).contiguous()
+            passes.append((math.prod(shape[:axis]), length, shape[axis], math.prod(shape[axis + 1 :])))
+    shape = [size for axis, size in enumerate(shape) if keepdim or axis not in axes]
+    for number, (outer, length, blocks, inner) in enumerate(passes or [(1, 1, 1, math.prod(shape))], 1):
+        last = number >= len(passes)
+        target, strips, work = dtype if last else torch.float64, ceil_div(inner, _COLUMNS), outer * length * inner
+        code = (_rows if inner == 1 else _columns)(source, target, monoid, term, finish if last else _as_it_is)
+        run = code.bound(outer * blocks * strips, work, length, blocks, inner, strips)
+        steps.append((run, shape if last else (outer * blocks * inner,), target))
+        source, term = target, itself
+    return steps
 
 
 @kernel

@@ -20,12 +20,11 @@ def check(condition: object, message: str) -> None:
 def is_integral(*operands: Any) -> bool:
     """Integer arithmetic is exact, so the stock kernel will do."""
     for each in operands:
-        dtype = each.dtype if isinstance(each, Tensor) else each
-        if (
-            dtype.is_floating_point or dtype.is_complex
-            if isinstance(dtype, torch.dtype)
-            else isinstance(each, float | complex)
-        ):
+        kind = getattr(each, "dtype", each)
+        if type(kind) is torch.dtype:
+            if kind.is_floating_point or kind.is_complex:
+                return False
+        elif isinstance(kind, float | complex):
             return False
     return True
 

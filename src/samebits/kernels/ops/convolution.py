@@ -83,5 +83,5 @@ def convolution_backward(
         of_output, of_input = (x, grad) if transposed else (grad, x)
         to_weight = in_format_of(kernels.to_weight(of_output, of_input, geometry, weight.shape), weight)
     if wanted[2]:
-        to_bias = reduce(torch.flatten(grad, 2), (0, 2), grad.dtype).resize_(shape[1])
+        to_bias = reduce(torch.flatten(grad, 2), (0, 2), grad.dtype)
     return to_x, to_weight, to_bias

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -41,9 +42,12 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, i
         raise
     if reduction == 0 and x.dim() > 1:
         return converted(terms[0], x.dtype).reshape(target.shape).clone(), x.new_zeros(())
-    total, count = reduce(terms, [1], terms.dtype).view(2).unbind()
-    loss = elementwise(_ratio, total, count if reduction == 1 else 1, dtype=x.dtype)
-    return loss, converted(count, x.dtype).clone()
+    total, count = reduce(terms, [1], torch.float64).tolist()
+    loss = total if reduction != 1 else total / count if count else math.nan
+    return tuple(
+        converted(torch.scalar_tensor(each, dtype=torch.float64, device=x.device).to(terms.dtype), x.dtype)
+        for each in (loss, count)
+    )
 
 
 @op("nll_loss_backward", "nll_loss2d_backward")

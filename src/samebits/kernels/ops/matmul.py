@@ -105,6 +105,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @composite("matmul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dim() == 2 == b.dim():
+        return torch.mm(a, b)
     check(
         a.dim() and b.dim(), f"both arguments to matmul need to be at least 1D, but they are {a.dim()}D and {b.dim()}D"
     )

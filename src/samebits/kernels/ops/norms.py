@@ -109,7 +109,7 @@ def group_norm_backward(
     to_x, *_ = norm.backward(slope, wide, shape, None, *_statistics(x, shape, mean, rstd), by_row=False)
     statistics = (each.reshape(shape[1], 1) for each in (mean, rstd))
     plain = elementwise(_affine, wide.reshape(shape[1:]), *statistics, 1, 0, dtype=working).reshape(grad.shape)
-    sums = [reduce(each, (0, 2), mean.dtype).resize_(channels) for each in (grad * plain, grad)]
+    sums = [reduce(each, (0, 2), mean.dtype) for each in (grad * plain, grad)]
     results = in_format_of(converted(to_x, x.dtype), x), *sums
     return tuple(each if asked else None for each, asked in zip(results, wanted, strict=True))
 
