@@ -93,19 +93,26 @@ def all_results(op, samples, copy, backward, threads):
     return [run(op, sample, copy, backward) for sample in samples]
 
 
-def check_close(op, sample, results, expected, dtype):
+def check_close(op, sample, results, expected, dtype, backward):
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in expected], "shapes or dtypes differ"
-    tolerance = TOLERANCES[dtype]
+    count = 1 if op.name in FREE_INDICES else len(results)
+    problem = mismatch(results[:count], expected[:count], TOLERANCES[dtype])
+    if problem and not is_random(op, sample):
+        # Where terms cancel, it may be stock that is off. Float64 decides.
+        wide = run(op, sample, lambda x: x.detach().double() if x.dtype is dtype else copied(x), backward)
+        narrowed = [x.to(like.dtype) for x, like in zip(wide, results, strict=True)]
+        assert not mismatch(results, narrowed, TOLERANCES[dtype]), f"{sample.summary()}\n{problem}"
+
+
+def mismatch(results, expected, tolerance):
     for ours, stock in zip(results, expected, strict=True):
-        if op.name in FREE_INDICES and not ours.is_floating_point():
-            break
         sizes = stock.nan_to_num(0, 0, 0).abs() if stock.is_floating_point() else torch.zeros(0)
         allowance = tolerance / 10 * max(1, sizes.max().item() if sizes.numel() else 0)
         try:
             torch.testing.assert_close(ours, stock, rtol=tolerance, atol=allowance, equal_nan=True)
         except AssertionError as error:
-            if not is_random(op, sample):
-                raise AssertionError(f"{sample.summary()}\n{error}") from None
+            return str(error)
+    return None
 
 
 def check_entry(op, dtype, count, digests_only):
@@ -131,7 +138,7 @@ def check_entry(op, dtype, count, digests_only):
             for sample, ours, other in zip(samples, results, all_results(op, samples, *variation), strict=True):
                 assert digest(ours) == digest(other), f"the bits depend on the {name}: {sample.summary()}"
     for sample, ours, stock in [] if digests_only else zip(samples, results, expected, strict=True):
-        check_close(op, sample, ours, stock, dtype)
+        check_close(op, sample, ours, stock, dtype, backward)
     return {"outcome": "ok", "digest": digest(itertools.chain(*results))}
 
 

@@ -113,6 +113,8 @@ def _without_autocast(function: Kernel) -> Kernel:
     """Autocast has had its say about the op, and must not reach the ops that stand in for it."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_autocast_enabled("cpu"):
+            return function(*args, **kwargs)
         with torch_internals.no_autocast():
             return function(*args, **kwargs)
 

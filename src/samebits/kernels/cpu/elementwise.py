@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.launch import Job, Kernel, ceil_div, kernel
+from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.lang.control import Span, loop, spans
 from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
@@ -26,7 +26,7 @@ _DIMENSIONS = 5  # What remains after merging those that can be merged. More tak
 _TASK = 4096
 _WORK_PER_ELEMENT = 2
 _MOST_PLANS = 8192
-CPU = torch.device("cpu")
+_CPU = torch.device("cpu")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -126,14 +126,14 @@ def elementwise(
     run, shape, strides, dtype, model, extents, extent = plan
     if into is not None:
         out, address = into, arguments[0] if in_place else into.data_ptr()
-        for place, size in extents[in_place:]:
+        for place, size in extents:
             if address - size < arguments[place] < address + extent:  # It reads what it writes, maybe elsewhere.
                 run = None
     else:
         out = (
             torch.empty_like(operands[model])
             if model >= 0
-            else torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+            else torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
         )
         address = out.data_ptr()
     if run is None:
@@ -165,7 +165,7 @@ def _same(x: Value) -> Value:
 
 def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor:
     copies = [each.expand(plan.shape).contiguous() if isinstance(each, Tensor) else each for each in operands]
-    out = torch.empty(plan.shape, dtype=plan.dtype, device=CPU)
+    out = torch.empty(plan.shape, dtype=plan.dtype, device=_CPU)
     return elementwise(formula, *copies, dtype=plan.dtype, into=out)
 
 
@@ -231,6 +231,7 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
     strides = [_strides(each, shape) for each in everything]
     passed = enumerate(each for each in operands if each is not POSITION)
     extents = [(place, _extent(each)) for place, each in passed if isinstance(each, Tensor)]
+    extents = extents[1:] if targets and targets[0] is operands[0] else extents
     plan = _Plan(None, shape, result.stride(), dtype, model, extents, _extent(result))
     sizes, merged = _merged(shape, [each for each in strides if each is not None])
     count = math.prod(shape)

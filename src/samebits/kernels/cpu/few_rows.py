@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import CPU
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.cpu.tiles import transposed
@@ -124,7 +123,7 @@ def planned(
     code = _kernel(dtype, m, b_runs, biased).bound(count * strips, count * n * k, n, k, *strides, columns, strips)
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        a, out = a.float().contiguous() if narrow else a, torch.empty(shape, dtype=dtype, device=CPU)
+        a, out = a.float().contiguous() if narrow else a, b.new_empty(*shape)
         code(a.data_ptr(), b.data_ptr(), out.data_ptr(), 0 if bias is None else bias.data_ptr())
         return out
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import few_rows
-from samebits.kernels.cpu.elementwise import CPU
 from samebits.kernels.cpu.few_rows import Product
 from samebits.kernels.cpu.launch import PARALLEL_WORK, Job, ceil_div, kernel, threads
 from samebits.kernels.cpu.target import lanes
@@ -175,7 +174,7 @@ def planned(
     code = _kernel(form).bound(tasks, work, m, n, k, a_stride, batches[1], *batch_strides, *partition)
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None, rows: int, columns: int) -> Tensor:
-        out = torch.empty(shape, dtype=form.dtype, device=CPU)
+        out = a.new_empty(*shape)
         sums = out if form.dtype is working else torch.empty_like(out, dtype=working)
         code(
             a.data_ptr(),

@@ -25,6 +25,7 @@ PARALLEL_WORK = 32768
 
 FLUSHED, NO_MEMORY, BAD_INDEX = 1, 2, 4
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_SIGNATURE_WITH_GIL = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # Quicker, for little work.
 _ADDRESS = "Q"  # In the layout of the arguments, which is a format of `struct`.
 _HEADER = "qq"  # The number of tasks, and the address of the pool's entry point or zero.
 
@@ -134,6 +135,7 @@ class Kernel:
         with _compiling:
             address, self._layout = compiler.load(functools.partial(source, write, *constants), (write, *constants))
         self._code, self._pack = _SIGNATURE(address), struct.Struct(self._layout).pack
+        self._code_with_gil = _SIGNATURE_WITH_GIL(address)
         self._tensors = [i for i, code in enumerate(self._layout[len(_HEADER) :]) if code == _ADDRESS]
 
     def __call__(self, tasks: int, work: int, *arguments: Any) -> None:
@@ -146,7 +148,8 @@ class Kernel:
 
     def bound(self, tasks: int, work: int, *last: int) -> Callable[..., None]:
         """The quickest way to call: the last arguments are packed once, and pointers are given as addresses."""
-        code, parallel = self._code, work >= PARALLEL_WORK
+        parallel = work >= PARALLEL_WORK
+        code = self._code if parallel else self._code_with_gil
         pack, tail = struct.Struct(self._layout[: -len(last)]).pack, struct.pack(self._layout[-len(last) :], *last)
 
         def run(*first: Any) -> None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import CPU, require_float
+from samebits.kernels.cpu.elementwise import require_float
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.sums import ADD, Monoid, fold
 from samebits.kernels.cpu.target import lanes
@@ -97,7 +98,7 @@ def _in_turn(
     parameter: float,
 ) -> Tensor:  # fmt: skip
     for run, shape, step_dtype in _steps(x.shape, axes, keepdim, x.dtype, dtype, monoid, term, finish):
-        out = torch.empty(shape, dtype=step_dtype, device=CPU)
+        out = x.new_empty(*shape, dtype=step_dtype)
         run(x.data_ptr(), out.data_ptr(), parameter)
         x = out
     return x
@@ -107,7 +108,7 @@ def _in_turn(
 def _steps(
     sizes: Sequence[int], axes: tuple[int, ...], keepdim: bool, source: torch.dtype, dtype: torch.dtype, monoid: Monoid,
     term: Term, finish: Finish,
-) -> list[tuple[Callable[..., None], Sequence[int], torch.dtype]]:  # fmt: skip
+) -> list[tuple[Callable[..., None], Sequence[Any], torch.dtype]]:  # fmt: skip
     require_float(dtype)
     shape, passes, steps = list(sizes), [], []
     for axis in reversed(axes):
@@ -120,7 +121,7 @@ def _steps(
         target, strips, work = dtype if last else torch.float64, ceil_div(inner, _COLUMNS), outer * length * inner
         code = (_rows if inner == 1 else _columns)(source, target, monoid, term, finish if last else _as_it_is)
         run = code.bound(outer * blocks * strips, work, length, blocks, inner, strips)
-        steps.append((run, shape if last else (outer * blocks * inner,), target))
+        steps.append((run, (shape or [()]) if last else (outer * blocks * inner,), target))
         source, term = target, itself
     return steps
 

@@ -2,14 +2,14 @@
 
 Terms are added into a long fixed-point number that spans every exponent, held as int64 limbs with 32-bit digits
 (Kulisch's accumulator). Most never get there one by one: a block of terms is first cut, with vectors, into a few
-slices of 40 bits that add exactly in float64 (the extraction of Rump, Ogita and Oishi).
+slices of 50 bits that add exactly as integers (the extraction of Rump, Ogita and Oishi).
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ from samebits.kernels.lang.values import (
 from samebits.kernels.maths.basic import is_finite
 
 _BLOCK = 1024
-_SLICE_BITS = 40
+_SLICE_BITS = 50
 _MOST_SLICES = 4
 _SHORT = 32  # Rows below this length are not worth slicing.
 _DIGIT = (1 << 32) - 1
@@ -65,7 +65,7 @@ def _parts(x: Value) -> tuple[Value, Value]:
 
 
 def _deposit(limbs: Pointer, whole: Value, position: Value) -> None:
-    """Add whole * 2^position, for `whole` of up to 55 bits."""
+    """Add whole * 2^position, for any int64."""
     shifted, first = whole.to(I128) << (position & 31).to(I128), position >> 5
     for digit in range(3):
         part = (shifted >> (32 * digit)).to(I64)
@@ -98,31 +98,38 @@ def _add_product(limbs: Pointer, a: Value, b: Value, span: _Range) -> None:
             _count_special(limbs, a * b, span)
 
 
-def _add_block(limbs: Pointer, term: Callable[[Span], Value], count: Value, span: _Range) -> None:
+def _add_block(limbs: Pointer, factors: list[Pointer], count: Value, span: _Range) -> None:
     width = 4 * lanes(torch.float64)
     rest, top = stack_array(torch.float64, _BLOCK), Variable(constant(0, F64, width))
     for part in spans(count, width):
-        value = rest[Span(part.start, width)] = term(part)
-        top.set(at_least(abs(value), top.get()))  # A NaN may be lost here, but makes its slice's sum NaN.
+        value = rest[Span(part.start, width)] = _term(factors, part)
+        top.set(at_least(abs(value), top.get()))  # A NaN may be lost here, but it remains after every slice.
     exponent = Variable((across_lanes(top.get(), at_least).bits() >> 52) & 0x7FF)
-    slices, remains = Variable(0), Variable(constant(1, BOOL))
+    slices, remains, width = Variable(0), Variable(constant(1, BOOL)), width // 2
     with as_long_as(lambda: remains.get() & (slices.get() < _MOST_SLICES) & (exponent.get() < 2000)):
-        shifter = ((at_least(exponent.get() + (53 - _SLICE_BITS), 1) << 52) | (1 << 51)).viewed_as(F64)
-        total, left = Variable(constant(0, F64, width)), Variable(constant(0, I64, width // 4))
+        field = at_least(exponent.get() + (53 - _SLICE_BITS), max(1, 1075 + span.lowest))
+        shifter = ((field << 52) | (1 << 51)).viewed_as(F64)
+        total, left = (Variable(constant(0, I64, width)) for _ in range(2))
         for start in loop(0, count, width):
+            for each in factors:
+                each.prefetch(start + _BLOCK)
             value = rest[Span(start, width)]
-            upper = (value + shifter) - shifter
-            total.add(upper)
-            rest[Span(start, width)] = value - upper
-            for quarter in range(0, width, width // 4):
-                left.set(left.get() | rest[Span(start + quarter, width // 4)].bits())
-        _add(limbs, across_lanes(total.get(), operator.add), span)
+            shifted = value + shifter
+            total.add(shifted.bits() - shifter.bits())
+            rest[Span(start, width)] = value = value - (shifted - shifter)
+            left.set(left.get() | value.bits())
+        _deposit(limbs, across_lanes(total.get(), operator.add), field - (1075 + span.lowest))
         remains.set(any_lane((left.get() << 1) != 0))
         slices.add(1)
         exponent.add(-_SLICE_BITS)
     with when(remains.get()):
         for i in loop(0, count):
             _add(limbs, rest[i], span)
+
+
+def _term(factors: list[Pointer], part: Span) -> Value:
+    """The product of two narrower floats is exact in float64."""
+    return functools.reduce(operator.mul, [each[part].to(F64) for each in factors])
 
 
 @subroutine
@@ -182,12 +189,7 @@ def _sum(job: Job, dtype: torch.dtype, factors: int, in_parts: bool) -> None:
         first, last = (task // ranges * length + bounds[task % ranges + end] for end in (0, 1))
         _clear(limbs, span)
         for start, count in blocks(first, last, _BLOCK):
-
-            def term(part: Span) -> Value:
-                return (
-                    (x + start)[part].to(F64) * (y + start)[part].to(F64) if factors == 2 else (x + start)[part].to(F64)
-                )
-
+            own = [x + start, y + start][:factors]
             if factors == 2 and dtype is torch.float64:
                 for i in loop(start, start + count):
                     _add_product(limbs, x[i], y[i], span)
@@ -195,9 +197,9 @@ def _sum(job: Job, dtype: torch.dtype, factors: int, in_parts: bool) -> None:
                 for short in branches(count < _SHORT):
                     if short:
                         for i in loop(0, count):
-                            _add(limbs, term(Span(i, 1)), span)
+                            _add(limbs, _term(own, Span(i, 1)), span)
                     else:
-                        _add_block(limbs, term, count, span)
+                        _add_block(limbs, own, count, span)
             with when((start - first + count) % _TERMS_PER_TASK == 0):
                 _carry(limbs, 1, count=span.limbs)
         if in_parts:

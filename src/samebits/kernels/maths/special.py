@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from samebits.kernels.lang.control import Variable, loop
-from samebits.kernels.lang.values import Value, at_least, at_most, copysign, fma, rint, sqrt, where
+from samebits.kernels.lang.control import Variable, as_long_as, loop
+from samebits.kernels.lang.values import Value, any_lane, at_least, at_most, copysign, fma, rint, sqrt, where
 from samebits.kernels.maths.basic import in_double, polynomial, two_product
 from samebits.kernels.maths.coefficients import ERF, ERFCX, LOG_ERFC
-from samebits.kernels.maths.exponential import exp, exp_in_range, log, log1p
+from samebits.kernels.maths.exponential import exp, exp_in_range, log, log1p, power
 from samebits.kernels.maths.trigonometric import sin, tan
 
 _ERF_SLOPE = 1.1283791670955126  # 2 / sqrt(pi)
@@ -20,6 +20,7 @@ _ERF_SERIES = [0.1283791670955126] + [
 _BERNOULLI = [(1, 6), (-1, 30), (1, 42), (-1, 30), (5, 66), (-691, 2730), (7, 6), (-3617, 510)]
 _STIRLING = [a / (b * 2 * n * (2 * n - 1)) for n, (a, b) in enumerate(_BERNOULLI, 1)]
 _DIGAMMA = [a / (b * 2 * n) for n, (a, b) in enumerate(_BERNOULLI, 1)]
+_MOST_STEPS = 1e6
 _SHIFT = 10  # The asymptotic series are used from here on.
 
 
@@ -109,3 +110,19 @@ def trigamma(x: Value) -> Value:
     result = fma(r * r, fma(r, polynomial(r * r, [p / q for p, q in _BERNOULLI]), 0.5), r) + where(small, steps, 0)
     cosecant = math.pi / sin(math.pi * (x - rint(x)))
     return where(x < 0, cosecant * cosecant - result, result)
+
+
+@in_double
+def zeta(s: Value, q: Value) -> Value:
+    """Hurwitz's, by the Euler-Maclaurin formula. A negative q takes a step for each unit below zero."""
+    total, a = Variable(q.like(0)), Variable(where(q < -_MOST_STEPS, math.nan, q))
+    with as_long_as(lambda: any_lane(a.get() < 2 * _SHIFT)):
+        near = a.get() < 2 * _SHIFT
+        total.add(where(near, power(a.get(), -s), 0))
+        a.add(near.to(q.element))
+    far = power(a.get(), -s)
+    result, term = total.get() + far * (a.get() / (s - 1) + 0.5), far * s / a.get()
+    for n, (numerator, denominator) in enumerate(_BERNOULLI, 1):
+        result = fma(term, numerator / (denominator * math.factorial(2 * n)), result)
+        term = term * (s + (2 * n - 1)) * (s + 2 * n) / (a.get() * a.get())
+    return where(s < 1, math.nan, where((s == 1) | ((q <= 0) & (q == rint(q))), math.inf, result))

@@ -175,11 +175,22 @@ def round_(x: Tensor, *, decimals: int = 0, into: Tensor | None = None) -> Any:
     return elementwise(_round, x, *((scale, 1) if decimals > 0 else (1, scale)), into=into)
 
 
-@op("abs", "sgn", "angle")
-def exact_unless_complex(x: Tensor) -> Any:
-    if x.is_complex():
-        require_float(x.dtype)
-    return NotImplemented
+@op("abs")
+def absolute(x: Tensor) -> Any:
+    return torch.hypot(x.real, x.imag) if x.is_complex() else NotImplemented
+
+
+@op("angle")
+def angle(x: Tensor) -> Any:
+    return torch.atan2(x.imag, x.real) if x.is_complex() else NotImplemented
+
+
+@op("sgn")
+def direction(x: Tensor) -> Any:
+    if not x.is_complex():
+        return NotImplemented
+    size = absolute(x)
+    return torch.complex(x.real / size, x.imag / size).where(size != 0, 0)
 
 
 @op("polar", decomposed=True)

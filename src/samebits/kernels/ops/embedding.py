@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu.elementwise import require_float
 from samebits.kernels.ops.arguments import check, check_range
-from samebits.kernels.ops.indexing import reduced_at
+from samebits.kernels.ops.indexing import MONOIDS, reduced_at
 from samebits.kernels.table import composite, decomposed, op
 
 
@@ -52,3 +52,26 @@ def embedding_bag(
     out = weight.new_zeros((count, weight.shape[1]))
     out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False)
     return out, bags, torch.bincount(bags, minlength=count), bags.new_zeros(count)
+
+
+@composite("segment_reduce")
+def segment_reduce(
+    x: Tensor, name: str, *, lengths: Any = None, indices: Any = None, offsets: Any = None, axis: int = 0,
+    unsafe: bool = False, initial: float | None = None,
+) -> Tensor:  # fmt: skip
+    check((lengths is None) != (offsets is None), "segment_reduce(): Either lengths or offsets must be defined.")
+    starts = (lengths.cumsum(-1) - lengths if offsets is None else offsets[..., :-1]).long().contiguous()
+    stops = (lengths.cumsum(-1) if offsets is None else offsets[..., 1:]).long().contiguous()
+    axis, count = axis % x.dim(), stops.shape[-1]
+    check(axis == stops.dim() - 1, "segment_reduce(): Expected axis to be the last dimension of lengths or offsets")
+    check(((starts <= stops) & (stops <= x.shape[axis])).all(), "segment_reduce(): the segments don't fit the data")
+    positions = torch.arange(x.shape[axis], device=x.device).expand(x.shape[: axis + 1]).contiguous()
+    segments = torch.searchsorted(stops, positions, right=True).where(positions >= starts[..., :1], count)
+    spread = (..., *[None] * (x.dim() - axis - 1))
+    name = {"max": "amax", "min": "amin", "mean": "sum"}.get(original := name, name)
+    check(name in MONOIDS, f"segment_reduce(): unknown reduction {name}")
+    start = x.new_full(
+        (*x.shape[:axis], count + 1, *x.shape[axis + 1 :]), MONOIDS[name].identity if initial is None else initial
+    )
+    out = start.scatter_reduce(axis, segments[spread].expand_as(x), x, name).narrow(axis, 0, count)
+    return out / (stops - starts).clamp(min=initial is not None)[spread] if original == "mean" else out.contiguous()

@@ -13,7 +13,7 @@ from samebits.kernels.maths import exponential, special, trigonometric
 from samebits.kernels.maths.basic import in_double, is_finite
 from samebits.kernels.maths.coefficients import LOG2_E
 from samebits.kernels.maths.exponential import exp2, log, log1p
-from samebits.kernels.refusal import Unsupported
+from samebits.kernels.ops.arguments import check
 from samebits.kernels.table import op
 
 
@@ -51,6 +51,7 @@ pointwise("logaddexp2", _logaddexp2)
 pointwise("xlogy", lambda x, y: _x_times(x, y, log(y)))
 pointwise("special_xlog1py", lambda x, y: _x_times(x, y, log1p(y)))
 pointwise("special_entr", lambda x: where(x < 0, -math.inf, _x_times(-x, x, log(x))))
+pointwise("special_zeta", special.zeta)
 pointwise("special_erfcx", special.erfcx)
 pointwise("special_log_ndtr", special.log_ndtr)
 pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
@@ -77,8 +78,14 @@ def logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
     return elementwise(_logit_backward, grad, x, -1 if eps is None else eps)
 
 
+def _polygamma(x: Value, order: Value, factor: Value) -> Value:
+    return factor * special.zeta(order + 1, x)
+
+
 @op("polygamma")
 def polygamma(order: int, x: Tensor) -> Tensor:
-    if order not in (0, 1):
-        raise Unsupported(f"has no portable kernel for order {order}")
-    return elementwise(special.trigamma if order else special.digamma, x)
+    check(order >= 0, "polygamma(n, x) does not support negative n.")
+    if order <= 1:
+        return elementwise(special.trigamma if order else special.digamma, x)
+    factor = float(math.factorial(order)) if order <= 170 else math.inf
+    return elementwise(_polygamma, x, order, factor if order % 2 else -factor)

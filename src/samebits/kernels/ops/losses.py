@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import pick
-from samebits.kernels.cpu.elementwise import Formula, converted, elementwise
-from samebits.kernels.cpu.reduce import reduce
+from samebits.kernels.cpu.elementwise import Formula, elementwise
 from samebits.kernels.lang.values import Value, at_least, at_most, where
 from samebits.kernels.maths.exponential import log, log1p
 from samebits.kernels.ops.arguments import check, check_range, reduced_loss, same_float
@@ -24,11 +22,7 @@ def _fits(x: Tensor, target: Tensor, weight: Tensor | None) -> bool:
         return False
     if x.dim() == 1:
         return target.numel() == 1 and target.dim() <= 1 and (weight is None or weight.shape == x.shape)
-    return target.shape == (len(x), *x.shape[2:]) and (weight is None or weight.shape == x.shape[1:2])
-
-
-def _ratio(a: Value, b: Value) -> Value:
-    return a / b
+    return target.shape == x.shape[:1] + x.shape[2:] and (weight is None or weight.shape == x.shape[1:2])
 
 
 @op("nll_loss_forward", "nll_loss2d_forward")
@@ -36,29 +30,24 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, i
     if not _fits(x, target, weight):
         return NotImplemented
     try:
-        terms = pick.forward(x, target, weight, ignored)
+        return pick.forward(x, target, weight, reduction, ignored)
     except IndexError:
         check_range(target[target != ignored], 0, x.shape[min(1, x.dim() - 1)])
         raise
-    if reduction == 0 and x.dim() > 1:
-        return converted(terms[0], x.dtype).reshape(target.shape).clone(), x.new_zeros(())
-    total, count = reduce(terms, [1], torch.float64).tolist()
-    loss = total if reduction != 1 else total / count if count else math.nan
-    return tuple(
-        converted(torch.scalar_tensor(each, dtype=torch.float64, device=x.device).to(terms.dtype), x.dtype)
-        for each in (loss, count)
-    )
 
 
 @op("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
 ) -> Any:
-    if not _fits(x, target, weight) or grad.numel() != (1 if reduction else target.numel()):
+    same_float(x, grad, total_weight)
+    if (
+        not _fits(x, target, weight)
+        or grad.numel() != (1 if reduction else target.numel())
+        or total_weight.numel() != 1
+    ):
         return NotImplemented
-    return pick.backward(
-        elementwise(_ratio, grad, total_weight) if reduction == 1 else grad, x, target, weight, ignored
-    )
+    return pick.backward(grad, x, target, weight, reduction, ignored, total_weight)
 
 
 def _pointwise_loss(name: str, loss: Formula, slope: Formula) -> None:

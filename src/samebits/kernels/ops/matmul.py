@@ -23,9 +23,10 @@ from samebits.kernels.table import composite, op
 
 def _checked(a: Tensor, b: Tensor, dims: int, added: Tensor | None = None) -> bool:
     """False if the stock kernel should run, to multiply integers or to raise its own error."""
-    if not (a.dim() == b.dim() == dims and a.shape[-1] == b.shape[-2] and (dims == 2 or len(a) == len(b))):
-        return False
-    if is_integral(a):
+    left, right = a.shape, b.shape
+    if not (
+        len(left) == len(right) == dims and left[-1] == right[-2] and (dims == 2 or left[0] == right[0])
+    ) or is_integral(a):
         return False
     same_float(a, b, added)
     return True
@@ -47,7 +48,7 @@ def _scaled_sum(total: Value, alpha: Value, added: Value, beta: Value) -> Value:
 
 def _product_plus(added: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
     """fma(alpha, a @ b, beta * added), which for factors of 1 is the kernel's own bias."""
-    if beta == 1 and alpha == 1 and added.shape == b.shape[-1:]:
+    if beta == 1 and alpha == 1 and added.dim() == 1 and added.numel() == b.shape[-1]:
         return product(a, b, added.contiguous())
     working = working_dtype(a.dtype)
     total = product(a.to(working), b.to(working))

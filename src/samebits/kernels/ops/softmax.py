@@ -20,7 +20,7 @@ def _along(dim: int, kernel: Callable[..., Tensor], logarithm: bool, *inputs: Te
     if not x.numel():
         return torch.empty_like(x)
     if dim == x.dim() - 1:
-        return kernel(*(each.contiguous() for each in inputs), logarithm)
+        return kernel(*map(Tensor.contiguous, inputs), logarithm)
     rows = (torch.atleast_1d(each).movedim(dim, -1).contiguous() for each in inputs)
     return x.new_empty(x.shape).copy_(kernel(*rows, logarithm).movedim(-1, dim).reshape(x.shape))
 
