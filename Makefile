@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test sweep bench lint
+.PHONY: demo test sweep bench docs lint
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
@@ -12,11 +12,15 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
 sweep: .venv/dev-installed
-	$(BIN)/pytest -n 2 --dist worksteal -m sweep
+	$(BIN)/pytest -n 2 --dist worksteal -m 'sweep or every_float'
 
 bench: .venv/dev-installed
 	$(BIN)/python benchmarks/check_cost.py
 	$(BIN)/python benchmarks/op_cost.py
+	$(BIN)/python benchmarks/portable_speed.py
+
+docs: .venv/dev-installed
+	$(BIN)/python tools/list_ops.py > docs/ops.md
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

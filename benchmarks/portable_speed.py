@@ -2,7 +2,8 @@
 
     python portable_speed.py [matmul] [rows] [bfloat16] [steps] [exact] [start]
 
-The two sides take turns in one process. A ratio is the median over the turns, with its quartiles.
+The two sides take turns in one process ($TURNS of them, by default 15).
+A ratio is the median over the turns, with its quartiles.
 """
 
 import contextlib
@@ -46,7 +47,9 @@ def compare(name, stock, ours=None, context=samebits.portable, seconds=0.05):
                 turns.append((median_time(ours or stock, seconds) / plain, plain))
             late_backward.stop_watching()  # It would slow the stock side down.
         low, middle, high = statistics.quantiles(ratio for ratio, _ in turns)
-        cells.append(f"{middle:.2f}x ({low:.2f} to {high:.2f}) of {1e3 * statistics.median(t for _, t in turns):8.3f} ms")
+        cells.append(
+            f"{middle:.2f}x ({low:.2f} to {high:.2f}) of {1e3 * statistics.median(t for _, t in turns):8.3f} ms"
+        )
     print(f"{name:22} 1 thread: {cells[0]}   2 threads: {cells[1]}", flush=True)
 
 
@@ -109,11 +112,12 @@ print(f"{time.perf_counter() - start:.1f}")
 
 
 def start():
-    """From entering the context to the end of the first step. Every optimizer imports torch._dynamo, so that is left out."""
+    """From entering the context to the end of the first step, less the import of the compiler by every optimizer."""
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold", "warm"):
             options = {"env": {**os.environ, "SAMEBITS_CACHE": cache}, "cwd": Path(__file__).parent, "text": True}
-            print(f"first gpt step, {state} cache: {subprocess.check_output([sys.executable, '-c', FIRST_STEP], **options).strip()} s")
+            seconds = subprocess.check_output([sys.executable, "-c", FIRST_STEP], **options).strip()
+            print(f"first gpt step, {state} cache: {seconds} s")
 
 
 PARTS = {

@@ -1,4 +1,4 @@
-"""Print `kernels/maths/coefficients.py`. The coefficients are part of numerics version 1, so the output is committed."""
+"""Print `kernels/maths/coefficients.py`. They are part of numerics version 1, so the output is committed."""
 
 import mpmath as mp
 

@@ -1,6 +1,6 @@
 """Sums that are correctly rounded: the exact result, rounded once to the dtype. So no order of the terms changes them.
 
-They work on CPU tensors of float64, float32, bfloat16 and float16, inside `portable()` or outside, and are differentiable.
+They take CPU tensors of float64, float32, bfloat16 and float16, in or outside `portable()`, and have gradients.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def sum(input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = F
     dims = axes(dim, input)
     kept = [each for each in range(input.dim()) if each not in dims]
     sizes = [math.prod(input.shape[each] for each in group) for group in (kept, dims)]
-    totals: Tensor = _RowSums.apply(input.permute(kept + dims).reshape(sizes), None)
+    totals: Tensor = _RowSums.apply(input.permute(kept + dims).reshape(sizes), None)  # type: ignore[no-untyped-call]
     return totals.view([1 if i in dims else size for i, size in enumerate(input.shape) if keepdim or i not in dims])
 
 
@@ -40,7 +40,7 @@ def dot(input: Tensor, other: Tensor) -> Tensor:
         raise ValueError(
             f"dot takes two vectors of one length, but got sizes {list(input.shape)} and {list(other.shape)}"
         )
-    totals: Tensor = _RowSums.apply(input[None], other[None])
+    totals: Tensor = _RowSums.apply(input[None], other[None])  # type: ignore[no-untyped-call]
     return totals[0]
 
 
@@ -58,7 +58,7 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     check_range(index, 0, input.shape[dim])
     places = torch.cat([torch.arange(input.shape[dim], device="cpu"), index])
     terms = torch.cat([input, source], dim).movedim(dim, -1)
-    totals: Tensor = _SumsByPlace.apply(terms.reshape(math.prod(terms.shape[:-1]), len(places)), places)
+    totals: Tensor = _SumsByPlace.apply(terms.reshape(math.prod(terms.shape[:-1]), len(places)), places)  # type: ignore[no-untyped-call]
     return totals.view(*terms.shape[:-1], input.shape[dim]).movedim(-1, dim).contiguous()
 
 

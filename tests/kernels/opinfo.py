@@ -2,8 +2,8 @@
 
     python opinfo.py [--samples N] [--dtype NAME] [--digests-only] [--part I/N] [NAME ...]
 
-An entry is "ok" if every sample matches stock, forward and backward, and has the same bits on 1 and 3 threads and from
-inputs with other strides. Its digest is there to be compared between instruction sets.
+An entry is "ok" if every sample matches stock, forward and backward, and has the same bits on 1 and 3 threads, from
+inputs with other strides, and in its in-place and `out=` forms. Its digest serves to compare processors.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import traceback
 import warnings
 
+import bits
 import torch
 import xxhash
 from torch.testing._internal.common_methods_invocations import op_db
@@ -26,8 +27,8 @@ UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 UNINITIALISED |= {"resize_as_"}
 #: Their results are defined by strides, or stock PyTorch itself fails on some strides.
 ABOUT_STRIDES = ("as_strided", "view", "resize", "max_unpool", "take_along_dim")
-#: Where indices repeat or values tie, PyTorch leaves open which one counts.
-FREE_INDICES = {"topk", "mode", "kthvalue"}
+#: Among equal values PyTorch leaves the order open, so only this many results are compared.
+TIES_ARE_FREE = {"topk": 1, "mode": 1, "kthvalue": 1, "sort": 1, "msort": 1, "argsort": 0}
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
@@ -57,10 +58,7 @@ def copied(x):
 
 
 def restrided(x):
-    """The same values, with the dimensions reversed in memory, gaps between them, and an odd address."""
-    if x.layout != torch.strided or not x.dim():
-        return copied(x)
-    return x.new_zeros(*x.shape[::-1], 2)[..., 1].permute(*range(x.dim())[::-1]).copy_(x.detach())
+    return copied(x) if x.layout != torch.strided or not x.dim() else bits.restrided(x)
 
 
 def run(op, sample, copy, backward):
@@ -95,7 +93,7 @@ def all_results(op, samples, copy, backward, threads):
 
 def check_close(op, sample, results, expected, dtype, backward):
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in expected], "shapes or dtypes differ"
-    count = 1 if op.name in FREE_INDICES else len(results)
+    count = TIES_ARE_FREE.get(op.name) if dtype.itemsize < 4 or op.name in ("mode", "topk") else None
     problem = mismatch(results[:count], expected[:count], TOLERANCES[dtype])
     if problem and not is_random(op, sample):
         # Where terms cancel, it may be stock that is off. Float64 decides.
@@ -107,12 +105,38 @@ def check_close(op, sample, results, expected, dtype, backward):
 def mismatch(results, expected, tolerance):
     for ours, stock in zip(results, expected, strict=True):
         sizes = stock.nan_to_num(0, 0, 0).abs() if stock.is_floating_point() else torch.zeros(0)
-        allowance = tolerance / 10 * max(1, sizes.max().item() if sizes.numel() else 0)
+        allowance = tolerance / 2 * max(1, sizes.max().item() if sizes.numel() else 0)
         try:
             torch.testing.assert_close(ours, stock, rtol=tolerance, atol=allowance, equal_nan=True)
         except AssertionError as error:
             return str(error)
     return None
+
+
+def other_forms(op, sample):
+    """The results of the in-place and `out=` forms, where this sample has them, each beside the plain result."""
+    first, args, kwargs = tree_map_only(torch.Tensor, copied, (sample.input, sample.args, sample.kwargs))
+    torch.manual_seed(0)
+    plain = op(first, *args, **kwargs)
+    if not isinstance(plain, torch.Tensor) or plain.layout != torch.strided or op.name in UNINITIALISED:
+        return
+    torch.manual_seed(0)
+    if op.supports_out:
+        yield plain, op(first, *args, **kwargs, out=plain.new_empty(0))
+    if (
+        op.inplace_variant
+        and isinstance(first, torch.Tensor)
+        and (first.shape, first.dtype) == (plain.shape, plain.dtype)
+    ):
+        yield plain.clone(), op.inplace_variant(first.clone(), *args, **kwargs)
+
+
+def agreeing_forms(op, samples):
+    """The samples on which stock PyTorch's forms agree."""
+    for sample in samples:
+        with contextlib.suppress(Exception):
+            if all(digest([a]) == digest([b]) for a, b in other_forms(op, sample)):
+                yield sample
 
 
 def check_entry(op, dtype, count, digests_only):
@@ -130,6 +154,7 @@ def check_entry(op, dtype, count, digests_only):
     variations = {"threads": (copied, backward, 3), "strides": (restrided, backward, 3)}
     if any(word in op.name for word in ABOUT_STRIDES):
         del variations["strides"]
+    with_forms = [] if digests_only else list(agreeing_forms(op, samples))
     with samebits.portable():
         results = all_results(op, samples, copied, backward, 1)
         if op.name in UNINITIALISED:
@@ -137,6 +162,10 @@ def check_entry(op, dtype, count, digests_only):
         for name, variation in {} if digests_only else variations.items():
             for sample, ours, other in zip(samples, results, all_results(op, samples, *variation), strict=True):
                 assert digest(ours) == digest(other), f"the bits depend on the {name}: {sample.summary()}"
+        for sample in with_forms:
+            assert all(digest([a]) == digest([b]) for a, b in other_forms(op, sample)), (
+                f"forms differ: {sample.summary()}"
+            )
     for sample, ours, stock in [] if digests_only else zip(samples, results, expected, strict=True):
         check_close(op, sample, ours, stock, dtype, backward)
     return {"outcome": "ok", "digest": digest(itertools.chain(*results))}

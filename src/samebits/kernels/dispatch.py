@@ -18,7 +18,6 @@ from samebits.kernels.routes import Route, base_name, routes
 
 Kernel = Callable[..., Any]
 
-_WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _replaced: dict[Route, Kernel] = {}
 
 
@@ -63,13 +62,13 @@ def _refused(route: Route, reason: str, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _stock(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A number that PyTorch had wrapped in a tensor reaches Python as a number again, and must go back as a tensor."""
+    """The stock kernel needs wrapped numbers as tensors again."""
     positions = _tensor_positions(route.name)
-    if numbers := [i for i in positions if type(args[i]) in _WRAPPED]:
+    if numbers := [i for i in positions if type(args[i]) in table.WRAPPED]:
         operands, given = [args[i] for i in positions], list(args)
         dtype = torch.result_type(*operands) if len(operands) == 2 else promoted(*operands)
         for i in numbers:
-            given[i] = torch.scalar_tensor(args[i], dtype=_WRAPPED[type(args[i])], device="cpu").to(dtype)
+            given[i] = torch.scalar_tensor(args[i], dtype=table.WRAPPED[type(args[i])], device="cpu").to(dtype)
         args = tuple(given)
     return _replaced[route](*args, **kwargs)
 

@@ -10,8 +10,8 @@ _chunk_cat _coalesced _conj _conj_physical _copy_from _copy_from_and_resize _eff
 _lazy_clone _local_scalar_dense _make_dual _neg_view _new_zeros_with_same_feature_meta _pack_padded_sequence _pin_memory
 _reshape_alias _reshape _resize_output _stack _to_copy _unsafe_index _unsafe_masked_index _unsafe_view _values alias
 as_strided as_strided_scatter block_diag cat channel_shuffle clone complex conj_physical constant_pad_nd copy detach
-diag_embed diagonal diagonal_backward diagonal_scatter embedding empty empty_like empty_permuted empty_strided expand eye
-fill flip from_file full full_like gather im2col index index_fill index_select indices lift lift_fresh masked_fill
+diag_embed diagonal diagonal_backward diagonal_scatter embedding empty empty_like empty_permuted empty_strided expand
+eye fill flip from_file full full_like gather im2col index index_fill index_select indices lift lift_fresh masked_fill
 masked_scatter masked_scatter_backward masked_select narrow native_channel_shuffle new_empty new_empty_strided new_full
 new_ones new_zeros ones ones_like permute pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
 reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d replication_pad3d resize resize_as roll

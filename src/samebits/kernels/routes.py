@@ -34,10 +34,10 @@ def treatment(base: str) -> str:
     """For an aten op with a kernel of its own, on the CPU."""
     ops.load()
     plain = _functional(base)
+    if plain in exact_ops.EXACT or (plain.removesuffix("_copy") in exact_ops.EXACT and plain not in table.ENTRIES):
+        return EXACT
     if entry := table.ENTRIES.get(base) or table.ENTRIES.get(plain) or table.ENTRIES.get(base + "_"):
         return DECOMPOSED if entry.decomposed else OURS
-    if plain in exact_ops.EXACT or plain.removesuffix("_copy") in exact_ops.EXACT:
-        return EXACT
     return DECOMPOSED if plain in exact_ops.CALLING_OTHERS or base.startswith("_foreach_") else REFUSED
 
 

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -26,6 +28,9 @@ class Entry(NamedTuple):
 
 
 ENTRIES: dict[str, Entry] = {}
+
+#: PyTorch wraps a number in a tensor of this dtype, but a kernel in Python gets the number.
+WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 #: The kernels that ours replace, by the full name of the overload.
 stock: dict[str, Callable[..., Any]] = {}

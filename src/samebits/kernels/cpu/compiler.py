@@ -21,7 +21,7 @@ _loaded: dict[str, tuple[int, str]] = {}
 
 
 def load(write: Callable[[], tuple[str, str]], recipe: tuple[Any, ...]) -> tuple[int, str]:
-    """`write` gives IR with a function `ENTRY`, and a line to keep with it. Returns that function's address and the line.
+    """`write` gives IR with a function `ENTRY`, and a line to keep with it. Returns the address and the line.
 
     Writing IR takes time too, so a kernel is looked up by its recipe if that has the same text in every process.
     """

@@ -51,11 +51,11 @@ def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, 
         for dtype, _ in forms
     ]  # fmt: skip
     *outer, rows, length, task_rows, task_length, row_tasks, length_tasks = job.integers(_DIMENSIONS + 4)
-    strides = [None if step is None else job.integers(_DIMENSIONS) for _, step in forms]
+    strides: list[Any] = [None if step is None else job.integers(_DIMENSIONS) for _, step in forms]
     for task in job.tasks():
         column, rest = task % length_tasks * task_length, task // length_tasks
         first_row, rest = rest % row_tasks * task_rows, rest // row_tasks
-        place = []
+        place: list[Value] = []
         for size in reversed(outer):
             place, rest = [rest % size, *place], rest // size
         for row in loop(first_row, at_most(first_row + task_rows, rows)):
@@ -242,7 +242,8 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
     task_rows, task_length = max(1, _TASK // length), min(length, _TASK)
     counts = [ceil_div(rows, task_rows), ceil_div(length, task_length)]
     geometry = [*outer, rows, length, task_rows, task_length, *counts]
-    forms, remaining = [], iter(merged)
+    forms: list[tuple[Any, int | None]] = []
+    remaining = iter(merged)
     for each, own in zip(everything, strides, strict=True):
         if own is None:
             forms.append((Bits if isinstance(each, Bits) else float, None))

@@ -1,4 +1,4 @@
-"""The matrix product of `gemm` for a few rows, as in decoding. It reads the right-hand operand once, without packing."""
+"""The matrix product of `gemm` for a few rows, as in decoding. It reads the right-hand operand once, unpacked."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def _strip(
             sums,
             depth,
             lambda i, p: (a + a_row * i)[p * a_step],
-            lambda p, panel=panel: [(panel + p * tile)[s] for s in vectors],
+            lambda p: [(panel + p * tile)[s] for s in vectors],
         )
         for whole in branches(count == tile):
             for add in branches(adding) if whole else [False]:
@@ -105,6 +105,7 @@ def _kernel(job: Job, form: Form) -> None:
                 depth = at_most(k - p0, CHAIN)
                 _pack(packed, this_b, b_rows, b_columns, p0, depth, j0, width, runs=form.b_runs)
                 for i0, height in blocks(first_i, at_most(first_i + task_m, m), _BLOCK_ROWS):
+                    a_row: Value | int
                     if in_place:
                         block, a_row, a_step = this_a + (i0 * a_stride + p0), a_stride, 1
                     elif form.a_runs == "p":
@@ -197,8 +198,8 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _planned(
-    dtype: torch.dtype, a_shape: Sequence[int], a_strides: Sequence[int], n: int, b_strides: Sequence[int], biased: bool,
-    workers: int,
+    dtype: torch.dtype, a_shape: Sequence[int], a_strides: Sequence[int], n: int, b_strides: Sequence[int],
+    biased: bool, workers: int,
 ) -> Product:  # fmt: skip
     (*batch, m, k), (*a_batch, a_row, a_step), (*b_batch, b_step, b_column) = a_shape, a_strides, b_strides
     shape, along_rows = (*batch, m, n), a_step == 1 or k <= 1

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 import numpy.typing as npt
+
+_LARGEST_KEPT = 1 << 16
 
 
 class Offsets:
@@ -18,9 +21,15 @@ class Offsets:
         return self._address
 
 
-@functools.lru_cache(maxsize=256)
 def offsets(sizes: tuple[int, ...], strides: tuple[int, ...], start: int = 0) -> Offsets:
+    return (_remembered if math.prod(sizes) <= _LARGEST_KEPT else _listed)(sizes, strides, start)
+
+
+def _listed(sizes: tuple[int, ...], strides: tuple[int, ...], start: int) -> Offsets:
     table = np.full(1, start, np.int64)
     for size, stride in zip(sizes, strides, strict=True):
         table = (table[:, None] + np.arange(size, dtype=np.int64) * stride).ravel()
     return Offsets(table)
+
+
+_remembered = functools.lru_cache(maxsize=256)(_listed)

@@ -25,6 +25,8 @@ from samebits.kernels.numerics import SUM_ACCUMULATORS, SUM_BLOCK
 
 Term = Callable[[Value], Value]
 Finish = Callable[[Value, Value], Value]
+#: A kernel, the arguments of `new_empty` for its result, and that dtype.
+_Step = tuple[Callable[..., None], Sequence[Any], torch.dtype]
 _COLUMNS = 256
 
 
@@ -43,7 +45,7 @@ def _rows(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, te
     for task in job.tasks():
         start = task % blocks * SUM_BLOCK
         row = x + (task // blocks * length + start)
-        total = fold(at_most(length - start, SUM_BLOCK), lambda span, row=row: term(row[span].to(F64)), monoid)
+        total = fold(at_most(length - start, SUM_BLOCK), lambda span: term(row[span].to(F64)), monoid)
         out[task] = canonical(finish(total, parameter))
 
 
@@ -79,9 +81,9 @@ def reduce(
     x: Tensor, dims: Sequence[int], dtype: torch.dtype, monoid: Monoid = ADD, term: Term = itself,
     finish: Finish = _as_it_is, parameter: float = 0.0, *, keepdim: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`finish(total, parameter)`, where the total combines `term(x)` over `dims`, which are distinct and not negative."""
+    """`finish(total, parameter)`, for the total of `term(x)` over `dims`, which are distinct and not negative."""
     if not x.is_contiguous():
-        order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+        order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
         axes = tuple(order.index(dim) for dim in sorted(dims))
         result = _in_turn(x.permute(order).contiguous(), axes, True, dtype, monoid, term, finish, parameter)
         shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims]
@@ -108,9 +110,10 @@ def _in_turn(
 def _steps(
     sizes: Sequence[int], axes: tuple[int, ...], keepdim: bool, source: torch.dtype, dtype: torch.dtype, monoid: Monoid,
     term: Term, finish: Finish,
-) -> list[tuple[Callable[..., None], Sequence[Any], torch.dtype]]:  # fmt: skip
+) -> list[_Step]:  # fmt: skip
     require_float(dtype)
-    shape, passes, steps = list(sizes), [], []
+    shape, passes = list(sizes), []
+    steps: list[_Step] = []
     for axis in reversed(axes):
         while shape[axis] != 1:
             length, shape[axis] = shape[axis], max(1, ceil_div(shape[axis], SUM_BLOCK))
@@ -121,7 +124,7 @@ def _steps(
         target, strips, work = dtype if last else torch.float64, ceil_div(inner, _COLUMNS), outer * length * inner
         code = (_rows if inner == 1 else _columns)(source, target, monoid, term, finish if last else _as_it_is)
         run = code.bound(outer * blocks * strips, work, length, blocks, inner, strips)
-        steps.append((run, (shape or [()]) if last else (outer * blocks * inner,), target))
+        steps.append((run, (shape or ((),)) if last else (outer * blocks * inner,), target))
         source, term = target, itself
     return steps
 

@@ -70,7 +70,7 @@ def _backward(job: Job, grad_dtype: torch.dtype, dtype: torch.dtype, logarithm: 
     for row in job.tasks():
         grad, y, out = (each + row * length for each in (grads, ys, outs))
 
-        def term(span: Span, grad: Pointer = grad, y: Pointer = y) -> Value:
+        def term(span: Span) -> Value:
             return grad[span] if logarithm else grad[span] * y[span]
 
         total = _unordered_sum(length, term, y.element, width)

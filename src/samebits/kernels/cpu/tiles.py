@@ -94,9 +94,7 @@ def pack(packed: Pointer, b: Matrix, p0: Value, depth: Value, j0: Value, width: 
         panel = packed + (j // tile * tile * depth + j % tile)
         columns = [b.column(j0 + at_most(j + lane, width - 1)) for lane in range(count)]
 
-        def copy(
-            first: Value | int, last: Value, whole: bool = False, panel: Pointer = panel, columns: list[Value] = columns
-        ) -> None:
+        def copy(first: Value | int, last: Value, whole: bool = False) -> None:
             for p in loop(first, last):
                 row = b.data + b.row(p0 + p)
                 panel[Span(p * tile, count)] = row[Span(columns[0], count)] if whole else row.gather(columns)

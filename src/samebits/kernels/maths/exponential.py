@@ -139,15 +139,16 @@ def log1p(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
+    """The result is a float32 if either argument is."""
     size, wide = abs(x).to(F64), y.to(F64)
-    if x.width == 32:
+    if min(x.width, y.width) == 32:
         result = exp(wide * log(size)).to(F32)
     else:
         head, tail = _long_log(size)
         result = _exp_of_product(wide, _with_log_specials(size, head), tail)
     whole = rint(y) == y
     odd = whole & (rint(y * 0.5) != y * 0.5)
-    result = where(abs(x) == 1, where(y != y, y, 1), result)
+    result = where(abs(x) == 1, where(y != y, math.nan, result.like(1)), result)
     result = where(odd & is_negative(x), -result, result)
     result = where((x < 0) & is_finite(x) & ~whole, math.nan, result)
     return where((y == 0) | (x == 1), 1, result)

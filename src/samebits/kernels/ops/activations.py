@@ -99,10 +99,18 @@ pointwise("hardsigmoid_backward", lambda grad, x: where(abs(x) < 3, grad / 6, 0)
 pointwise("hardswish", lambda x: x * _relu6_of_shifted(x) / 6)
 pointwise("hardswish_backward", lambda grad, x: where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)))
 pointwise("hardshrink", lambda x, limit: where(abs(x) <= limit, 0, x), 0.5)
-pointwise("softshrink", lambda x, limit: x - at_most(at_least(x, -limit), limit), 0.5)
 pointwise("hardshrink_backward", lambda grad, x, limit: where(abs(x) <= limit, 0, grad))
 pointwise("softshrink_backward", lambda grad, x, limit: where(abs(x) <= limit, 0, grad))
 pointwise("_prelu_kernel", lambda x, slope: where(x > 0, x, x * slope))
+
+
+def _softshrink(x: Value, limit: Value) -> Value:
+    return x - at_most(at_least(x, -limit), limit)
+
+
+@op("softshrink")
+def softshrink(x: Tensor, limit: float = 0.5) -> Any:
+    return elementwise(_softshrink, x, limit) if limit >= 0 else NotImplemented  # It raises.
 
 
 @decomposed("_prelu_kernel_backward")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import Formula, elementwise, promoted, require_float
-from samebits.kernels.lang.values import Value, copysign, floor, fma, rint, sqrt, trunc, where
+from samebits.kernels.cpu.elementwise import Bits, Formula, elementwise, promoted, require_float
+from samebits.kernels.lang.values import F64, Value, copysign, floor, fma, rint, sqrt, trunc, where
 from samebits.kernels.maths import exponential
 from samebits.kernels.maths.basic import in_double, maximum, minimum
 from samebits.kernels.ops.arguments import check, is_integral
@@ -158,9 +159,25 @@ _POWERS: dict[float, Formula] = {
 def power(x: Any, y: Any, *, into: Tensor | None = None) -> Any:
     if is_integral(x, y):
         return NotImplemented
-    if isinstance(y, int | float) and y in _POWERS:
-        return elementwise(_POWERS[y], x, into=into)
+    if isinstance(y, int | float):
+        formula, numbers = (_POWERS[y], ()) if y in _POWERS else (_to_a_number, (_unrounded(y),))
+        return elementwise(formula, x, *numbers, into=into)
+    if isinstance(x, int | float):
+        return elementwise(_of_a_number, _unrounded(x), y, into=into)
     return elementwise(exponential.power, x, y, into=into)
+
+
+def _unrounded(number: float) -> Bits:
+    """A power magnifies the error of rounding a number to float32."""
+    return Bits(struct.unpack("q", struct.pack("d", number))[0])
+
+
+def _to_a_number(x: Value, y: Value) -> Value:
+    return exponential.power(x, y.viewed_as(F64))
+
+
+def _of_a_number(x: Value, y: Value) -> Value:
+    return exponential.power(x.viewed_as(F64), y)
 
 
 def _round(x: Value, up: Value, down: Value) -> Value:

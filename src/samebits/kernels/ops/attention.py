@@ -63,7 +63,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         out, *inputs = ctx.saved_tensors
-        return None, *_Gradients.apply(ctx.options, ctx.needs_input_grad[4], out.detach(), grad, *inputs)
+        return None, *_Gradients.apply(ctx.options, ctx.needs_input_grad[4], out.detach(), grad, *inputs)  # type: ignore[no-untyped-call]
 
 
 class _Gradients(torch.autograd.Function):
@@ -81,7 +81,7 @@ class _Gradients(torch.autograd.Function):
         grad, *inputs = ctx.saved_tensors
         with torch.enable_grad():
             grad, *free = (each.detach().requires_grad_() for each in (grad, *inputs[: ctx.count]))
-            q, k, v, mask = (*free, *inputs[ctx.count :])
+            q, k, v, mask = free + inputs[ctx.count :]
             first = torch.autograd.grad(_unfused(q, k, v, mask, ctx.options), free, grad, create_graph=True)
             second = torch.autograd.grad(first, (grad, *free), directions[: ctx.count], allow_unused=True)
         return None, None, None, *(*second, None)[:5]
@@ -119,5 +119,5 @@ def attention(
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
     options = kernels.Options(causal, scale, dropout, draw_key(None) if dropout else 0)
     with torch_internals.no_autocast():
-        out: Tensor = _Attention.apply(options, q, k, v, mask)
+        out: Tensor = _Attention.apply(options, q, k, v, mask)  # type: ignore[no-untyped-call]
     return (out.flatten(-4, -3) if groups else out).to(dtype)

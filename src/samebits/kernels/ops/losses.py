@@ -58,7 +58,7 @@ def _pointwise_loss(name: str, loss: Formula, slope: Formula) -> None:
 
     @op(name)
     def forward(x: Tensor, target: Tensor, reduction: int = 1, parameter: float = 1.0) -> Tensor:
-        check(parameter >= 0, f"{name} does not support a negative parameter")
+        check(parameter > 0 or (parameter == 0 and loss is not _huber), f"{name} does not support {parameter}")
         return reduced_loss(elementwise(loss, x, target, parameter), reduction)
 
     @op(f"{name}_backward")

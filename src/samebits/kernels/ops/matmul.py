@@ -92,7 +92,7 @@ def _as_rows(x: Tensor) -> Tensor:
 
 def _unflattened(rows: Tensor, shape: Sequence[int]) -> Tensor:
     """Like stock's, the result is no view as far as autograd knows, so it may be changed in place."""
-    return rows if rows.shape == shape else torch.ops.aten._unsafe_view.default(rows, shape)  # type: ignore[no-any-return]
+    return rows if rows.shape == shape else torch.ops.aten._unsafe_view.default(rows, shape)
 
 
 @composite("linear")

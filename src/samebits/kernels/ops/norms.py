@@ -101,7 +101,7 @@ def group_norm(x: Tensor, weight: Optional, bias: Optional, *settings: Any) -> t
 def group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Optional, *settings: Any
 ) -> tuple[Optional, ...]:
-    samples, channels, length, groups, wanted = settings
+    samples, channels, length, _, wanted = settings
     shape, working = _groups(x, *settings[:4]), working_dtype(x.dtype)
     _parameter_dtype(x, [channels], weight)
     wide, grad = x.to(working), grad.to(working).expand_as(x).reshape(samples, channels, length)
@@ -131,7 +131,8 @@ def _running_rstd(variance: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
 
 @op("native_batch_norm", "_native_batch_norm_legit")
 def batch_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any) -> tuple[Tensor, ...]:
-    running_mean, running_var, training, momentum, eps = rest if len(rest) == 5 else (None, None, *rest)
+    rest = rest if len(rest) == 5 else (None, None, *rest)  # One overload has no running statistics.
+    running_mean, running_var, training, momentum, eps = rest
     arranged, shape = _channels(x)
     dtype = _parameter_dtype(x, shape[1:2], weight, bias, running_mean, running_var)
     if not training:

@@ -1,4 +1,4 @@
-"""Average pooling. Windows are summed one dimension at a time, the first first, and then divided. Max pooling is exact."""
+"""Average pooling. Windows are summed one dimension at a time, the first first, and then divided."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _fixed(
         for_each(*pair)
         for pair in ((taps, count, "kernel_size"), (stride or taps, count, "stride"), (padding, count, "padding"))
     )
-    found = []
+    found: list[_Windows] = []
     for size, width, step, pad in zip(x.shape[-count:], *settings, strict=True):
         check(width > 0 and step > 0, "kernel size and stride should be greater than zero")
         check(0 <= pad <= width // 2, f"pad should be between 0 and half of kernel size, but got {pad} and {width}")

@@ -1,0 +1,188 @@
+"""Entering and leaving, and what is refused."""
+
+import inspect
+import multiprocessing
+import threading
+import warnings
+
+import pytest
+import torch
+from bits import HERE, run_python, same
+
+import samebits
+from samebits import NotPortableError, NotPortableWarning
+from samebits.kernels import late_backward
+
+
+def draw():
+    return torch.randn(300, generator=torch.Generator().manual_seed(0))
+
+
+STOCK = draw()
+
+
+def is_portable():
+    return not same(draw(), STOCK)
+
+
+def switches():
+    return torch.backends.mkldnn.enabled, torch.backends.mha.get_fastpath_enabled()
+
+
+def test_it_nests_and_restores_stock_even_after_an_error():
+    before = switches()
+    with pytest.raises(KeyError), samebits.portable():
+        with samebits.portable():
+            assert is_portable()
+        assert is_portable()
+        raise KeyError
+    assert not is_portable()
+    assert switches() == before == (True, True)
+
+
+def test_as_a_decorator():
+    assert samebits.portable(numerics=1)(is_portable)()
+    with pytest.raises(TypeError, match="after the call returns"):
+        samebits.portable()(lambda: (yield))
+    with pytest.raises(TypeError, match=r"@samebits.portable\(\)"):
+        samebits.portable(is_portable)
+    with pytest.raises(ValueError, match="numerics=2"):
+        samebits.portable(numerics=2)
+
+
+def test_it_covers_other_threads(portable):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(is_portable()))
+    thread.start()
+    thread.join()
+    assert found == [True]
+
+
+def test_it_survives_a_fork_after_the_pool_has_run(portable):
+    torch.set_num_threads(2)
+    x = torch.randn(400, 400)
+    expected = (x @ x).cosh().numpy().tobytes()
+
+    def child():
+        raise SystemExit(0 if is_portable() and (x @ x).cosh().numpy().tobytes() == expected else 1)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(120)
+    assert process.exitcode == 0
+
+
+def test_a_refusal_names_the_op_the_line_and_the_way_out(portable):
+    with pytest.raises(NotPortableError) as caught:
+        line = inspect.currentframe().f_lineno + 1
+        torch.fft.rfft(torch.ones(8))
+    assert all(part in str(caught.value) for part in ("aten._fft_r2c", f"{__file__}:{line}", "strict=False"))
+
+
+REFUSED = {
+    "linear algebra": lambda: torch.linalg.inv(torch.eye(3) * 2),
+    "sampler": lambda: torch.poisson(torch.zeros(3)),
+    "complex": lambda: torch.ones(3, dtype=torch.complex64).exp(),
+    "complex by a number": lambda: torch.ones(3, dtype=torch.complex64) / 3,
+    "another back end": lambda: torch.eye(3).to_sparse() @ torch.ones(3, 3),
+    "another namespace": lambda: torch.ops.mkldnn._linear_pointwise(
+        torch.ones(2, 2), torch.ones(2, 2), None, "none", [], ""
+    ),
+    "in backward": lambda: torch.autograd.grad(SPECTRUM, SIGNAL, torch.ones_like(SPECTRUM), retain_graph=True)[0],
+}
+SIGNAL = torch.ones(8, requires_grad=True)
+SPECTRUM = torch.fft.rfft(SIGNAL)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_or_with_one_warning_left_to_stock(name):
+    expected = REFUSED[name]()
+    with samebits.portable():
+        with pytest.raises(NotPortableError):
+            REFUSED[name]()
+        with samebits.portable(strict=False):
+            with pytest.warns(NotPortableWarning):
+                torch.testing.assert_close(REFUSED[name](), expected)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                REFUSED[name]()
+        with pytest.raises(NotPortableError):
+            REFUSED[name]()
+
+
+def test_flushed_denormals_are_refused():
+    try:
+        with samebits.portable():
+            assert torch.set_flush_denormal(True)
+            with pytest.raises(NotPortableError, match="denormal"):
+                torch.ones(3) * 2
+        with pytest.raises(NotPortableError, match="denormal"), samebits.portable():
+            pass
+    finally:
+        torch.set_flush_denormal(False)
+    assert not is_portable()
+
+
+def test_a_backward_pass_after_the_context_warns():
+    x = torch.ones(3, requires_grad=True)
+    with samebits.portable():
+        inside = (x * 2).sum()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (x * 2).sum().backward()
+    with pytest.warns(NotPortableWarning, match="has closed"):
+        (inside + 1).backward()
+    late_backward.stop_watching()
+
+
+def test_compiled_code_runs_eagerly_or_is_refused():
+    program = """
+import torch, samebits
+graphs = []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return graph.forward
+with samebits.portable():
+    function = torch.compile(lambda x: x.exp() * 2, backend=backend)  # The compiler is imported only now.
+    function(torch.ones(3))
+    assert not graphs
+    from torch._inductor.output_code import CompiledFxGraph
+    try:
+        CompiledFxGraph.__call__(None, [])
+    except samebits.NotPortableError:
+        print("refused")
+function(torch.ones(3))
+assert graphs
+"""
+    assert run_python("-c", program).stdout == "refused\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.ones(2, 3) @ torch.ones(4, 5),
+        lambda: torch.ones(2, 3) @ torch.ones(3, 5).double(),
+        lambda: torch.ones(2) + torch.ones(3),
+        lambda: torch.ones(1).add_(torch.ones(3)),
+        lambda: torch.ones(3).long().add_(0.5),
+        lambda: torch.ones(1).expand(3).mul_(2),
+        lambda: torch.ones(3).index_add(0, torch.tensor([3]), torch.ones(1)),
+        lambda: torch.ones(3).scatter_add(0, torch.tensor([-1]), torch.ones(1)),
+        lambda: torch.nn.functional.cross_entropy(torch.ones(2, 3), torch.tensor([0, 3])),
+        lambda: torch.nn.functional.conv1d(torch.ones(1, 2, 3), torch.ones(1, 2, 5)),
+        lambda: torch.nn.functional.conv1d(torch.ones(1, 2, 9), torch.ones(1, 3, 5)),
+        lambda: torch.nn.functional.layer_norm(torch.ones(2, 3), (3,), torch.ones(2)),
+        lambda: torch.nn.functional.scaled_dot_product_attention(torch.ones(2, 3), torch.ones(2, 4), torch.ones(2, 4)),
+        lambda: torch.ones(3).softmax(1),
+    ],
+)
+def test_bad_arguments_raise_as_in_stock(call):
+    with pytest.raises((RuntimeError, IndexError)):
+        call()
+    with samebits.portable(), pytest.raises((RuntimeError, IndexError)):
+        call()
+
+
+def test_the_table_of_ops_in_the_docs_is_up_to_date():
+    root = HERE.parents[1]
+    assert run_python(root / "tools/list_ops.py").stdout == (root / "docs/ops.md").read_text(), "run `make docs`"

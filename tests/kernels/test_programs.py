@@ -1,0 +1,91 @@
+"""Whole training runs, against the committed digests of numerics version 1."""
+
+import json
+import os
+import platform
+import shutil
+import sys
+
+import programs
+import pytest
+import torch
+from bits import HERE, run_python
+
+import samebits
+
+sweep = pytest.mark.sweep
+COMMITTED = json.loads((HERE / "numerics-1.json").read_text())
+#: A new release of their library may compute otherwise, so these are only compared with themselves.
+FROM_LIBRARIES = ["gcn", "gpt2", "llama"]
+
+
+def digests(*arguments, **options):
+    """One dict for each thread count."""
+    return list(json.loads(run_python(HERE / "programs.py", *arguments, **options).stdout).values())
+
+
+def check_committed(runs):
+    for found in runs:
+        assert found == {name: COMMITTED[name] for name in found}
+
+
+def test_small_programs_and_every_kernel():
+    check_committed(digests("--threads", "1,2,3,4", "ops", *programs.SMALL))
+
+
+def test_without_the_vector_instructions_of_pytorch():
+    check_committed(digests(*programs.SMALL, ATEN_CPU_CAPABILITY="default"))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="there is nothing to switch off")
+def test_stock_pytorch_fails_that():
+    arguments = "--stock", "--steps", "2", "mlp"
+    assert digests(*arguments, ATEN_CPU_CAPABILITY="default") != digests(*arguments)
+
+
+@sweep
+@pytest.mark.parametrize("vectors", ["baseline", "128", "512"])
+def test_the_code_for_other_vector_widths(vectors):
+    check_committed(digests("--threads", "3", "ops", *programs.SMALL, SAMEBITS_VECTORS=vectors))
+
+
+@sweep
+@pytest.mark.parametrize("name", ["gpt", "cnn"])
+def test_the_benchmark_programs(name):
+    check_committed(digests("--threads", "1,2,3,4", name) + digests(name, ATEN_CPU_CAPABILITY="default"))
+
+
+@sweep
+def test_models_from_libraries():
+    first, *others = digests("--threads", "1,2,3,4", *FROM_LIBRARIES) + digests(
+        *FROM_LIBRARIES, ATEN_CPU_CAPABILITY="default"
+    )
+    assert others == [first] * 4
+
+
+@sweep
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or os.geteuid() != 0 or not shutil.which("apt-get"), reason="needs root on Debian"
+)
+@pytest.mark.parametrize("cpu", ["nehalem", "haswell", "arm"])
+def test_other_processors(cpu):
+    options = {"PYTHON": sys.executable, "PYTHONPATH": str(HERE.parents[1] / "src")}
+    check_committed(digests("ops", *programs.SMALL, before=(HERE.parents[1] / "tools/on-cpu", cpu), **options))
+
+
+@pytest.mark.parametrize(
+    "name", [*programs.SMALL, "gcn", *(pytest.param(n, marks=sweep) for n in ("gpt", "cnn", "gpt2", "llama"))]
+)
+def test_the_losses_track_stock(name, monkeypatch):
+    """From the same start, and without dropout, whose random numbers differ."""
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *args, **kwargs: x)
+
+    def losses(context):
+        model, *data = programs.build(name)
+        model.train(name.endswith("cnn"))
+        with context:
+            return programs.train(model, *data, 20)
+
+    stock = losses(torch.enable_grad())
+    assert losses(samebits.portable()) == pytest.approx(stock, rel=0.02 if name.endswith(("autocast", "cnn")) else 1e-4)
+    assert stock[-1] < stock[0]
