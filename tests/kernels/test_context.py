@@ -186,3 +186,17 @@ def test_bad_arguments_raise_as_in_stock(call):
 def test_the_table_of_ops_in_the_docs_is_up_to_date():
     root = HERE.parents[1]
     assert run_python(root / "tools/list_ops.py").stdout == (root / "docs/ops.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.sweep
+def test_check_sees_through_the_context(project):
+    source = """
+        import random, torch, samebits
+        with samebits.portable():
+            torch.manual_seed(0)
+            layer = torch.nn.TransformerEncoderLayer(16, 2, 32)
+            layer(torch.randn(5, 2, 16) * random.random()).sum().backward()  # origin
+    """
+    project.write("train.py", source)
+    [finding] = project.check("train.py", env={"SAMEBITS_CACHE": str(project.home / "kernels")})["findings"]
+    assert (finding["cause"], finding["origin"]["line"]) == ("unseeded-rng", project.line("train.py", "# origin"))

@@ -14,21 +14,18 @@ def outcomes(*arguments, **environment):
     return found
 
 
-def check_coverage(found):
-    for prefix, share in (("", 0.8), ("nn.functional.", 0.95)):
-        entries = [each["outcome"] for name, each in found.items() if name.startswith(prefix)]
-        print(f"\n{prefix or 'all'}: {entries.count('ok')} of {len(entries)}")
-        assert entries.count("ok") >= share * len(entries) > 100
-
-
-def test_a_few_samples_of_every_entry():
-    check_coverage(outcomes("--samples", 2))
+def test_a_few_samples_of_every_fourth_entry():
+    found = outcomes("--samples", 2, "--part", "0/4")
+    assert sum(each["outcome"] == "ok" for each in found.values()) > 0.75 * len(found) > 100
 
 
 @sweep
 def test_every_sample_on_two_instruction_sets():
     found = outcomes()
-    check_coverage(found)
+    for prefix, share in (("", 0.8), ("nn.functional.", 0.95)):
+        entries = [each["outcome"] for name, each in found.items() if name.startswith(prefix)]
+        print(f"{prefix or 'all'}: {entries.count('ok')} of {len(entries)}")
+        assert entries.count("ok") >= share * len(entries) > 100
     assert outcomes("--digests-only", ATEN_CPU_CAPABILITY="default", SAMEBITS_VECTORS="baseline") == found
 
 

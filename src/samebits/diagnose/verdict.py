@@ -144,7 +144,7 @@ def _list_blind_spots(recording: Recording, plan: Plan, outcome: Outcome) -> Non
 
 def notable_caches(recording: Recording) -> list[str]:
     """The caches that the run wrote to, less those of compiled code, which hold none of its data."""
-    code = ("__pycache__", "torchinductor", ".triton", ".nv")
+    code = ("__pycache__", "torchinductor", ".triton", ".nv", "samebits/kernels")
     return [cache for cache in recording.ending.caches if not any(name in cache for name in code)]
 
 

@@ -10,9 +10,9 @@ from samebits import variables
 
 _VARIABLES = (
     "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR "
-    "TRITON_CACHE_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR PIP_CACHE_DIR UV_CACHE_DIR PYTHONPYCACHEPREFIX"
+    "TRITON_CACHE_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR PIP_CACHE_DIR UV_CACHE_DIR PYTHONPYCACHEPREFIX SAMEBITS_CACHE"
 )
-_IN_HOME = (".cache", "Library/Caches", ".triton", ".nv", "scikit_learn_data", "nltk_data")
+_IN_HOME = (".cache/samebits/kernels", ".cache", "Library/Caches", ".triton", ".nv", "scikit_learn_data", "nltk_data")
 _BY_NAME = re.compile(r".*?/(?:__pycache__|site-packages|dist-packages)(?=/|$)")
 
 
