@@ -185,6 +185,10 @@ FUSION_SWITCHES = (
 )
 
 
+def in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def op_named(name: str) -> Any:
     """For a name such as "aten::add.Tensor"."""
     namespace, _, rest = name.partition("::")

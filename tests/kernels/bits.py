@@ -24,7 +24,7 @@ def same(a, b):
 
 def restrided(x):
     """The same values, with the dimensions reversed in memory, gaps between them, and an odd address."""
-    return x.new_zeros(*x.shape[::-1], 2)[..., 1].permute(*range(x.dim())[::-1]).copy_(x.detach())
+    return x.new_zeros(*x.shape[::-1], 2)[..., 1].permute(list(range(x.dim()))[::-1]).copy_(x.detach())
 
 
 def transposed(x):

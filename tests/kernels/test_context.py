@@ -174,6 +174,8 @@ assert graphs
         lambda: torch.nn.functional.layer_norm(torch.ones(2, 3), (3,), torch.ones(2)),
         lambda: torch.nn.functional.scaled_dot_product_attention(torch.ones(2, 3), torch.ones(2, 4), torch.ones(2, 4)),
         lambda: torch.ones(3).softmax(1),
+        lambda: torch.nn.functional.embedding_bag(torch.tensor([-1]), torch.eye(3), torch.tensor([0])),
+        lambda: torch.segment_reduce(torch.ones(6), "sum", lengths=torch.tensor([2, 2])),
     ],
 )
 def test_bad_arguments_raise_as_in_stock(call):

@@ -184,3 +184,37 @@ def test_promotion_and_out_arguments_are_like_stock():
     expected = results()
     with samebits.portable():
         torch.testing.assert_close(results(), expected)
+
+
+LABELS = torch.tensor([[3, 0, -1, 1], [-1, 0, 0, 0], [1, 1, 2, -1]])
+POINTS = torch.linspace(0, 9, 60).view(3, 1, 4, 5).sin()
+LIKE_STOCK = {
+    "labels end at -1": lambda x: F.multilabel_margin_loss(x[:, 0, :, 0], LABELS, reduction="none"),
+    "one margin": lambda x: F.multi_margin_loss(x[0, 0, 0], torch.tensor(1), reduction="none"),
+    "nearly twice": lambda x: F.interpolate(x, scale_factor=2.1),
+    "nearly once": lambda x: F.interpolate(x, scale_factor=1.1, mode="bilinear"),
+    "antialiased": lambda x: F.interpolate(x, (3, 2), mode="bicubic", antialias=True),
+    "equal points": lambda x: torch.cdist(x[0, 0], x[0, 0]),
+    "traced": lambda x: torch.jit.trace(lambda x: F.conv2d(x, POINTS[:, :, :2, :2]), x)(x),
+    "jacobian": lambda x: (
+        torch.autograd.functional.jacobian(
+            lambda y: F.scaled_dot_product_attention(y, y, y), x[:1].detach(), vectorize=True
+        )
+        * x[:1]
+    ),
+    "normal": lambda x: torch.distributions.MultivariateNormal(x[0, 0, :, 0], (x @ x.mT)[0, 0] + torch.eye(4)).log_prob(
+        x[1, 0].T
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LIKE_STOCK)
+def test_corners_that_opinfo_lacks(name):
+    expected = with_gradients(LIKE_STOCK[name], POINTS)
+    with samebits.portable():
+        torch.testing.assert_close(with_gradients(LIKE_STOCK[name], POINTS), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_orthogonal_initialisation(portable):
+    weight = torch.nn.init.orthogonal_(torch.empty(30, 70))
+    torch.testing.assert_close(weight @ weight.T, torch.eye(30))

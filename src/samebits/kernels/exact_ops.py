@@ -50,9 +50,9 @@ _CALLING_OTHERS = """
 _batch_norm_no_update _batch_norm_with_update_functional _grouped_mm _index_put_impl _native_batch_norm_legit_functional
 _native_batch_norm_legit_no_training _safe_softmax _trilinear _unsafe_index_put _unsafe_masked_index_put_accumulate
 adaptive_avg_pool1d affine_grid_generator allclose avg_pool1d bartlett_window binary_cross_entropy_with_logits
-blackman_window celu conv_tbc deg2rad dist fft_fftfreq fft_rfftfreq hamming_window hann_window index_put ldexp
-log_softmax logcumsumexp logsumexp mv normal_functional rad2deg rand rand_like randint randint_like randn randn_like
-rrelu_with_noise_backward rrelu_with_noise_functional soft_margin_loss soft_margin_loss_backward softmax
+blackman_window celu conv_tbc convolution deg2rad dist fft_fftfreq fft_rfftfreq hamming_window hann_window index_put
+ldexp log_softmax logcumsumexp logsumexp mv normal_functional rad2deg rand rand_like randint randint_like randn
+randn_like rrelu_with_noise_backward rrelu_with_noise_functional soft_margin_loss soft_margin_loss_backward softmax
 """
 
 EXACT = frozenset((_MOVING + _DECIDING + _ROUNDING_ONE_WAY).split())

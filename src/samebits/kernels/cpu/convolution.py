@@ -17,7 +17,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu import gemm
 from samebits.kernels.cpu.launch import threads
-from samebits.kernels.cpu.offsets import Offsets, offsets
+from samebits.kernels.cpu.offsets import Table, offsets
 
 
 class Geometry(NamedTuple):
@@ -36,7 +36,7 @@ def _padded(x: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
 def _tables(
     x: Tensor, groups: int, taps: Sequence[int], tap_steps: Sequence[int], starts: Sequence[int],
     sizes: Sequence[int], steps: Sequence[int], samples: int = 1,
-) -> tuple[Offsets, Offsets]:  # fmt: skip
+) -> tuple[Table, Table]:  # fmt: skip
     """The offsets of (channel, tap) and of (sample, position) in a contiguous `x`."""
     sample, channel, *spatial = (math.prod(x.shape[axis + 1 :]) for axis in range(x.dim()))
 
@@ -48,7 +48,7 @@ def _tables(
 
 
 def _correlate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, tables: tuple[Offsets, Offsets], sizes: Sequence[int]
+    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, tables: tuple[Table, Table], sizes: Sequence[int]
 ) -> Tensor:
     m, k, sample = weight.shape[0] // groups, math.prod(weight.shape[1:]), math.prod(x.shape[1:])
     form = gemm.Form(x.dtype, "p", "j", True, "" if bias is None else "i")

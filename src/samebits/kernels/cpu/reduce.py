@@ -1,4 +1,4 @@
-"""Reductions, window sums and scans along dimensions of a tensor.
+"""Reductions and scans along dimensions of a tensor.
 
 A reduction takes the dimensions one at a time, the last first, and keeps float64 in between. Along one dimension it
 folds each block of 4,096 terms (see `sums.fold`), and then reduces the blocks' results in the same way.
@@ -127,39 +127,6 @@ def _steps(
         steps.append((run, (shape or ((),)) if last else (outer * blocks * inner,), target))
         source, term = target, itself
     return steps
-
-
-@kernel
-def _windows(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, width: int) -> None:
-    x, out, starts, stops = job.pointers(source, target, torch.int64, torch.int64)
-    length, count, inner = job.integers(3)
-    for task in job.tasks():
-        outer, window = task // count, task % count
-        for span in spans(inner, width):
-            total = Variable(constant(monoid.identity, F64, width))
-            for row in loop(starts[window], stops[window]):
-                total.set(monoid.combine(total.get(), (x + (outer * length + row) * inner)[span].to(F64)))
-            (out + task * inner)[span] = canonical(total.get())
-
-
-def windows(x: Tensor, dim: int, starts: Tensor, stops: Tensor, dtype: torch.dtype, monoid: Monoid = ADD) -> Tensor:
-    """Combine each range [start, stop) of a dimension, from first to last in float64. The ranges must lie within it."""
-    require_float(x.dtype, dtype)
-    outer, inner, count = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :]), len(starts)
-    out = x.new_empty((*x.shape[:dim], count, *x.shape[dim + 1 :]), dtype=dtype)
-    code = _windows(x.dtype, dtype, monoid, 1 if inner < 3 else lanes(torch.float32))
-    code(
-        outer * count,
-        x.numel(),
-        x.contiguous(),
-        out,
-        starts.contiguous(),
-        stops.contiguous(),
-        x.shape[dim],
-        count,
-        inner,
-    )
-    return out
 
 
 @kernel

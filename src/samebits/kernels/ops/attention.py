@@ -22,7 +22,9 @@ from samebits.kernels.table import op
 _library = torch.library.Library("samebits", "FRAGMENT")
 _ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, float dropout, int key"
 _library.define(f"attention({_ARGUMENTS}) -> Tensor")
-_library.define(f"attention_backward(Tensor grad, Tensor out, bool to_mask, {_ARGUMENTS}) -> Tensor[]")
+_library.define(
+    f"attention_backward(Tensor grad, Tensor out, bool to_mask, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
@@ -33,7 +35,7 @@ def _backward(
     grad: Tensor, out: Tensor, to_mask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any
 ) -> Any:
     deltas = reduce(grad * out, [out.dim() - 1], torch.float64)
-    return kernels.backward(grad, deltas, q, k, v, mask, kernels.Options(*options), to_mask)
+    return (*kernels.backward(grad, deltas, q, k, v, mask, kernels.Options(*options), to_mask), q.new_empty(0))[:4]
 
 
 _library.impl("attention", _forward, "CPU")
@@ -48,7 +50,7 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: kern
         scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
     weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
     if options.dropout:
-        weights = weights * kept_at_random(options.key, weights, 1 - options.dropout) / (1 - options.dropout)
+        weights = weights * kept_at_random(options.key, weights, 1 - options.dropout) / (1 - options.dropout or 1)
     return weights @ v
 
 
@@ -73,7 +75,8 @@ class _Gradients(torch.autograd.Function):
     def forward(ctx: Any, options: kernels.Options, to_mask: bool, out: Tensor, grad: Tensor, *inputs: Any) -> Any:
         ctx.options, ctx.count = options, 3 + to_mask
         ctx.save_for_backward(grad, *inputs)
-        return (*torch.ops.samebits.attention_backward.default(grad, out, to_mask, *inputs, *options), None)[:4]
+        results = torch.ops.samebits.attention_backward.default(grad, out, to_mask, *inputs, *options)
+        return results if to_mask else (*results[:3], None)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -93,8 +96,8 @@ def attention(
     *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     same_float(q, k, v)
-    if torch_internals.under_transform():
-        raise Unsupported("has no portable kernel under torch.func")
+    if torch_internals.under_transform() or torch_internals.in_forward_mode():
+        raise Unsupported("has no portable kernel under torch.func or forward-mode differentiation")
     check(min(q.dim(), k.dim(), v.dim()) >= 2, "Expected query, key, and value to all be at least 2 dimensional")
     check(
         q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], f"sizes don't fit: {q.shape}, {k.shape}, {v.shape}"

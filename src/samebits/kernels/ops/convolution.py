@@ -55,7 +55,7 @@ def _geometry(
     return kernels.Geometry(stride, padding, dilation, groups), shape
 
 
-@op("convolution", "_convolution")
+@op("_convolution")
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     if is_integral(x):
         return NotImplemented

@@ -2,42 +2,67 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits import torch_internals
+from samebits.kernels.ops.arguments import check_range, reduced_loss
 from samebits.kernels.table import composite, decomposed
 
+_WITHOUT_MATMUL = 2
 _PLAIN = "addr glu glu_backward linalg_cross renorm trace mvlgamma max_unpool2d max_unpool3d _addmm_activation"
 
-#: Their gradients have no decomposition, so autograd differentiates that of the op.
-_DIFFERENTIATED = """
-upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-_upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d grid_sampler_2d
-multi_margin_loss multilabel_margin_loss_forward
-"""
 
-
-def _adopt(name: str, above_autograd: bool) -> None:
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return torch_internals.decomposition(f"aten::{name}")(*args, **kwargs)
-
-    (composite if above_autograd else decomposed)(name)(function)
+def _adopted(name: str, *args: Any, **kwargs: Any) -> Any:
+    return torch_internals.decomposition(f"aten::{name}")(*args, **kwargs)
 
 
 for _name in _PLAIN.split():
-    _adopt(_name, False)
-for _name in _DIFFERENTIATED.split():
-    _adopt(_name, True)
+    decomposed(_name)(functools.partial(_adopted, _name))
+
+# The gradients of these have no decomposition, so autograd differentiates that of the op.
+composite("grid_sampler_2d")(functools.partial(_adopted, "grid_sampler_2d"))
+
+
+@composite("multi_margin_loss")
+def multi_margin_loss(x: Tensor, target: Tensor, *settings: Any) -> Any:
+    loss = _adopted("multi_margin_loss", x, target, *settings)
+    return loss if target.dim() else loss.squeeze()
+
+
+@composite("multilabel_margin_loss_forward")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
+    """PyTorch's decomposition also counts the targets after the first -1."""
+    if x.dim() > 2 or x.shape != target.shape or not x.numel():
+        return NotImplemented
+    rows, labels = torch.atleast_2d(x, target)
+    check_range(labels, -1, rows.shape[1])
+    counts, labels = (labels >= 0).long().cumprod(1), labels.clamp(min=0)
+    is_target = torch.zeros_like(counts).scatter_add_(1, labels, counts) > 0
+    gaps = (1 - rows.gather(1, labels)[:, :, None] + rows[:, None]).relu()
+    loss = gaps.where((counts[:, :, None] > 0) & ~is_target[:, None], 0).sum((1, 2)) / rows.shape[1]
+    return reduced_loss(loss.reshape(x.shape[:-1]), reduction), is_target.to(x.dtype).reshape(target.shape)
+
+
+def _euclidean(a: Tensor, b: Tensor) -> Tensor:
+    """By a matrix product in float64. What is within its rounding error counts as zero."""
+    wide_a, wide_b = a.double(), b.double()
+    lengths = wide_a.square().sum(-1).unsqueeze(-1) + wide_b.square().sum(-1).unsqueeze(-2)
+    squares = lengths.add(wide_a @ wide_b.mT, alpha=-2)
+    equal = (squares <= lengths * 2.0**-49) & squares.isfinite()
+    return squares.masked_fill(equal, 1).sqrt().masked_fill(equal, 0).to(a.dtype)
 
 
 @composite("cdist")
-def cdist(a: Tensor, b: Tensor, order: float = 2, mode: int | None = None) -> Tensor:
-    """PyTorch's changes to a matrix product, which rounds differently, from 26 rows on."""
-    if order < 0 or min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-1]:
-        return NotImplemented  # type: ignore[no-any-return]  # It raises.
+def cdist(a: Tensor, b: Tensor, order: float = 2, mode: int | None = None) -> Any:
+    """PyTorch's changes its method at 26 rows."""
+    if order < 0 or min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-1] or a.dtype is not b.dtype:
+        return NotImplemented  # It raises.
+    if order == 2 and mode != _WITHOUT_MATMUL and a.is_floating_point() and a.dtype is not torch.float64:
+        return _euclidean(a, b)
     rows = max(1, (1 << 22) // max(b.numel(), 1))
     parts = [torch.linalg.vector_norm(part.unsqueeze(-2) - b.unsqueeze(-3), order, -1) for part in a.split(rows, -2)]
     return torch.cat(parts, -2)

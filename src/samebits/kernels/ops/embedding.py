@@ -43,6 +43,7 @@ def embedding_bag(
     check(index.dim() == offsets.dim() == 1 and weight.dim() == 2, "expected flat indices and offsets, and a 2D weight")
     check(not len(offsets) or offsets[0] == 0, "offsets[0] has to be 0")
     check(not len(offsets) or offsets[-1] <= len(index), f"offsets[-1] can not be greater than {len(index)}")
+    check_range(index, 0, len(weight))
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(offsets.contiguous(), torch.arange(len(index), device=index.device), right=True) - 1
     used = (index != padding) & (bags >= 0) & (bags < count)
@@ -65,6 +66,7 @@ def segment_reduce(
     axis, count = axis % x.dim(), stops.shape[-1]
     check(axis == stops.dim() - 1, "segment_reduce(): Expected axis to be the last dimension of lengths or offsets")
     check(((starts <= stops) & (stops <= x.shape[axis])).all(), "segment_reduce(): the segments don't fit the data")
+    check(unsafe or offsets is not None or (lengths.sum(-1) == x.shape[axis]).all(), "the lengths must sum to the size")
     positions = torch.arange(x.shape[axis], device=x.device).expand(x.shape[: axis + 1]).contiguous()
     segments = torch.searchsorted(stops, positions, right=True).where(positions >= starts[..., :1], count)
     spread = (..., *[None] * (x.dim() - axis - 1))

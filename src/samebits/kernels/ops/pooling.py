@@ -1,15 +1,18 @@
-"""Average pooling. Windows are summed one dimension at a time, the first first, and then divided."""
+"""Average pooling. Windows are summed one dimension at a time, and then divided."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from samebits.kernels.cpu import resample
 from samebits.kernels.cpu.elementwise import converted, require_float
-from samebits.kernels.cpu.reduce import windows
+from samebits.kernels.cpu.resample import Taps
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.ops.arguments import check, for_each, in_format_of, is_integral
 from samebits.kernels.table import op
@@ -18,11 +21,30 @@ Sizes = Sequence[int]
 
 
 class _Windows(NamedTuple):
-    """Along one dimension. Both ends only ever move forward."""
+    """Along one dimension."""
 
-    starts: Tensor
-    stops: Tensor
-    divisors: Tensor
+    taps: Taps
+    divisors: Any
+
+
+@functools.lru_cache(maxsize=256)
+def _sliding(size: int, width: int, step: int, pad: int, ceil_mode: bool, count_padding: bool) -> _Windows:
+    check(width > 0 and step > 0, "kernel size and stride should be greater than zero")
+    check(0 <= pad <= width // 2, f"pad should be between 0 and half of kernel size, but got {pad} and {width}")
+    outputs = (size + 2 * pad - width + (step - 1 if ceil_mode else 0)) // step + 1
+    outputs -= ceil_mode and (outputs - 1) * step >= size + pad
+    check(outputs > 0, f"a size of {size} is too small for a kernel of size {width}")
+    first = np.arange(outputs) * step - pad
+    starts, stops = np.clip(first, 0, size), np.clip(first + width, 0, size)
+    divisors = np.minimum(first + width, size + pad) - first if count_padding else stops - starts
+    return _Windows(Taps.of_windows(size, starts, stops), divisors)
+
+
+@functools.lru_cache(maxsize=256)
+def _parts(size: int, count: int) -> _Windows:
+    bounds = np.arange(count + 1) * size
+    starts, stops = bounds[:-1] // (count or 1), -(-bounds[1:] // (count or 1))
+    return _Windows(Taps.of_windows(size, starts, stops), stops - starts)
 
 
 def _fixed(
@@ -34,37 +56,19 @@ def _fixed(
         for_each(*pair)
         for pair in ((taps, count, "kernel_size"), (stride or taps, count, "stride"), (padding, count, "padding"))
     )
-    found: list[_Windows] = []
-    for size, width, step, pad in zip(x.shape[-count:], *settings, strict=True):
-        check(width > 0 and step > 0, "kernel size and stride should be greater than zero")
-        check(0 <= pad <= width // 2, f"pad should be between 0 and half of kernel size, but got {pad} and {width}")
-        outputs = (size + 2 * pad - width + (step - 1 if ceil_mode else 0)) // step + 1
-        outputs -= ceil_mode and (outputs - 1) * step >= size + pad
-        check(outputs > 0, f"Given input size {list(x.shape)}, the output size is too small")
-        first = torch.arange(-pad, outputs * step - pad, step, device=x.device)
-        starts, stops = first.clamp(0, size), (first + width).clamp(0, size)
-        divisors = (first + width).clamp(max=size + pad) - first if count_padding else stops - starts
-        found.append(
-            _Windows(starts, stops, divisors if divisor is None else torch.full_like(first, 1 if found else divisor))
-        )
-    return found
+    found = [_sliding(*each, ceil_mode, count_padding) for each in zip(x.shape[-count:], *settings, strict=True)]
+    if divisor is None:
+        return found
+    return [each._replace(divisors=np.array([1 if i else divisor])) for i, each in enumerate(found)]
 
 
 def _adaptive(x: Tensor, count: int, outputs: Sizes) -> list[_Windows]:
     check(len(outputs) == count and min(outputs) >= 0, f"output_size must be {count} sizes, but got {list(outputs)}")
-    found = []
-    for size, parts in zip(x.shape[-count:], outputs, strict=True):
-        bounds = torch.arange(parts + 1, device=x.device) * size
-        starts, stops = bounds[:-1] // (parts or 1), (bounds[1:] + (parts - 1)) // (parts or 1)
-        found.append(_Windows(starts, stops, stops - starts))
-    return found
+    return [_parts(*pair) for pair in zip(x.shape[-count:], outputs, strict=True)]
 
 
-def _divisors(found: list[_Windows], dtype: torch.dtype) -> Tensor:
-    product = found[0].divisors
-    for each in found[1:]:
-        product = product[..., None] * each.divisors
-    return product.to(dtype)
+def _divisors(found: list[_Windows]) -> Tensor:
+    return torch.from_numpy(functools.reduce(np.multiply.outer, [each.divisors for each in found]))
 
 
 def _check_input(x: Tensor, count: int) -> None:
@@ -75,22 +79,15 @@ def _check_input(x: Tensor, count: int) -> None:
 
 
 def _pool(x: Tensor, found: list[_Windows]) -> Tensor:
-    total, working = x, working_dtype(x.dtype)
-    for dim, each in enumerate(found, x.dim() - len(found)):
-        total = windows(total, dim, each.starts, each.stops, working)
-    return in_format_of(converted(total.div_(_divisors(found, working)), x.dtype), x)
+    total = resample.forward(x, [each.taps for each in found])
+    return in_format_of(converted(total.div_(_divisors(found)), x.dtype), x)
 
 
 def _unpool(grad: Tensor, x: Tensor, found: list[_Windows]) -> Tensor:
-    """The windows that hold a position are neighbours, so the gradient is a sum of windows too."""
-    shape, working = (*x.shape[: -len(found)], *(len(each.starts) for each in found)), working_dtype(x.dtype)
+    shape = (*x.shape[: -len(found)], *(each.taps.count for each in found))
     check(grad.shape == shape, f"expected a gradient of size {list(shape)}, but got {list(grad.shape)}")
-    total = grad.to(working) / _divisors(found, working)
-    for dim, each in reversed(list(enumerate(found, x.dim() - len(found)))):
-        positions = torch.arange(x.shape[dim], device=x.device)
-        starts, stops = (torch.searchsorted(ends, positions, right=True) for ends in (each.stops, each.starts))
-        total = windows(total, dim, starts, stops, working)
-    return in_format_of(converted(total, x.dtype), x)
+    shares = grad.to(working_dtype(x.dtype)) / _divisors(found)
+    return in_format_of(converted(resample.backward(shares, [each.taps for each in found]), x.dtype), x)
 
 
 def _pools(count: int) -> None:
