@@ -160,6 +160,7 @@ def op_digests():
             "activations": [F.gelu(a), F.gelu(a, approximate="tanh"), F.silu(a), F.softplus(a), a.lerp(unit, 0.3)],
             "conversions": [(b.double() / 3).to(each) for each in (torch.float16, torch.bfloat16, torch.float32)],
             "resizing": [F.interpolate(image, (5, 14), mode="bicubic", antialias=each) for each in (False, True)],
+            "weight gradient": [torch.nn.grad.conv1d_weight(b.view(6, 1, -1), (1, 1, 9), b.view(6, 1, -1), padding=4)],
             "exact": [samebits.exact.sum(b, 1), samebits.exact.dot(a[0], b[0])],
         }
         found |= {f"{name} {dtype}": digest(tensors) for name, tensors in results.items()}

@@ -8,6 +8,10 @@ VERSION = 1
 #: A matrix product cuts its terms into chains of this many fused multiply-adds.
 CHAIN = 256
 
+#: The gradient of a convolution's weight has shorter chains, and parts of whole samples with at least this many terms.
+WEIGHT_CHAIN = 128
+WEIGHT_PART = 2048
+
 #: A sum cuts its terms into blocks of this length, and deals those of a block to this many accumulators.
 SUM_BLOCK = 4096
 SUM_ACCUMULATORS = 16

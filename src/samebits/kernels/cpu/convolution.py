@@ -2,7 +2,8 @@
 
 Padding takes part as zeros. The terms of an output are in the order (input channel, tap). Those of an input's gradient
 are in the order (output channel, tap), over the taps that reach it. Those of a weight's gradient are in the order
-(sample, output position).
+(sample, output position), in chains of 128. To keep that long sum accurate, the batch is first cut into the smallest
+equal parts that have at least 2,048 terms, and the parts' results are added as `reduce` adds.
 """
 
 from __future__ import annotations
@@ -18,6 +19,9 @@ from torch import Tensor
 from samebits.kernels.cpu import gemm
 from samebits.kernels.cpu.launch import threads
 from samebits.kernels.cpu.offsets import Table, offsets
+from samebits.kernels.cpu.reduce import reduce
+from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.numerics import WEIGHT_CHAIN, WEIGHT_PART
 
 
 class Geometry(NamedTuple):
@@ -110,10 +114,18 @@ def to_input(grad: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
 
 
 def to_weight(grad: Tensor, x: Tensor, geometry: Geometry, shape: Sequence[int]) -> Tensor:
-    x, groups, sizes = _padded(x, geometry.padding, geometry.padding), geometry.groups, grad.shape[2:]
-    taps, positions = _tables(x, groups, shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride, len(x))
-    m, k = shape[0] // groups, len(x) * math.prod(sizes)
-    strides = (0, m * k, 0, math.prod(x.shape[1:]) // groups)
-    form = gemm.Form(x.dtype, "p", "p", True, "")
-    run = gemm.planned(form, shape, (m, math.prod(shape[1:]), k), k, (1, groups), strides, threads())
-    return run(grad.transpose(0, 1).contiguous(), x, None, positions.data_ptr(), taps.data_ptr())
+    dtype, working, groups, sizes = x.dtype, working_dtype(x.dtype), geometry.groups, grad.shape[2:]
+    x, grad = _padded(x.to(working), geometry.padding, geometry.padding), grad.to(working)
+    samples, length, sample = len(x), math.prod(sizes), math.prod(x.shape[1:])
+    each = next((n for n in range(1, samples) if samples % n == 0 and n * length >= WEIGHT_PART), samples)
+    taps, positions = _tables(x, groups, shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride, each)
+    parts, m, k = samples // each if each else 1, shape[0] // groups, each * length
+    form, strides = (
+        gemm.Form(working, "p", "p", True, "", WEIGHT_CHAIN),
+        (k, m * parts * k, each * sample, sample // groups),
+    )
+    run = gemm.planned(
+        form, (parts, *shape), (m, math.prod(shape[1:]), k), parts * k, (parts, groups), strides, threads()
+    )
+    sums = run(grad.transpose(0, 1).contiguous(), x, None, positions.data_ptr(), taps.data_ptr())
+    return reduce(sums, [0], dtype)

@@ -80,6 +80,7 @@ class Form(NamedTuple):
     b_runs: str
     tables: bool  # Whether b is addressed through tables of offsets.
     bias: str  # One value for each "i" (and each inner batch), for each "j", or "".
+    chain: int = CHAIN
 
 
 @kernel
@@ -90,8 +91,8 @@ def _kernel(job: Job, form: Form) -> None:
     m, n, k, a_stride, inner, a_outer, a_inner, b_outer, b_inner = job.integers(9)
     task_m, task_n, tasks_m, tasks_n, panel = job.integers(5)
     in_place = form.a_runs == "p" and form.dtype is working
-    packed = job.scratch(working, at_most(k, CHAIN) * panel)
-    left = a if in_place else job.scratch(working, CHAIN * _BLOCK_ROWS + 16)
+    packed = job.scratch(working, at_most(k, form.chain) * panel)
+    left = a if in_place else job.scratch(working, form.chain * _BLOCK_ROWS + 16)
     for task in job.tasks():
         first_j, first_i, batch = (
             task % tasks_n * task_n,
@@ -101,16 +102,16 @@ def _kernel(job: Job, form: Form) -> None:
         this_a = a + (batch // inner * a_outer + batch % inner * a_inner)
         this_b = b + (batch // inner * b_outer + batch % inner * b_inner)
         for j0, width in blocks(first_j, at_most(first_j + task_n, n), panel):
-            for p0 in loop(0, at_least(k, 1), CHAIN):
-                depth = at_most(k - p0, CHAIN)
+            for p0 in loop(0, at_least(k, 1), form.chain):
+                depth = at_most(k - p0, form.chain)
                 _pack(packed, this_b, b_rows, b_columns, p0, depth, j0, width, runs=form.b_runs)
                 for i0, height in blocks(first_i, at_most(first_i + task_m, m), _BLOCK_ROWS):
                     a_row: Value | int
                     if in_place:
                         block, a_row, a_step = this_a + (i0 * a_stride + p0), a_stride, 1
                     elif form.a_runs == "p":
-                        block, a_row, a_step = left, CHAIN, 1
-                        _copy(left, CHAIN, this_a + (i0 * a_stride + p0), a_stride, height, depth)
+                        block, a_row, a_step = left, form.chain, 1
+                        _copy(left, form.chain, this_a + (i0 * a_stride + p0), a_stride, height, depth)
                     else:
                         block, a_row, a_step = left, 1, _BLOCK_ROWS
                         _copy(left, _BLOCK_ROWS, this_a + (p0 * a_stride + i0), a_stride, depth, height)
@@ -129,7 +130,7 @@ def _kernel(job: Job, form: Form) -> None:
                                 p0 > 0,
                                 rows=count,
                             )
-                        with when(p0 + CHAIN >= k):
+                        with when(p0 + form.chain >= k):
                             own_bias = bias + (j0 if form.bias == "j" else batch % inner * m + i0 + i)
                             _finish(out + corner, c + corner, n, own_bias, rows, width, kind=form.bias)
 
