@@ -8,8 +8,9 @@ VERSION = 1
 #: A matrix product cuts its terms into chains of this many fused multiply-adds.
 CHAIN = 256
 
-#: The gradient of a convolution's weight has shorter chains, and parts of whole samples with at least this many terms.
-WEIGHT_CHAIN = 128
+#: The gradients of a convolution have shorter chains, to be as accurate as stock's two-level sums.
+GRADIENT_CHAIN = 64
+#: That of its weight is summed in parts of whole samples, with at least this many terms.
 WEIGHT_PART = 2048
 
 #: A sum cuts its terms into blocks of this length, and deals those of a block to this many accumulators.

@@ -2,7 +2,7 @@
 
 Padding takes part as zeros. The terms of an output are in the order (input channel, tap). Those of an input's gradient
 are in the order (output channel, tap), over the taps that reach it. Those of a weight's gradient are in the order
-(sample, output position), in chains of 128. To keep that long sum accurate, the batch is first cut into the smallest
+(sample, output position). Both gradients have chains of 64. For the weight's, the batch is first cut into the smallest
 equal parts that have at least 2,048 terms, and the parts' results are added as `reduce` adds.
 """
 
@@ -21,7 +21,7 @@ from samebits.kernels.cpu.launch import threads
 from samebits.kernels.cpu.offsets import Table, offsets
 from samebits.kernels.cpu.reduce import reduce
 from samebits.kernels.lang.memory import working_dtype
-from samebits.kernels.numerics import WEIGHT_CHAIN, WEIGHT_PART
+from samebits.kernels.numerics import CHAIN, GRADIENT_CHAIN, WEIGHT_PART
 
 
 class Geometry(NamedTuple):
@@ -52,10 +52,16 @@ def _tables(
 
 
 def _correlate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, tables: tuple[Table, Table], sizes: Sequence[int]
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: int,
+    tables: tuple[Table, Table],
+    sizes: Sequence[int],
+    chain: int,
 ) -> Tensor:
     m, k, sample = weight.shape[0] // groups, math.prod(weight.shape[1:]), math.prod(x.shape[1:])
-    form = gemm.Form(x.dtype, "p", "j", True, "" if bias is None else "i")
+    form = gemm.Form(x.dtype, "p", "j", True, "" if bias is None else "i", chain)
     batches, strides = (x.shape[0], groups), (0, m * k, sample, sample // groups)
     run = gemm.planned(form, (len(x), len(weight), *sizes), (m, math.prod(sizes), k), k, batches, strides, threads())
     return run(weight.contiguous(), x, bias, tables[0].data_ptr(), tables[1].data_ptr())
@@ -64,7 +70,7 @@ def _correlate(
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, sizes: Sequence[int]) -> Tensor:
     x = _padded(x, geometry.padding, geometry.padding)
     tables = _tables(x, geometry.groups, weight.shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride)
-    return _correlate(x, weight, bias, geometry.groups, tables, sizes)
+    return _correlate(x, weight, bias, geometry.groups, tables, sizes, CHAIN)
 
 
 class _Phase(NamedTuple):
@@ -105,7 +111,7 @@ def to_input(grad: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
         positions, counts, taps, tap_counts, starts, steps = zip(*chosen, strict=True)
         shifted = [start + pad for start, pad in zip(starts, before, strict=True)]
         tables = _tables(grad, groups, tap_counts, steps, shifted, counts, [1] * len(sizes))
-        part = _correlate(grad, weight[(..., *taps)], bias, groups, tables, counts)
+        part = _correlate(grad, weight[(..., *taps)], bias, groups, tables, counts, GRADIENT_CHAIN)
         if out is None:
             return part
         out[(..., *positions)] = part
@@ -121,7 +127,7 @@ def to_weight(grad: Tensor, x: Tensor, geometry: Geometry, shape: Sequence[int])
     taps, positions = _tables(x, groups, shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride, each)
     parts, m, k = samples // each if each else 1, shape[0] // groups, each * length
     form, strides = (
-        gemm.Form(working, "p", "p", True, "", WEIGHT_CHAIN),
+        gemm.Form(working, "p", "p", True, "", GRADIENT_CHAIN),
         (k, m * parts * k, each * sample, sample // groups),
     )
     run = gemm.planned(
