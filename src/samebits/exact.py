@@ -17,7 +17,7 @@ from samebits.kernels.context import require_llvmlite
 require_llvmlite()
 
 from samebits.kernels.cpu import superaccumulator  # noqa: E402
-from samebits.kernels.cpu.elementwise import FLOATS  # noqa: E402
+from samebits.kernels.operands import FLOATS  # noqa: E402
 from samebits.kernels.ops.arguments import axes, axis, check_range  # noqa: E402
 
 __all__ = ["dot", "index_add", "sum"]

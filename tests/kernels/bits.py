@@ -12,6 +12,8 @@ import samebits
 
 HERE = Path(__file__).parent
 GRAD_MODES = (contextlib.nullcontext, torch.no_grad, torch.inference_mode)
+#: Stock's error falls with the number of its accumulators. The bound of 2 is promised against its AVX2 kernels.
+ERROR_FACTOR = 2 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 6
 INTEGERS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -40,7 +42,7 @@ def with_gradients(function, *inputs):
     return [out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], slopes)]
 
 
-def check_op(function, *inputs, factor=2):
+def check_op(function, *inputs):
     """Forward and backward: as accurate as stock, and the same bits for any threads, layout and grad mode."""
     exact = with_gradients(function, *(x.double() if x.is_floating_point() else x for x in inputs))
     stock = with_gradients(function, *inputs)
@@ -58,7 +60,9 @@ def check_op(function, *inputs, factor=2):
             1e-14 if a.dtype is torch.float64 else torch.finfo(a.dtype).eps / (4 if a.numel() > 30 else 1)
         )
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        assert error <= max(factor * stock_error, rounding), f"result {number}: {error} against stock's {stock_error}"
+        assert error <= max(ERROR_FACTOR * stock_error, rounding), (
+            f"result {number}: {error} against stock's {stock_error}"
+        )
 
 
 def run_python(*arguments, before=(sys.executable,), **environment):

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from samebits import torch_internals
 from samebits.kernels import refusal, table
-from samebits.kernels.cpu.elementwise import FLOATS, converted, promoted
+from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels.operands import FLOATS, promoted
 from samebits.kernels.routes import Route, base_name, routes
 
 Kernel = Callable[..., Any]

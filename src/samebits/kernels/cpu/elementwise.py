@@ -17,8 +17,8 @@ from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.lang.control import Span, loop, spans
 from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
-from samebits.kernels.lang.values import Value, at_most, lane_numbers
-from samebits.kernels.refusal import Unsupported
+from samebits.kernels.lang.values import Type, Value, at_most, integer, lane_numbers
+from samebits.kernels.operands import broadcast_shape, kind_of, promoted, require_float
 
 Formula = Callable[..., Any]
 
@@ -27,7 +27,6 @@ _TASK = 4096
 _WORK_PER_ELEMENT = 2
 _MOST_PLANS = 8192
 _CPU = torch.device("cpu")
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Position:
@@ -41,17 +40,45 @@ class Bits(int):
 POSITION = Position()
 
 
+class _Operand:
+    """In a kernel: a number, the position, or a tensor. `step` is the stride along a row: 0, 1, or 2 for any other."""
+
+    def __init__(self, job: Job, dtype: Any, step: int | None, element: Type) -> None:
+        self.step, self._element = step, element
+        self.data = job.pointer(dtype) if isinstance(dtype, torch.dtype) else None
+        self._constant = job.real().to(element) if dtype is float else job.integers(1)[0] if dtype is Bits else None
+        self.strides: list[Value] = []
+
+    def go_to(self, place: list[Value]) -> None:
+        self._start = sum((index * stride for index, stride in zip(place, self.strides, strict=False)), integer(0))
+        if self.data is not None and self.step == 0:
+            self._constant = self.data[self._start].to(self._element)
+
+    def read(self, span: Span) -> Value:
+        if self._constant is not None:
+            return self._constant.spread(span.lanes)
+        if self.data is None:
+            return (lane_numbers(span.lanes) + span.start) * self.strides[-1] + self._start
+        row = self.data + self._start
+        return (row[span] if self.step == 1 else row.strided(span, self.strides[-1])).to(self._element)
+
+    def write(self, span: Span, value: Value) -> None:
+        assert self.data is not None
+        row = self.data + self._start
+        value = canonical(value.to(row.element)) if row.dtype.itemsize > 2 else value
+        if self.step == 1:
+            row[span] = value
+        else:
+            row.scatter(span, self.strides[-1], value)
+
+
 @kernel
 def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, ...], outputs: int) -> None:
-    """A form is (dtype, stride along a row: 0, 1 or 2 for any other). Outputs come last."""
-    element, width = STORED_AS[working], lanes(working)
-    sources: list[Any] = [
-        job.real().to(element) if dtype is float else job.integers(1)[0] if dtype is Bits else dtype
-        if dtype is Position else job.pointer(dtype)
-        for dtype, _ in forms
-    ]  # fmt: skip
+    """A form is the dtype and the step of an operand. Outputs come last."""
+    operands = [_Operand(job, dtype, step, STORED_AS[working]) for dtype, step in forms]
     *outer, rows, length, task_rows, task_length, row_tasks, length_tasks = job.integers(_DIMENSIONS + 4)
-    strides: list[Any] = [None if step is None else job.integers(_DIMENSIONS) for _, step in forms]
+    for each in operands:
+        each.strides = [] if each.step is None else job.integers(_DIMENSIONS)
     for task in job.tasks():
         column, rest = task % length_tasks * task_length, task // length_tasks
         first_row, rest = rest % row_tasks * task_rows, rest // row_tasks
@@ -59,29 +86,12 @@ def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, 
         for size in reversed(outer):
             place, rest = [rest % size, *place], rest // size
         for row in loop(first_row, at_most(first_row + task_rows, rows)):
-            starts = [own and sum(i * s for i, s in zip([*place, row, column], own, strict=True)) for own in strides]
-            operands = list(zip(sources, forms, strides, starts, strict=True))
-            fixed = [(source + start)[0].to(element) if form[1] == 0 and form[0] is not Position else source
-                     for source, form, _, start in operands[:-outputs]]  # fmt: skip
-            for span in spans(at_most(length - column, task_length), width):
-                values = [_read(held, *operand, span, element) for held, operand in zip(fixed, operands, strict=False)]
-                results = formula(*values)
-                results = results if isinstance(results, tuple) else (results,)
-                for (target, (_, step), own, start), result in zip(operands[-outputs:], results, strict=True):
-                    result = canonical(result.to(target.element)) if target.dtype.itemsize > 2 else result
-                    if step == 1:
-                        (target + start)[span] = result
-                    else:
-                        (target + start).scatter(span, own[-1], result)
-
-
-def _read(held: Any, source: Any, form: Any, strides: Any, start: Any, span: Span, element: Any) -> Any:
-    dtype, step = form
-    if dtype is Position:
-        return (lane_numbers(span.lanes) + span.start) * strides[-1] + start
-    if isinstance(held, Value):
-        return held.spread(span.lanes)
-    return ((source + start)[span] if step == 1 else (source + start).strided(span, strides[-1])).to(element)
+            for each in operands:
+                each.go_to([*place, row, column])
+            for span in spans(at_most(length - column, task_length), lanes(working)):
+                results = formula(*(each.read(span) for each in operands[:-outputs]))
+                for target, result in zip(operands[-outputs:], results if outputs > 1 else [results], strict=True):
+                    target.write(span, result)
 
 
 class _Plan(NamedTuple):
@@ -169,51 +179,10 @@ def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor
     return elementwise(formula, *copies, dtype=plan.dtype, into=out)
 
 
-def promoted(*operands: Any) -> torch.dtype:
-    """PyTorch's rule: a tensor without dimensions, and then a number, count only if they are of a higher kind."""
-    result: torch.dtype | None = None
-    numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype(), complex: torch.complex64}
-    tensors = [each for each in operands if isinstance(each, Tensor)]
-    for group in (
-        [each.dtype for each in tensors if each.dim()],
-        [each.dtype for each in tensors if not each.dim()],
-        [numbers[type(each)] for each in operands if type(each) in numbers],
-    ):
-        common = None
-        for dtype in group:
-            common = dtype if common is None else torch.promote_types(common, dtype)
-        if common is not None and (result is None or _kind(common) > _kind(result)):
-            result = torch.promote_types(result, common) if result is torch.float64 else common
-    return result or torch.get_default_dtype()
-
-
-def _kind(dtype: torch.dtype) -> int:
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype is not torch.bool)
-
-
-def require_float(*dtypes: torch.dtype) -> None:
-    for dtype in dtypes:
-        if dtype not in FLOATS:
-            raise Unsupported(f"has no portable kernel for {dtype}")
-
-
-def broadcast_shape(*shapes: Sequence[int]) -> list[int]:
-    result = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if size != 1 and result[axis] not in (1, size):
-                raise RuntimeError(
-                    f"The size of tensor a ({result[axis]}) must match the size of tensor b ({size}) "
-                    f"at non-singleton dimension {axis}"
-                )
-            result[axis] = size if size != 1 else result[axis]
-    return result
-
-
 def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> _Plan:
     tensors = [each for each in operands if isinstance(each, Tensor)]
     common = promoted(*operands)
-    dtype = dtype or (common if _kind(common) >= 2 else torch.get_default_dtype())
+    dtype = dtype or (common if kind_of(common) >= 2 else torch.get_default_dtype())
     require_float(dtype, *(each.dtype for each in tensors if each.dtype not in STORED_AS))
     require_float(*([common] if common.is_complex else []))
     shape = broadcast_shape(*(each.shape for each in (*tensors, *targets)))

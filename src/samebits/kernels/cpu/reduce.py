@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import require_float
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.sums import ADD, Monoid, fold
 from samebits.kernels.cpu.target import lanes
@@ -22,6 +21,7 @@ from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
 from samebits.kernels.lang.memory import canonical, stack_array
 from samebits.kernels.lang.values import F64, Value, at_most, constant
 from samebits.kernels.numerics import SUM_ACCUMULATORS, SUM_BLOCK
+from samebits.kernels.operands import require_float
 
 Term = Callable[[Value], Value]
 Finish = Callable[[Value, Value], Value]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits import torch_internals
-from samebits.kernels.cpu.elementwise import require_float
+from samebits.kernels.operands import require_float
 
 
 def check(condition: object, message: str) -> None:

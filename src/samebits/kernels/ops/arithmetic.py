@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import Bits, Formula, elementwise, promoted, require_float
+from samebits.kernels.cpu.elementwise import Bits, Formula, elementwise
 from samebits.kernels.lang.values import F64, Value, copysign, floor, fma, rint, sqrt, trunc, where
 from samebits.kernels.maths import exponential
 from samebits.kernels.maths.basic import in_double, maximum, minimum
+from samebits.kernels.operands import promoted, require_float
 from samebits.kernels.ops.arguments import check, is_integral
 from samebits.kernels.refusal import Unsupported
 from samebits.kernels.table import op

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from samebits import torch_internals
 from samebits.kernels.cpu import attention as kernels
-from samebits.kernels.cpu.elementwise import broadcast_shape
 from samebits.kernels.cpu.reduce import reduce
 from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.arguments import check, same_float
 from samebits.kernels.ops.sampling import draw_key, kept_at_random
 from samebits.kernels.refusal import Unsupported

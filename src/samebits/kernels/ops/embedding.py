@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import require_float
+from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import check, check_range
 from samebits.kernels.ops.indexing import MONOIDS, reduced_at
 from samebits.kernels.table import composite, decomposed, op

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from samebits.kernels import table
-from samebits.kernels.cpu.elementwise import broadcast_shape, converted, require_float
+from samebits.kernels.cpu.elementwise import converted
 from samebits.kernels.cpu.scatter import accumulate
 from samebits.kernels.cpu.sums import ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
 from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.operands import broadcast_shape, require_float
 from samebits.kernels.ops.arguments import axis, check, check_range, is_integral, same_float
 from samebits.kernels.table import op
 

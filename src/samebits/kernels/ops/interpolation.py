@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import resample
-from samebits.kernels.cpu.elementwise import converted, require_float
+from samebits.kernels.cpu.elementwise import converted
 from samebits.kernels.cpu.resample import Taps
+from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import check, in_format_of
 from samebits.kernels.table import op
 

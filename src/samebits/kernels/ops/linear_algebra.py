@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import broadcast_shape, converted
+from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.arguments import same_float
 from samebits.kernels.table import decomposed
 

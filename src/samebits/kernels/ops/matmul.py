@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import broadcast_shape, elementwise
+from samebits.kernels.cpu.elementwise import elementwise
 from samebits.kernels.cpu.gemm import product
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma, where
+from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.arguments import axis, check, is_integral, same_float
 from samebits.kernels.table import composite, op
 

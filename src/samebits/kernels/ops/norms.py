@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import norm
-from samebits.kernels.cpu.elementwise import converted, elementwise, require_float
+from samebits.kernels.cpu.elementwise import converted, elementwise
 from samebits.kernels.cpu.reduce import reduce
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma
+from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import check, in_format_of, same_float
 from samebits.kernels.table import composite, op
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import resample
-from samebits.kernels.cpu.elementwise import converted, require_float
+from samebits.kernels.cpu.elementwise import converted
 from samebits.kernels.cpu.resample import Taps
 from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import check, for_each, in_format_of, is_integral
 from samebits.kernels.table import op
 

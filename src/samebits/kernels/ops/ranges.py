@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import FLOATS, POSITION, Formula, elementwise, require_float
+from samebits.kernels.cpu.elementwise import POSITION, Formula, elementwise
 from samebits.kernels.lang.values import F64, Value, fma, where
 from samebits.kernels.maths.exponential import power
+from samebits.kernels.operands import FLOATS, require_float
 from samebits.kernels.ops.arguments import check, is_integral
 from samebits.kernels.table import op
 

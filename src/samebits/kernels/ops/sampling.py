@@ -12,15 +12,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels import table
-from samebits.kernels.cpu.elementwise import (
-    FLOATS,
-    POSITION,
-    Bits,
-    Formula,
-    broadcast_shape,
-    elementwise,
-    require_float,
-)
+from samebits.kernels.cpu.elementwise import POSITION, Bits, Formula, elementwise
 from samebits.kernels.cpu.reduce import scan
 from samebits.kernels.cpu.sums import ADD
 from samebits.kernels.lang.memory import working_dtype
@@ -28,6 +20,7 @@ from samebits.kernels.lang.values import F64, Value, floor, fma, where
 from samebits.kernels.maths import random
 from samebits.kernels.maths.exponential import exp, log, log1p
 from samebits.kernels.maths.trigonometric import tan
+from samebits.kernels.operands import FLOATS, broadcast_shape, require_float
 from samebits.kernels.ops.arguments import check
 from samebits.kernels.table import decomposed, op
 

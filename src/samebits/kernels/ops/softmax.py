@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu import softmax as kernels
-from samebits.kernels.cpu.elementwise import converted, require_float
+from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import axis, check, same_float
 from samebits.kernels.table import op
 
