@@ -60,9 +60,7 @@ def check_op(function, *inputs):
             1e-14 if a.dtype is torch.float64 else torch.finfo(a.dtype).eps / (4 if a.numel() > 30 else 1)
         )
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        assert error <= max(ERROR_FACTOR * stock_error, rounding), (
-            f"result {number}: {error} against stock's {stock_error}"
-        )
+        assert error <= max(ERROR_FACTOR * stock_error, rounding), f"result {number}: {error}, stock {stock_error}"
 
 
 def run_python(*arguments, before=(sys.executable,), **environment):

@@ -60,11 +60,11 @@ def test_it_covers_other_threads(portable):
 
 def test_it_survives_a_fork_after_the_pool_has_run(portable):
     torch.set_num_threads(2)
-    x = torch.randn(400, 400)
-    expected = (x @ x).cosh().numpy().tobytes()
+    x = torch.rand(400, 400) / 9
+    expected = (x @ x).T.contiguous().cosh().numpy().tobytes()
 
     def child():
-        raise SystemExit(0 if is_portable() and (x @ x).cosh().numpy().tobytes() == expected else 1)
+        raise SystemExit(0 if is_portable() and (x @ x).T.contiguous().cosh().numpy().tobytes() == expected else 1)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()

@@ -38,6 +38,8 @@ def _after_fork() -> None:
     global _pool
     _pool = 0
     _compiling.release()
+    if refusal.strictness:  # Our ops also call PyTorch's, to copy and to fill.
+        torch.set_num_threads(1)
 
 
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_after_fork)
