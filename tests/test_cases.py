@@ -6,15 +6,18 @@ import pytest
 from conftest import CASES
 
 EXPECTED = json.loads((CASES / "expected.json").read_text())
-ATTEMPTS = [1, *(pytest.param(attempt, marks=pytest.mark.sweep) for attempt in (2, 3))]
+#: To keep `make test` short: each of these has the cause of another case.
+SLOW = {"review_sentiment.py", "tile_segmenter.py", "clip_classifier.py", "stream_denoiser.py"}
 
 
-def cases(varied):
-    return [pytest.param(case, id=case["file"]) for case in EXPECTED if bool(case["vary"]) == varied]
+def attempts():
+    for case in (case for case in EXPECTED if not case["vary"]):
+        for attempt in (1, 2, 3):
+            marks = [pytest.mark.sweep] if attempt > 1 or case["file"] in SLOW else []
+            yield pytest.param(case, attempt, id=f"{case['file']}-{attempt}", marks=marks)
 
 
-@pytest.mark.parametrize("attempt", ATTEMPTS)
-@pytest.mark.parametrize("case", cases(varied=False))
+@pytest.mark.parametrize(("case", "attempt"), list(attempts()))
 def test_case(project, case, attempt):
     name = project.copy(case["file"])
     before = project.snapshot()
@@ -33,6 +36,6 @@ def test_case(project, case, attempt):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("case", cases(varied=True))
+@pytest.mark.parametrize("case", [pytest.param(case, id=case["file"]) for case in EXPECTED if case["vary"]])
 def test_a_fault_that_needs_another_machine_raises_no_alarm_on_this_one(project, case):
     assert project.check(project.copy(case["file"]))["verdict"] == "reproducible"

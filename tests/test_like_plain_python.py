@@ -177,6 +177,7 @@ trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=T
 """
 
 
+@pytest.mark.sweep
 def test_a_clean_lightning_program(project):
     project.write("train.py", LIGHTNING.replace("SEED", "0"))
     before = project.snapshot()

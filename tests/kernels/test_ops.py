@@ -194,6 +194,9 @@ LIKE_STOCK = {
     "nearly twice": lambda x: F.interpolate(x, scale_factor=2.1),
     "nearly once": lambda x: F.interpolate(x, scale_factor=1.1, mode="bilinear"),
     "antialiased": lambda x: F.interpolate(x, (3, 2), mode="bicubic", antialias=True),
+    "grid on the edge": lambda x: F.grid_sample(
+        POINTS, (x.sign() + (x - x.detach()))[..., 1:3], "bilinear", "border", True
+    ),
     "equal points": lambda x: torch.cdist(x[0, 0], x[0, 0]),
     "traced": lambda x: torch.jit.trace(lambda x: F.conv2d(x, POINTS[:, :, :2, :2]), x)(x),
     "jacobian": lambda x: (

@@ -12,8 +12,8 @@ from samebits import torch_internals
 from samebits.kernels.ops.arguments import check_range, reduced_loss
 from samebits.kernels.table import composite, decomposed
 
-_WITHOUT_MATMUL = 2
-_PLAIN = "addr glu glu_backward linalg_cross renorm trace mvlgamma max_unpool2d max_unpool3d _addmm_activation"
+_WITHOUT_MATMUL, _ZEROS, _BICUBIC = 2, 0, 2  # As PyTorch numbers these options.
+_PLAIN = "addr glu glu_backward linalg_cross renorm trace max_unpool2d max_unpool3d _addmm_activation"
 
 
 def _adopted(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -23,8 +23,19 @@ def _adopted(name: str, *args: Any, **kwargs: Any) -> Any:
 for _name in _PLAIN.split():
     decomposed(_name)(functools.partial(_adopted, _name))
 
-# The gradients of these have no decomposition, so autograd differentiates that of the op.
-composite("grid_sampler_2d")(functools.partial(_adopted, "grid_sampler_2d"))
+# Only its `out=` form has a kernel of its own.
+decomposed("mvlgamma")(torch.mvlgamma)
+
+
+@composite("grid_sampler_2d")
+def grid_sample(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Any:
+    """Its gradient has no decomposition, so autograd differentiates that of the op. The same goes for the losses."""
+    if grid.requires_grad and padding != _ZEROS and interpolation != _BICUBIC:
+        edges = grid.new_tensor(
+            [1 if corners else 1 - 1 / size for size in (x.shape[-1], x.shape[-2])], dtype=torch.float64
+        )
+        grid = grid.where(grid.abs() != edges, grid.detach())  # On the edge itself, the kernel takes the slope outside.
+    return _adopted("grid_sampler_2d", x, grid, interpolation, padding, corners)
 
 
 @composite("multi_margin_loss")
