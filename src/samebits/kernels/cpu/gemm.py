@@ -8,6 +8,7 @@ this is in float32, or in float64 for that dtype.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from samebits.kernels.numerics import CHAIN
 
 _PANEL_BYTES = 1024  # Of a row of the packed block, which then fills half of a small L2 cache.
 _BLOCK_ROWS = 8 * ROWS
+_WIDE = 1024  # Columns of output, from which prefetching gains more than it costs.
 _WORK_PER_PRODUCT = 1 / 8
 
 
@@ -40,6 +42,10 @@ def _strip(
     for j, count in blocks(0, width, tile):
         sums = [[Variable(constant(0, c.element, span.lanes)) for span in vectors] for _ in range(rows)]
         panel = packed + j * depth
+        with when(c_stride >= _WIDE):  # This tile's outputs, and a little of the next rows of a.
+            for i, line in itertools.product(range(rows), range(0, tile, 64 // c.dtype.itemsize)):
+                c.prefetch(c_stride * i + j + line)
+                a.prefetch(a_row * (ROWS + i) + j + line)
         run_chains(
             sums,
             depth,
