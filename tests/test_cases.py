@@ -1,11 +1,11 @@
 """Small programs with one known fault each, and controls that tempt a false alarm. See cases/README.md."""
 
 import json
+from pathlib import Path
 
 import pytest
-from conftest import CASES
 
-EXPECTED = json.loads((CASES / "expected.json").read_text())
+EXPECTED = json.loads((Path(__file__).parent / "cases/expected.json").read_text())
 #: To keep `make test` short: each of these has the cause of another case.
 SLOW = {"review_sentiment.py", "tile_segmenter.py", "clip_classifier.py", "stream_denoiser.py"}
 
