@@ -9,7 +9,8 @@ sweep = pytest.mark.sweep
 
 
 def outcomes(*arguments, **environment):
-    found = json.loads(run_python(HERE / "opinfo.py", *arguments, **environment).stdout)
+    # Some entries list their samples by iterating a set of strings.
+    found = json.loads(run_python(HERE / "opinfo.py", *arguments, PYTHONHASHSEED="0", **environment).stdout)
     assert not {name: each["detail"] for name, each in found.items() if each["outcome"] == "wrong"}
     return found
 
