@@ -2,7 +2,8 @@
 
 A *knob* is one place where the outside can leak into a run, such as one line that iterates a set of strings. Its
 *setting* is a small integer. Two trials with equal settings get the same input there, and two with different settings
-get different input, by force.
+get different input, by force. The knobs of an *axis* are conditions that stand still on one machine, such as the order
+of a listing. They keep their real value unless a setting names them.
 """
 
 from __future__ import annotations
@@ -12,6 +13,10 @@ from dataclasses import asdict, dataclass, field
 
 HASH_SEED = "hash-seed"
 EVERYWHERE = "*"
+AXES = THREADS, ISA, WORKERS, LISTDIR, BATCH = "threads", "isa", "workers", "listdir", "batch"
+#: The axis of --vary-env.
+ENVIRONMENT = "env"
+GREATEST_SEED = 2**32 - 1  # NumPy's limit.
 
 
 def leftover_knob(path: str) -> str:
@@ -44,9 +49,16 @@ class Plan:
     capture: list[str | int] | None = None
     #: Keep the files that the trial writes.
     keep_files: bool = False
+    #: The axes whose knobs are observed. A setting under an axis's name turns all of its knobs.
+    axes: list[str] = field(default_factory=list)
+    #: Variables that the trial starts with, on top of the user's.
+    environment: dict[str, str] = field(default_factory=dict)
 
     def setting(self, knob: str) -> int:
         return self.settings.get(knob, self.default)
+
+    def setting_on(self, axis: str, knob: str) -> int:
+        return self.settings.get(knob, self.settings.get(axis, 0))
 
     @property
     def hash_seed(self) -> str:
@@ -62,4 +74,27 @@ class Plan:
 
     @classmethod
     def from_json(cls, text: str) -> Plan:
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True)
+class Pins:
+    """The options of `samebits run`."""
+
+    seed: int = 0
+    seed_per_rank: bool = False
+    threads: int | None = None
+    portable: bool = False
+    warn_only: bool = False
+
+    def as_options(self) -> str:
+        """Those that are not at their default, each followed by a space."""
+        chosen = {name.replace("_", "-"): value for name, value in asdict(self).items() if value}
+        return "".join(f"--{name} " if value is True else f"--{name} {value} " for name, value in chosen.items())
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Pins:
         return cls(**json.loads(text))

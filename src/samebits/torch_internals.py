@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
@@ -48,6 +49,11 @@ class DispatchMode(TorchDispatchMode):
         """Switch the mode on in this thread. `with mode:` also sets process-wide flags, which threads would garble."""
         _entered.append(self)
         _C._push_on_torch_dispatch_stack(self)
+
+    def leave(self) -> None:
+        """On the thread that entered it."""
+        _C._pop_torch_dispatch_stack(None)
+        _entered.remove(self)
 
 
 def hide_from_compiler(code: CodeType, *, callees_too: bool) -> None:
@@ -119,10 +125,28 @@ def kernel_of(op: Any) -> Any:
     return op._op if type(op) is torch._ops.OpOverload else op
 
 
-def switch_deterministic_algorithms_on() -> None:
+def switch_deterministic_algorithms_on(*, warn_only: bool = True) -> None:
     """Unlike the public switch, this neither imports the compiler nor fills fresh memory."""
     _C._set_deterministic_fill_uninitialized_memory(False)
-    _C._set_deterministic_algorithms(True, warn_only=True)
+    _C._set_deterministic_algorithms(True, warn_only=warn_only)
+
+
+def switch_deterministic_compiler_on() -> None:
+    """If the compiler is not imported yet, it reads TORCHINDUCTOR_DETERMINISTIC then."""
+    config: Any = sys.modules.get("torch._inductor.config")
+    if hasattr(config, "deterministic"):
+        config.deterministic = True
+
+
+def switch_setters() -> list[tuple[Any, str]]:
+    """Every way to set a switch that bears on determinism or TF32."""
+    functions = ("use_deterministic_algorithms", "set_deterministic_debug_mode", "set_float32_matmul_precision")
+    backends: Any = torch.backends
+    properties = [(type(each), "__setattr__") for each in (backends.cuda.matmul, backends.cudnn.conv)]
+    return [(backends.ContextProp, "__set__"), *properties, *((torch, name) for name in functions)]
+
+
+set_old_cudnn_tf32: Callable[[bool], None] = _C._set_cudnn_allow_tf32
 
 
 @contextlib.contextmanager
@@ -151,7 +175,19 @@ def loader_iterator_class() -> Any:
     return torch.utils.data.dataloader._MultiProcessingDataLoaderIter
 
 
-LOADER_NEXT, LOADER_RESET, LOADER_IN_ORDER = "_next_data", "_reset", "_in_order"
+def loader_iterator_base() -> Any:
+    """The base of the iterators with and without workers."""
+    return torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def loader_fetchers() -> tuple[Any, Any]:
+    """The classes whose `fetch` makes a batch, from indices and from an iterable data set."""
+    fetch: Any = torch.utils.data._utils.fetch
+    return fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+
+
+LOADER_NEXT, LOADER_RESET, LOADER_IN_ORDER, LOADER_SEED = "_next_data", "_reset", "_in_order", "_base_seed"
+LOADER_MAKE_ITERATOR = "_get_iterator"
 
 
 def native_file_writer() -> tuple[Any, str]:

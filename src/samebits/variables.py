@@ -1,4 +1,4 @@
-"""The environment variables through which a trial reaches the probe."""
+"""The environment variables through which a trial or a pinned run reaches the probe."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ PROJECT = "SAMEBITS_PROJECT"  # The folder in which the check was started.
 PROCESS = "SAMEBITS_PROCESS"  # The name that the next Python process is to take.
 JOURNAL = "SAMEBITS_JOURNAL"  # Set if the probe has to guard the files, because the keeper cannot.
 GUARD_ONLY = "SAMEBITS_GUARD_ONLY"  # Set for the --prepare command.
-ALL = (TRIAL, BOOT, PROJECT, PROCESS, JOURNAL, GUARD_ONLY)
+PINS = "SAMEBITS_PINS"  # The options of a pinned run.
+CLAIMS = "SAMEBITS_CLAIMS"  # The folder in which the processes of one run claim their names.
+STREAM = "SAMEBITS_STREAM"  # The ranks that the parent had, a space, and the random stream that it offers its child.
+ALL = (TRIAL, BOOT, PROJECT, PROCESS, JOURNAL, GUARD_ONLY, PINS, CLAIMS, STREAM)
 
 
 def with_entry(entry: str, path: str | None) -> str:

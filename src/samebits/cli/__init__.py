@@ -4,6 +4,7 @@ import click
 
 from samebits import __version__
 from samebits.cli.check import check
+from samebits.cli.run import run
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,3 +14,4 @@ def main() -> None:
 
 
 main.add_command(check)
+main.add_command(run)

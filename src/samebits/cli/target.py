@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import sys
 
 import click
+
+from samebits.cli import config
 
 
 class TargetCommand(click.Command):
@@ -18,6 +21,8 @@ class TargetCommand(click.Command):
         at = 0
         while at < len(args) and args[at].startswith("-") and args[at] != "--" and not args[at].startswith("-m"):
             at += 2 if args[at] in takes_value else 1
+        if not ctx.resilient_parsing and not set(ctx.help_option_names) & set(args[:at]):
+            ctx.default_map = config.defaults(ctx)
         rest = super().parse_args(ctx, args[:at])
         if not ctx.resilient_parsing:
             ctx.params["command"] = _command(args[at:], ctx)
@@ -25,6 +30,12 @@ class TargetCommand(click.Command):
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND"]
+
+
+def as_typed(command: list[str]) -> str:
+    """The target, as it follows the options of a command."""
+    is_python = command[0] == sys.executable and (command[1:2] == ["-m"] or not "".join(command[1:2]).startswith("-"))
+    return shlex.join(command[1:] if is_python else ["--", *command])
 
 
 def _command(target: list[str], ctx: click.Context) -> list[str]:

@@ -11,7 +11,7 @@ from samebits.diagnose.locate import Located, first_differing_draw
 from samebits.diagnose.suspects import leak_of
 from samebits.diagnose.verdict import notable_caches
 from samebits.plan import EVERYWHERE
-from samebits.recording.events import IN_PLACE, WORKER, Leak, Site, Use
+from samebits.recording.events import IN_PLACE, THROUGH_IMPORT, WORKER, Leak, Site, Use
 from samebits.recording.store import Recording
 
 _REDUCTION = "this op gives different outputs for equal inputs, since its threads add in the order in which they arrive"
@@ -32,13 +32,18 @@ def timing_note(difference: Difference) -> str:
     return f"all of the {difference.result.kind}{where}: it was taken for a timing, since only it follows the clock"
 
 
+def proof(change: str) -> str:
+    return f"{change} and nothing else, the results change; each of the two settings repeats exactly"
+
+
 def forced(
     culprit: Use, first: FirstDifference, located: Located | None, baseline: Recording, turned: Recording
 ) -> Finding:
     """A knob that both settings were shown to repeat, and to differ from each other."""
     leak = leak_of(culprit)
-    evidence = f"with {leak.pin} changed and nothing else, the results change; each of the two settings repeats exactly"
-    finding = Finding(leak.cause, True, site_of(culprit), leak.meaning, evidence, leak.fix, first)
+    evidence = proof(f"with {leak.pin} changed")
+    cure = None if leak.cause == "unseeded-rng" and culprit.odds == THROUGH_IMPORT else leak.cure
+    finding = Finding(leak.cause, True, site_of(culprit), leak.meaning, evidence, leak.fix, first, cure)
     if leak.control == "threads":
         return _among_threads(finding, located, baseline, turned)
     if finding.origin is None and leak.cause == "unseeded-rng" and located and (draw := first_differing_draw(located)):
@@ -81,7 +86,7 @@ def reduction(first: FirstDifference, line: str, agreeing: int, *, proved: bool)
         f"2 runs with every other source pinned differ here; {pinned if agreeing > 1 else 'the pin is unconfirmed'}"
     )
     fix = "call torch.use_deterministic_algorithms(True) at the start"
-    return Finding("parallel-reduction", proved, first.site, _REDUCTION, evidence, fix, first)
+    return Finding("parallel-reduction", proved, first.site, _REDUCTION, evidence, fix, first, "" if proved else None)
 
 
 def unforced(first: FirstDifference, located: Located | None, pinned: Recording, again: Recording) -> Finding:

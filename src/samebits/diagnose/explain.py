@@ -141,22 +141,16 @@ class Explainer:
 
     def _repeats(self, turned: Trial, difference: Difference, culprits: list[Use]) -> bool:
         """Whether enough runs with this setting have the very same value, which a race would not keep giving."""
-        key, digest = difference.result.key, difference.other and difference.other.digest
-
-        def agrees(trial: Trial) -> bool:
-            twin = trial.recording.result(key)
-            return twin.digest == digest if twin else digest is None and trial.recording.ending.how == "finished"
-
         alike = [
             trial for trial in self._lab.trials if all(trial.plan.setting(use.knob) == self._other for use in culprits)
         ]
         purpose = f"varying only {attribute.name_of(culprits)} again"
         # Unless recording ops changed the bits, the repeats can do without it.
         plan = dataclasses.replace(
-            turned.plan, ops=not any(agrees(t) for t in alike if not t.plan.ops) and turned.plan.ops
+            turned.plan, ops=not any(t.repeats(difference) for t in alike if not t.plan.ops) and turned.plan.ops
         )
-        missing = AGREEING_RUNS - sum(map(agrees, alike))
-        return all(agrees(self._lab.run(plan, purpose, horizon=difference)) for _ in range(missing))
+        missing = AGREEING_RUNS - sum(trial.repeats(difference) for trial in alike)
+        return all(self._lab.run(plan, purpose, horizon=difference).repeats(difference) for _ in range(missing))
 
     def _convict(self, culprit: Use, family: Family, pinned: Trial, turned: Trial, difference: Difference) -> None:
         located = locate(pinned.recording, turned.recording, difference) if pinned.plan.ops else None

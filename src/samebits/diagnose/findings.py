@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from samebits.recording.events import Site
 
 REPRODUCIBLE, DIVERGES, INCONCLUSIVE = "reproducible", "diverges", "inconclusive"
+NOT_TESTED = "not tested"
 
 CATEGORIES = {
     "unseeded-rng": "arguments",
     "entropy": "arguments",
     "clock": "arguments",
     "leftover-state": "arguments",
+    "file-order": "arguments",
+    "worker-count": "arguments",
+    "environment": "arguments",
     "hash-order": "software",
     "address-order": "software",
     "parallel-reduction": "algorithmic",
     "scheduling-order": "algorithmic",
     "data-race": "algorithmic",
     "uninitialized-memory": "algorithmic",
+    "thread-count": "algorithmic",
+    "batch-size": "algorithmic",
+    "instruction-set": "hardware",
     "unknown": "none",
 }
 
@@ -58,10 +65,20 @@ class Finding:
     evidence: str
     fix: str
     first_difference: FirstDifference
+    #: The options with which `samebits run` cures it, if that does.
+    cure: str | None = None
 
     @property
     def category(self) -> str:
         return CATEGORIES[self.cause]
+
+
+@dataclass(frozen=True)
+class AxisVerdict:
+    axis: str
+    verdict: str
+    #: What was tried, or why nothing could be.
+    detail: str
 
 
 @dataclass
@@ -78,6 +95,15 @@ class Outcome:
     compared: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     not_observed: list[str] = field(default_factory=list)
+    #: With --vary: the control, and then each axis.
+    axes: list[AxisVerdict] = field(default_factory=list)
+
+    def offer_cures(self, target: str, *, is_pinned: bool, is_portable: bool) -> None:
+        """Add to each fix the `samebits run` command that would do as well, unless the check was made under it."""
+        for at, finding in enumerate(self.findings):
+            if finding.cure is not None and not (is_portable if finding.cure else is_pinned):
+                command = " ".join(filter(None, ["samebits run", finding.cure, target]))
+                self.findings[at] = replace(finding, fix=f"{finding.fix}; or: {command}")
 
 
 def shown_path(file: str) -> str:

@@ -31,6 +31,11 @@ class Trial:
         knobs = set(map(leftover_knob, self.plan.carried()))
         return bool(knobs) and any(use.knob in knobs and use.odds > 1 for use in self.recording.uses())
 
+    def repeats(self, difference: Difference) -> bool:
+        """Whether it has the very value that the other side of `difference` has."""
+        twin, digest = self.recording.result(difference.result.key), difference.other and difference.other.digest
+        return twin.digest == digest if twin else digest is None and self.recording.ending.how in ("finished", "limit")
+
     @property
     def broke(self) -> bool:
         """Whether it failed or hung before it could tell anything."""
@@ -42,6 +47,8 @@ class Lab:
         self._run_trial = run_trial
         self.judge = Judge()
         self.trials: list[Trial] = []
+        #: The first of the runs that the verdict rests on.
+        self.control: Trial | None = None
         #: How long an experiment may take. A pin can make a program wait for ever.
         self.patience: float | None = None
 

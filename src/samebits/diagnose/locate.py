@@ -49,6 +49,11 @@ class Located:
         return len(self.op.inputs) == len(self.twin.inputs) and not self.differing_inputs and not self.generator_differs
 
     @property
+    def is_pure_draw(self) -> bool:
+        """Whether the op reads no tensor, and drew from a generator in the same state."""
+        return bool(self.twin and self.op.generator and not self.op.inputs and not self.generator_differs)
+
+    @property
     def output(self) -> int:
         """The position of the first output that differs."""
         pairs = zip(self.op.outputs, self.twin.outputs if self.twin else [], strict=False)

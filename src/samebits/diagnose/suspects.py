@@ -15,7 +15,9 @@ def leak_of(use: Use) -> Leak:
 
 
 class Suspects:
-    def __init__(self) -> None:
+    def __init__(self, axis: str | None = None) -> None:
+        """The knobs of one axis, or those of none."""
+        self._axis = axis
         self._uses: dict[str, Use] = {}
         #: The knobs that are explained, and stay pinned from then on.
         self.pinned: set[str] = set()
@@ -23,7 +25,7 @@ class Suspects:
     def learn(self, recording: Recording) -> None:
         found: dict[str, Use] = {}
         for use in recording.uses():
-            if use.knob not in found or use.odds > found[use.knob].odds:
+            if leak_of(use).axis == self._axis and (use.knob not in found or use.odds > found[use.knob].odds):
                 found[use.knob] = use
         for knob, use in found.items():
             self._uses.setdefault(knob, use)

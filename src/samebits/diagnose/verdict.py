@@ -30,7 +30,7 @@ class Divergence:
 def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergence | None:
     """Fills in the verdict, and returns the two runs that differ if there are any."""
     lab.patience = None
-    first = lab.run(dataclasses.replace(plan, keep_files=True), "for the verdict")
+    first = lab.control = lab.run(dataclasses.replace(plan, keep_files=True), "for the verdict")
     if first.recording.facts("background") and not _has_results(first.recording) and not plan.background:
         # The program does all its work on threads, so they cannot be mere monitors.
         return reach_verdict(lab, dataclasses.replace(plan, background=True), runs, outcome)
@@ -91,13 +91,13 @@ def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
 
 
 def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:
-    reason = _why_unusable(recording, who)
+    reason = why_unusable(recording, who)
     if reason is not None:
         outcome.verdict, outcome.reason, outcome.output = INCONCLUSIVE, reason, recording.ending.output
     return reason is not None
 
 
-def _why_unusable(recording: Recording, who: str) -> str | None:
+def why_unusable(recording: Recording, who: str) -> str | None:
     ending = recording.ending
     if ending.how == "timeout":
         return f"{who} was stopped by --timeout after {recording.steps()} steps; --steps checks a long job's beginning"
@@ -140,6 +140,7 @@ def _list_blind_spots(recording: Recording, plan: Plan, outcome: Outcome) -> Non
         outcome.notes.append("--steps had no effect, because the program takes no steps; samebits.step() marks one")
     found += [f"what a first run adds to the cache {shown_path(cache)}" for cache in notable_caches(recording)]
     outcome.not_observed += found
+    outcome.notes += [fact.value for fact in recording.facts("conflict")]
 
 
 def notable_caches(recording: Recording) -> list[str]:

@@ -81,6 +81,25 @@ class portable:
         return cast(Function, decorated)
 
 
+def enter_for_good(*, strict: bool) -> None:
+    """For a whole program, from the moment when it has imported PyTorch."""
+    import atexit
+
+    import torch
+
+    from samebits.kernels import dispatch
+    from samebits.runtime.patching import wrap
+
+    def load_library(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        _changes.enter_context(dispatch.overridden())
+
+    context = portable(strict=strict)
+    context.__enter__()
+    atexit.register(context.__exit__)
+    wrap(type(torch.ops), "load_library", load_library)
+
+
 def _open() -> None:
     require_llvmlite()
     from samebits.kernels import dispatch, late_backward, switches

@@ -20,11 +20,13 @@ from samebits.kernels.routes import Route, base_name, routes
 Kernel = Callable[..., Any]
 
 _replaced: dict[Route, Kernel] = {}
+_in_force: set[Route] = set()
 
 
 @contextlib.contextmanager
 def overridden() -> Iterator[None]:
-    chosen, overrides = routes(), torch_internals.Overrides()
+    """Inside another, it takes the ops that have been registered since."""
+    chosen, overrides = [route for route in routes() if route not in _in_force], torch_internals.Overrides()
     _replaced.update({route: torch_internals.current_kernel(route.name, route.key) for route in chosen})
     table.stock.update({route.name: _replaced[route] for route in chosen if route.entry and route.key == "CPU"})
     try:
@@ -32,8 +34,10 @@ def overridden() -> Iterator[None]:
             warnings.filterwarnings("ignore", "Warning only once for all operators")
             for route in chosen:
                 overrides.add(route.name, route.key, _kernel(route))
+        _in_force.update(chosen)
         yield
     finally:
+        _in_force.difference_update(chosen)
         overrides.reset()
 
 

@@ -1,41 +1,18 @@
-"""The environment that makes every Python process of a trial start the probe."""
+"""The environment that makes every Python process of a trial or a pinned run start the probe."""
 
 from __future__ import annotations
 
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 
-import samebits
 from samebits import variables
-from samebits.plan import Plan
+from samebits.plan import Pins, Plan
+from samebits.sources import environment as settings
 
-# Loads this copy of samebits by its path, since the target's interpreter may not have it installed. Then steps aside
-# for the sitecustomize that it shadows.
-_SITECUSTOMIZE = """\
-import os, sys
-
-def _start():
-    import importlib.util
-    spec = importlib.util.spec_from_file_location("samebits", {package!r})
-    sys.modules["samebits"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["samebits"])
-    importlib.import_module("samebits.probe.boot").start()
-
-sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-if sys.version_info >= (3, 10) and os.environ.get({trial!r}):
-    _start()
-_ours = sys.modules.pop("sitecustomize")
-try:
-    import sitecustomize
-except ImportError as error:
-    if error.name != "sitecustomize":
-        raise
-finally:
-    sys.modules.setdefault("sitecustomize", _ours)
-"""
+_BOOT = os.path.join(os.path.dirname(__file__), "boot")
 
 # A shell script that says `PYTHONPATH=src python train.py` would drop the probe, so these commands put it back.
 _SHIMMED = ("python", "python3", "torchrun", "accelerate")
@@ -47,25 +24,50 @@ exec {found} "$@"
 """
 
 
-def write_boot_folder(folder: Path) -> None:
-    shims = folder / "bin"
-    shims.mkdir(parents=True)
-    (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(package=samebits.__file__, trial=variables.TRIAL))
-    for name in _SHIMMED:
-        if found := shutil.which(name):
-            quoted = {"boot": folder, "shims": shims, "found": os.path.abspath(found)}
-            (shims / name).write_text(_SHIM.format(name=name, **{k: shlex.quote(str(v)) for k, v in quoted.items()}))
-            (shims / name).chmod(0o700)
-
-
-def trial_environment(base: Mapping[str, str], plan: Plan, *, boot: Path, trial: Path, shims: bool) -> dict[str, str]:
-    environment = {name: value for name, value in base.items() if name not in variables.ALL}
-    environment[variables.TRIAL] = str(trial)
-    environment[variables.BOOT] = str(boot)
-    environment[variables.PROJECT] = os.getcwd()
-    environment["PYTHONPATH"] = variables.with_entry(str(boot), base.get("PYTHONPATH"))
-    if shims and os.access(boot / "bin" / "python3", os.X_OK):
-        environment["PATH"] = variables.with_entry(str(boot / "bin"), base.get("PATH"))
-    if base.get("PYTHONHASHSEED", "") in ("", "random"):
+def trial_environment(
+    base: Mapping[str, str], command: list[str], plan: Plan, pins: Pins | None, folder: str
+) -> dict[str, str]:
+    environment = {name: value for name, value in base.items() if name not in variables.ALL} | plan.environment
+    environment |= {variables.TRIAL: folder, variables.PROJECT: os.getcwd()}
+    _reach(environment, command, folder)
+    if pins is not None:
+        _pin(environment, pins)
+    if environment.get("PYTHONHASHSEED", "") in ("", "random"):
         environment["PYTHONHASHSEED"] = plan.hash_seed
     return environment
+
+
+def pinned_environment(base: Mapping[str, str], command: list[str], pins: Pins, folder: str) -> dict[str, str]:
+    environment = dict(base)
+    _reach(environment, command, folder)
+    _pin(environment, pins)
+    return environment
+
+
+def _pin(environment: dict[str, str], pins: Pins) -> None:
+    environment[variables.PINS] = pins.to_json()
+    environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"  # Not the seed: vocabularies hang on it.
+    settings.fill_in(environment)
+    if pins.threads is not None:
+        environment |= settings.thread_variables(pins.threads, environment)
+
+
+def _reach(environment: dict[str, str], command: list[str], folder: str) -> None:
+    environment |= {variables.BOOT: _BOOT, variables.CLAIMS: folder, variables.STREAM: ""}
+    environment["PYTHONPATH"] = variables.with_entry(_BOOT, environment.get("PYTHONPATH"))
+    if command[0] != sys.executable and os.path.isdir(folder) and _write_shims(shims := os.path.join(folder, "bin")):
+        environment["PATH"] = variables.with_entry(shims, environment.get("PATH"))
+
+
+def _write_shims(folder: str) -> bool:
+    """Returns whether they can be run, which some mounts forbid."""
+    os.mkdir(folder)
+    usable = False
+    for name in _SHIMMED:
+        if found := shutil.which(name):
+            quoted = {"boot": _BOOT, "shims": folder, "found": os.path.abspath(found)}
+            with open(path := os.path.join(folder, name), "wb") as shim:
+                shim.write(os.fsencode(_SHIM.format(name=name, **{k: shlex.quote(v) for k, v in quoted.items()})))
+            os.chmod(path, 0o700)
+            usable = os.access(path, os.X_OK)
+    return usable

@@ -1,4 +1,4 @@
-"""Starts the probe, from `sitecustomize`. It imports neither torch nor NumPy, but waits until the program does."""
+"""Starts the probe and the pins, from `sitecustomize`. It imports neither torch nor NumPy before the program does."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from samebits import marks, sources, variables
-from samebits.plan import Plan
-from samebits.probe import file_guard, processes, saves, threads
+from samebits.plan import BATCH, WORKERS, Pins, Plan
+from samebits.probe import names, processes, threads
 from samebits.recording.hashing import hash_text
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported
@@ -19,23 +19,48 @@ from samebits.runtime.session import Session
 
 
 def start() -> None:
-    folder = os.environ[variables.TRIAL]
-    if journal := os.environ.get(variables.JOURNAL):
+    folder, pins = os.environ.get(variables.TRIAL), os.environ.get(variables.PINS)
+    if folder and (journal := os.environ.get(variables.JOURNAL)):
+        from samebits.probe import file_guard
+
         file_guard.install(journal, ours=os.path.dirname(folder))
     if os.environ.get(variables.GUARD_ONLY):
         return
-    with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
-        plan = Plan.from_json(file.read())
-    session = Session(plan, folder, *processes.introduce(folder))
-    if isinstance(sys.stdout, io.TextIOWrapper):  # As on a terminal, so that a run that is stopped loses no output.
-        sys.stdout.reconfigure(line_buffering=True)
-    session.fact("started", None if sys.argv[:1] == ["-c"] else hash_text(repr(sys.argv)))
+    session = Session(_read_plan(folder) if folder else Plan(), folder or None, names.introduce())
     processes.follow(session)
-    sources.install(session)
+    if folder:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # As on a terminal, so that a run that is stopped loses no output.
+            sys.stdout.reconfigure(line_buffering=True)
+        session.fact("started", None if sys.argv[:1] == ["-c"] else hash_text(repr(sys.argv)))
+        sources.install(session)
     threads.follow(session)
+    if folder:
+        observe_results(session)
+    if pins:
+        # The pins come last, and so act as lines of the program would. A check goes on varying what they leave free.
+        sources.pin(session, options := Pins.from_json(pins))
+        if options.portable:
+            when_imported("torch", lambda _: _enter_portable(strict=not options.warn_only))
+    when_imported("torch", hide_from_compiler)
+
+
+def _read_plan(folder: str) -> Plan:
+    with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
+        return Plan.from_json(file.read())
+
+
+def _enter_portable(*, strict: bool) -> None:
+    from samebits.kernels.context import enter_for_good
+
+    enter_for_good(strict=strict)
+
+
+def observe_results(session: Session) -> None:
+    from samebits.probe import saves
+
     saves.observe(session)
     _connect_marks_to_torch()
-    when_imported("torch", lambda torch: _observe_torch(session, torch))
+    when_imported("torch", lambda _: _observe_torch(session))
 
 
 def _connect_marks_to_torch() -> None:
@@ -49,18 +74,27 @@ def _connect_marks_to_torch() -> None:
         __import__("torch")
         marks.step()
 
-    marks.on_watch, marks.on_step = watch, step
+    patching.replace(marks, "on_watch", watch)
+    patching.replace(marks, "on_step", step)
 
 
-def _observe_torch(session: Session, torch: Any) -> None:
-    from samebits import torch_internals
-    from samebits.probe import models, ops, readouts
+def _observe_torch(session: Session) -> None:
+    from samebits.probe import batches, models, ops, readouts, rows
     from samebits.probe.results import Results
 
+    if session.plan.settings.get(BATCH):
+        rows.observe(session)
+    if WORKERS in session.plan.axes:
+        batches.follow(session)
     results = session.shared["results"] = Results(session)
     models.observe(session, results)
     readouts.observe(session, results)
     ops.observe(session)
+
+
+def hide_from_compiler(torch: Any) -> None:
+    from samebits import torch_internals
+
     patching.traced = torch.compiler.is_dynamo_compiling
     for code in _our_code():
         torch_internals.hide_from_compiler(code, callees_too=code not in patching.transparent_code)

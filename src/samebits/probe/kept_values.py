@@ -30,23 +30,28 @@ class KeptValues:
             return None
         if self._process != session.name:
             self._process, self._lock = session.name, _thread.allocate_lock()
-            self._path = os.path.join(session.folder, f"{hash_text(session.name)}.values")
             self._budget = _WORKER_BUDGET_BYTES if session.role == WORKER else _BUDGET_BYTES
         if session.plan.capture is not None:
             return [self._write(tensor) for tensor in tensors] if list(key) == session.plan.capture else None
-        self._budget -= max(_LEAST_COST_BYTES, sum(tensor.nbytes for tensor in tensors if _is_plain(tensor)))
+        self._budget -= max(_LEAST_COST_BYTES, sum(tensor.nbytes for tensor in tensors if is_plain(tensor)))
         return [self._write(tensor) for tensor in tensors] if self._budget > 0 else None
 
     def _write(self, tensor: torch.Tensor) -> list[Any] | None:
-        if not _is_plain(tensor):
-            return None
-        with self._lock, Quiet(), open(self._path, "ab") as file:
-            offset = file.tell()
-            for chunk in logical_bytes(tensor):
-                file.write(chunk)
-        return [self._path, offset, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+        with self._lock:
+            return write_values(self._session, tensor)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def write_values(session: Session, tensor: torch.Tensor) -> list[Any] | None:
+    """Returns the path, the offset, the dtype and the shape."""
+    if session.folder is None or not is_plain(tensor):
+        return None
+    with Quiet(), open(path := os.path.join(session.folder, f"{hash_text(session.name)}.values"), "ab") as file:
+        offset = file.tell()
+        for chunk in logical_bytes(tensor):
+            file.write(chunk)
+    return [path, offset, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in PLAIN_TYPES and not tensor.is_meta
     return plain and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import contextlib
-import itertools
 import os
 import re
 import sys
@@ -13,87 +11,56 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits import variables
-from samebits.recording.events import BACKGROUND, MAIN, WORKER, Site
+from samebits.probe import names
+from samebits.recording.events import BACKGROUND, MAIN, WORKER
 from samebits.runtime import sites
+from samebits.runtime.conflicts import tell
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap
-from samebits.runtime.session import Session, sleep
+from samebits.runtime.patching import at_fork, wrap
+from samebits.runtime.session import Lane, Session
 
-_Identity = tuple[str, str, Site | None]
 _IDENTITY_KEY = "samebits_identity"
-#: Workers of pools whose tasks we cannot name. Which of them takes which task is a matter of luck.
-_FOREIGN_WORKER = re.compile(r"loky\.backend\.popen|ray/_private/workers")
-_FLAGS_THAT_DROP_THE_PROBE = re.compile(r"-[a-zB-DF-HJ-RT-VYZ]*[EIS]\w*")
-
-
-def introduce(folder: str) -> tuple[str, str]:
-    """The name and role of a freshly started interpreter."""
-    offered = os.environ.get(variables.PROCESS, "main")
-    _let_older_siblings_go_first(folder)
-    for number in itertools.count():
-        name = f"{offered}+{number}" if number else offered
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.join(folder, "name-" + name.replace(os.sep, ",")[-200:]))
-            break
-    os.makedirs(os.path.join(folder, f"pid-{os.getpid()}"), exist_ok=True)
-    return name, WORKER if _FOREIGN_WORKER.search(" ".join(sys.orig_argv)) else MAIN
-
-
-def _let_older_siblings_go_first(folder: str) -> None:
-    """`python a.py & python b.py` offers both one name. The order in which the shell forked them breaks the tie."""
-    parent = os.getppid()
-    if os.path.exists(os.path.join(folder, f"pid-{parent}")):
-        return
-    with contextlib.suppress(OSError), open(f"/proc/{parent}/task/{parent}/children") as listing:
-        older = list(itertools.takewhile(lambda pid: pid != str(os.getpid()), listing.read().split()))
-        ours = os.path.realpath("/proc/self/exe")
-        for _ in range(200):
-            older = [pid for pid in older if not os.path.exists(os.path.join(folder, f"pid-{pid}"))]
-            if not any(os.path.exists(exe := f"/proc/{pid}/exe") and os.readlink(exe) == ours for pid in older):
-                return
-            sleep(0.01)
+_execve = os.execve
 
 
 def follow(session: Session) -> None:
-    follower = _Follower(session)
-    follower.offer_name_to_children()
+    forks = follow_forks(session)
+    interpreters = _Interpreters(session, forks)
     if session.role == WORKER:
         session.cannot_observe("what joblib or Ray workers compute and do not send back")
     atexit.register(lambda: session.end("failed" if hasattr(sys, "last_value") else "finished"))
-    os.register_at_fork(before=follower.before_fork, after_in_child=follower.after_fork)
-    wrap(os, "_exit", follower.exit)
-    wrap(os, "execv", follower.execute)
-    wrap(os, "execve", follower.execute)
-    when_imported("subprocess", lambda module: wrap(module.Popen, "__init__", follower.open_subprocess))
-    when_imported("multiprocessing.process", follower.patch_process)
-    when_imported("multiprocessing.spawn", follower.patch_spawn)
+    wrap(os, "execv", interpreters.execute)
+    wrap(os, "execve", interpreters.execute)
+    when_imported("subprocess", lambda module: wrap(module.Popen, "__init__", interpreters.open_subprocess))
+    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", interpreters.start))
+    when_imported("multiprocessing.spawn", interpreters.patch_spawn)
 
 
-class _Follower:
+def follow_forks(session: Session) -> _Forks:
+    forks = _Forks(session)
+    at_fork(before=forks.before_fork, after_in_child=forks.after_fork)
+    wrap(os, "_exit", forks.exit)
+    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", forks.start))
+    return forks
+
+
+class _Forks:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._local = _thread._local()
-        self._naming = _thread.RLock()
-        self._inherited = {name: os.environ[name] for name in variables.ALL if name in os.environ}
-        self._our_hash_seed = os.environ.get("PYTHONHASHSEED") == session.plan.hash_seed
 
-    def offer_name_to_children(self) -> None:
-        """For the children that start behind our back, as with `os.system`."""
-        os.environ[variables.PROCESS] = f"{self._session.name}/child"
-
-    def _become(self, identity: _Identity) -> None:
-        self._session.become(*identity)
-        self.offer_name_to_children()
+    @property
+    def starting(self) -> Lane | None:
+        """The process that multiprocessing is starting on this thread."""
+        return getattr(self._local, "starting", None)
 
     def before_fork(self) -> None:
         session = self._session
-        identity = getattr(self._local, "starting", None)
-        self._local.forking = identity or (session.lane.child_name("fork"), session.role, sites.trace_back()[0])
+        self._local.forking = self.starting or session.lane.child("fork", session.role, sites.trace_back()[0])
 
     def after_fork(self) -> None:
-        self._naming = _thread.RLock()
         self._local.starting = None
-        self._become(self._local.forking)
+        self._session.become(self._local.forking)
 
     def exit(self, original: Callable[[int], None], status: int) -> None:
         try:
@@ -101,50 +68,7 @@ class _Follower:
         finally:
             original(status)
 
-    def execute(self, original: Callable[..., None], path: Any, argv: Any, env: Any = None) -> None:
-        self._session.emit("processes", self._session.role, "finished")
-        original(path, argv) if env is None else original(path, argv, self._with_probe(env))
-
-    def open_subprocess(self, original: Callable[..., None], popen: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if not isinstance(args, str | bytes | os.PathLike):
-            args = args if isinstance(args, list | tuple) else list(args)
-        words = [os.fsdecode(word) for word in args] if isinstance(args, list | tuple) else os.fsdecode(args).split()
-        program = os.path.basename(words[0]) if words else ""
-        flags = itertools.takewhile(lambda word: word.startswith("-") and word not in ("-c", "-m"), words[1:])
-        route = sites.trace_back()[1]
-        if (
-            route == sites.DIRECT
-            and program.startswith("python")
-            and any(map(_FLAGS_THAT_DROP_THE_PROBE.fullmatch, flags))
-        ):
-            self._session.fact("unobserved-process", " ".join(words[:4]))
-        # Libraries run helpers on some runs only (a compiler, on a cold cache), so those are counted apart.
-        name = self._session.lane.child_name(
-            re.sub(r"[^a-z]", "", program)[:12] + ("" if route == sites.DIRECT else "_")
-        )
-        if options.get("env") is not None:
-            options["env"] = self._with_probe(options["env"]) | {variables.PROCESS: name}
-            return original(popen, args, *rest, **options)
-        with self._naming:
-            path = os.environ.get("PYTHONPATH")
-            os.putenv("PYTHONPATH", variables.with_entry(self._inherited[variables.BOOT], path))
-            os.putenv(variables.PROCESS, name)
-            try:
-                return original(popen, args, *rest, **options)
-            finally:
-                self.offer_name_to_children()
-
-    def _with_probe(self, env: Any) -> dict[str, str]:
-        merged = self._inherited | {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
-        merged["PYTHONPATH"] = variables.with_entry(self._inherited[variables.BOOT], merged.get("PYTHONPATH"))
-        if self._our_hash_seed:
-            merged.setdefault("PYTHONHASHSEED", self._session.plan.hash_seed)
-        return merged
-
-    def patch_process(self, module: Any) -> None:
-        wrap(module.BaseProcess, "start", self._start_process)
-
-    def _start_process(self, original: Callable[[Any], None], process: Any) -> None:
+    def start(self, original: Callable[[Any], None], process: Any) -> None:
         label, role = "process", BACKGROUND if process.daemon else MAIN
         if getattr(getattr(process, "_target", None), "__name__", "") == "_process_worker":
             label, role = "pool", BACKGROUND
@@ -152,22 +76,82 @@ class _Follower:
             worker = sys.modules["samebits.torch_internals"].loader_worker_id(process)
             if worker is not None:
                 label, role = f"worker{worker}", WORKER
-        self._local.starting = (self._session.lane.child_name(label), role, sites.trace_back()[0])
-        os.putenv("PYTHONPATH", variables.with_entry(self._inherited[variables.BOOT], os.environ.get("PYTHONPATH")))
+        self._local.starting = self._session.lane.child(label, role, sites.trace_back()[0])
         try:
             original(process)
         finally:
             self._local.starting = None
 
+
+class _Interpreters:
+    def __init__(self, session: Session, forks: _Forks) -> None:
+        self._session, self._forks = session, forks
+        self._inherited = {name: os.environ[name] for name in variables.ALL if name in os.environ}
+        hash_seed = os.environ.get("PYTHONHASHSEED")
+        if hash_seed == session.plan.hash_seed or (hash_seed and variables.PINS in os.environ):
+            self._inherited["PYTHONHASHSEED"] = hash_seed
+        session.in_new_process.append(self._start_afresh)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._naming = _thread.RLock()
+        self._offer_name_to_children()
+
+    def _offer_name_to_children(self) -> None:
+        """For the children that start behind our back, as with `os.system`."""
+        os.environ.update(names.offer(self._session.main.part("/child", MAIN, None), os.environ))
+
+    def execute(self, original: Callable[..., None], path: Any, argv: Any, env: Any = None) -> None:
+        session = self._session
+        session.emit("processes", session.role, "finished")
+        merged = self._with_probe(os.environ if env is None else env)
+        if merged[variables.STREAM]:  # The new program goes on with this one's stream, unless it starts a run.
+            merged[variables.STREAM] = names.offer(session.main, os.environ)[variables.STREAM]
+        _execve(path, argv, merged)
+
+    def open_subprocess(self, original: Callable[..., None], popen: Any, args: Any, *rest: Any, **options: Any) -> None:
+        if not isinstance(args, str | bytes | os.PathLike):
+            args = args if isinstance(args, list | tuple) else list(args)
+        words = [os.fsdecode(word) for word in args] if isinstance(args, list | tuple) else os.fsdecode(args).split()
+        site, route = sites.trace_back()
+        if route == sites.DIRECT and names.drops_the_probe(words):
+            self._session.fact("unobserved-process", " ".join(words[:4]))
+            tell(self._session, "this starts Python with -E, -I or -S, so that process is not pinned", site)
+        # Libraries run helpers on some runs only (a compiler, on a cold cache), so those are counted apart.
+        program = re.sub(r"[^a-z]", "", os.path.basename(words[0]) if words else "")[:12]
+        lane = self._session.lane.child(program + ("" if route == sites.DIRECT else "_"), MAIN, site)
+        offered = names.offer(lane, os.environ)
+        if options.get("env") is not None:
+            options["env"] = self._with_probe(options["env"]) | offered
+            return original(popen, args, *rest, **options)
+        with self._naming:
+            for name, value in (offered | self._search_path(os.environ)).items():
+                os.putenv(name, value)
+            try:
+                return original(popen, args, *rest, **options)
+            finally:
+                self._offer_name_to_children()
+
+    def _search_path(self, env: Any) -> dict[str, str]:
+        return {"PYTHONPATH": variables.with_entry(self._inherited[variables.BOOT], env.get("PYTHONPATH"))}
+
+    def _with_probe(self, env: Any) -> dict[str, str]:
+        merged = self._inherited | {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+        return merged | self._search_path(merged)
+
+    def start(self, original: Callable[[Any], None], process: Any) -> None:
+        os.putenv("PYTHONPATH", self._search_path(os.environ)["PYTHONPATH"])
+        original(process)
+
     def patch_spawn(self, module: Any) -> None:
         """Under spawn and forkserver the name travels with the data that the child reads before anything else."""
 
         def gather(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-            return original(name) | {_IDENTITY_KEY: getattr(self._local, "starting", None)}
+            return original(name) | {_IDENTITY_KEY: self._forks.starting}
 
         def prepare(original: Callable[[dict[str, Any]], None], data: dict[str, Any]) -> None:
-            if identity := data.get(_IDENTITY_KEY):
-                self._become(identity)
+            if lane := data.get(_IDENTITY_KEY):
+                self._session.become(lane)
             original(data)
 
         def run(original: Callable[..., int], *args: Any) -> int:

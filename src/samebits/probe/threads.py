@@ -8,31 +8,37 @@ from typing import Any
 from samebits.recording.events import BACKGROUND, MAIN, TASK, WORKER
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import transparent, wrap
+from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Lane, Session
 from samebits.runtime.threads import around_run
 
-_session: Session
+#: Where a task finds its session after it was pickled. A child process may have none.
+_sessions: list[Session] = []
 
 
 class _Task:
     """A function and the lane to run it in. It can be pickled, for pools of processes."""
 
-    def __init__(self, function: Callable[..., Any], lane: Lane) -> None:
-        self._function, self._lane = function, lane
+    def __init__(self, function: Callable[..., Any], lane: Lane, *, in_process: bool) -> None:
+        self._function, self._lane, self._in_process = function, lane, in_process
 
     @transparent
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        outer, _session.lane = _session.lane, self._lane
+        if not _sessions:
+            return self._function(*args, **kwargs)
+        session = _sessions[-1]
+        outer, session.lane = session.lane, self._lane
         try:
+            for action in session.in_process_task if self._in_process else ():
+                action()
             return self._function(*args, **kwargs)
         finally:
-            _session.lane = outer
+            session.lane = outer
 
 
 def follow(session: Session) -> None:
-    global _session
-    _session = session
+    _sessions.append(session)
+    on_undo(_sessions.pop)
     when_imported("threading", lambda module: wrap(module.Thread, "start", _start_thread))
     when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit(TASK)))
     when_imported(
@@ -42,23 +48,25 @@ def follow(session: Session) -> None:
 
 
 def _new_lane(label: str, role: str) -> Lane:
-    parent = _session.lane
+    parent = _sessions[-1].lane
     site, route = sites.trace_back()
     if route != sites.DIRECT:
         label, role = f"library-{label}", BACKGROUND
     if parent.role == WORKER or (parent.role == BACKGROUND and role != BACKGROUND):
         role = parent.role
-    return Lane(parent.child_name(label), role, site or parent.site, has_called_module=parent.has_called_module)
+    lane = parent.child(label, role, site or parent.site)
+    lane.has_called_module = parent.has_called_module
+    return lane
 
 
 def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
-    frame = sites.caller()
+    session, frame = _sessions[-1], sites.caller()
     # A pool starts as many threads as it happens to need, so they must not shift the numbers of the program's own.
     lane = _new_lane("thread" if frame and sites.owner(frame) == sites.USER else "helper", BACKGROUND)
 
     def run_in_lane(run: Callable[[], None]) -> None:
-        _session.lane = lane
-        for action in _session.in_new_thread:
+        session.lane = lane
+        for action in session.in_new_thread:
             action()
         run()
 
@@ -68,23 +76,23 @@ def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
 
 def _submit(role: str) -> Callable[..., Any]:
     def submit(original: Callable[..., Any], pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return original(pool, _Task(function, _new_lane("task", role)), *args, **kwargs)
+        return original(pool, _Task(function, _new_lane("task", role), in_process=role == MAIN), *args, **kwargs)
 
     return submit
 
 
 def _patch_pool(module: Any) -> None:
-    def lane_for(pool: Any) -> Lane:
-        return _new_lane("task", TASK if isinstance(pool, module.ThreadPool) else MAIN)
+    def role_in(pool: Any) -> str:
+        return TASK if isinstance(pool, module.ThreadPool) else MAIN
 
     def apply(original: Callable[..., Any], pool: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(pool, _Task(func, lane_for(pool)), *args, **kwargs)
+        return _submit(role_in(pool))(original, pool, func, *args, **kwargs)
 
     def generate(original: Callable[..., Any], pool: Any, *args: Any) -> Iterator[tuple[Any, ...]]:
-        lane = lane_for(pool)
+        lane, in_process = _new_lane("task", role_in(pool)), role_in(pool) == MAIN
         return (
-            (job, index, _Task(function, Lane(f"{lane.name}.{index}", lane.role, lane.site)), *arguments)
-            for job, index, function, *arguments in original(pool, *args)
+            (job, index, _Task(function, lane.part(f".{index}", lane.role, lane.site), in_process=in_process), *rest)
+            for job, index, function, *rest in original(pool, *args)
         )
 
     wrap(module.Pool, "apply_async", apply)

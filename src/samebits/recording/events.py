@@ -124,6 +124,10 @@ class Leak(NamedTuple):
     control: str | None = None
     #: Whether each line of a family is a fault of its own. Otherwise one fix cures the whole family.
     separate: bool = False
+    #: The axis of --vary that turns it, if it stands still on one machine.
+    axis: str | None = None
+    #: The options with which `samebits run` cures it, if that does.
+    cure: str | None = None
 
 
 class Use(NamedTuple):
@@ -146,6 +150,30 @@ class Fact(NamedTuple):
     process: str
     kind: str
     value: Any
+
+
+# What came of running single rows beside a batch. MIXED rows differ by more than rounding.
+SAME, DIFFERS, MIXED, SKIPPED = "same", "differs", "mixed", "skipped"
+
+
+class RowTest(NamedTuple):
+    """The value of a "rows" fact, about one model call."""
+
+    outcome: str
+    site: Any
+    step: int
+    rank: int
+    #: Why the call was skipped.
+    reason: str | None = None
+    #: The rows in the batch, how many were run alone, and the one that differs.
+    size: int = 0
+    rows: int = 0
+    row: int = 0
+    op: str | None = None
+    op_site: Any = None
+    module: str | None = None
+    #: Where that row of the op's output is kept, from the batch and alone.
+    values: Any = None
 
 
 TABLES: dict[str, Any] = {
@@ -211,3 +239,13 @@ class StreamReader:
                     offset += len(line)
                     self._offsets[path] = offset
                     yield json.loads(line)
+
+    def read_rest(self) -> Iterator[list[Any]]:
+        """Once the trial is over: its last events, and its ops. The streams are removed."""
+        yield from self.read()
+        for name in os.listdir(self._folder):
+            path = os.path.join(self._folder, name)
+            if name.endswith(OP_BATCHES):
+                yield from (["ops", *row] for row in read_batches(path))
+            if name.endswith((EVENTS, OP_BATCHES)):
+                os.unlink(path)

@@ -19,6 +19,7 @@ def render(outcome: Outcome, kept: str | None) -> str:
         "reason": outcome.reason,
         "output": outcome.output,
         "findings": [_finding(finding) for finding in outcome.findings],
+        "axes": [{"axis": each.axis, "verdict": each.verdict, "detail": each.detail} for each in outcome.axes],
         "notes": outcome.notes,
         "not_observed": outcome.not_observed,
         "kept_files": kept,

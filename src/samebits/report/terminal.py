@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+import linecache
 import textwrap
-import tokenize
 from collections.abc import Iterator
 
 from rich.text import Text
 
-from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, Finding, FirstDifference, Outcome, shown_site
+from samebits.diagnose.findings import (
+    DIVERGES,
+    REPRODUCIBLE,
+    AxisVerdict,
+    Finding,
+    FirstDifference,
+    Outcome,
+    shown_site,
+)
 from samebits.recording.events import FINAL, OUTPUT, READOUT, SAVE, STEP, WATCH, Site
 
 _COUNTED = {
@@ -26,7 +33,10 @@ _GUTTER = "bold blue"
 
 def render(outcome: Outcome, kept: str | None, width: int) -> Text:
     width = max(60, min(width, 120))
-    blocks = [[_headline(outcome)], *(list(_finding(finding, width)) for finding in outcome.findings)]
+    blocks = [[_headline(outcome)]]
+    if outcome.axes:
+        blocks.append(list(_axes(outcome.axes, width)))
+    blocks += [list(_finding(finding, width)) for finding in outcome.findings]
     if outcome.output:
         lines = [Text.assemble(("   | ", _GUTTER), line) for line in outcome.output.splitlines()]
         blocks.append([Text("the end of its output:"), *lines])
@@ -38,7 +48,10 @@ def render(outcome: Outcome, kept: str | None, width: int) -> Text:
 
 
 def _headline(outcome: Outcome) -> Text:
-    if outcome.verdict == DIVERGES:
+    if outcome.verdict == DIVERGES and outcome.step is None:
+        axes = ", ".join(each.axis for each in outcome.axes if each.verdict == DIVERGES)
+        style, text = "red", f"the runs agree as things are, but not under another condition ({axes})"
+    elif outcome.verdict == DIVERGES:
         causes = f", for {len(outcome.findings)} reasons" if len(outcome.findings) > 1 else ""
         style, text = "red", f"the runs part at step {outcome.step}{causes}"
     elif outcome.verdict == REPRODUCIBLE:
@@ -47,6 +60,14 @@ def _headline(outcome: Outcome) -> Text:
     else:
         style, text = "yellow", str(outcome.reason)
     return Text.assemble((outcome.verdict, f"bold {style}"), (f": {text}", "bold"))
+
+
+def _axes(axes: list[AxisVerdict], width: int) -> Iterator[Text]:
+    names = max(len(each.axis) for each in axes)
+    yield Text(f"  {'axis':{names}}  verdict", "bold")
+    for each in axes:
+        style = {DIVERGES: "red", REPRODUCIBLE: "green"}.get(each.verdict, "yellow")
+        yield from _wrapped(f"  {each.axis:{names}}  {each.verdict:14}", each.detail, max(width, names + 50), style)
 
 
 def _count(number: int, noun: str) -> str:
@@ -85,12 +106,10 @@ def _first_difference(first: FirstDifference) -> Iterator[str]:
         yield f"{size.differing:,} of {_count(size.elements, 'element')} differ{'s' * (size.differing == 1)}{ulp}"
 
 
-def _source_line(site: Site) -> str | None:
-    with contextlib.suppress(OSError, SyntaxError, UnicodeError), tokenize.open(site.file) as source:
-        for number, line in enumerate(source, start=1):
-            if number == site.line:
-                return "".join(letter if letter.isprintable() else " " for letter in line.strip())[:200]
-    return None
+def _source_line(site: Site) -> str:
+    linecache.checkcache(site.file)  # It also holds the cells of a notebook.
+    line = linecache.getline(site.file, site.line).strip()
+    return "".join(letter if letter.isprintable() else " " for letter in line)[:200]
 
 
 def _wrapped(label: str, text: str, width: int, style: str) -> Iterator[Text]:

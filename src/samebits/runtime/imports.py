@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from samebits.errors import SamebitsError
+
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
 _searching: set[str] = set()
 
@@ -58,5 +60,7 @@ class _Loader:
         for action in _waiting.pop(name, []):
             try:
                 action(module)
+            except SamebitsError:
+                raise
             except Exception as error:
                 raise RuntimeError(f"samebits cannot observe this version of {name}: {error!r}") from error

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ Undo = Callable[[], None]
 
 _MISSING = object()
 _IMMUTABLE_TYPE = 1 << 8
-_undo: list[Undo] = []
+_undo: list[Callable[[], object]] = []
 
 #: Code that calls back into the program, whose callees `torch.compile` must therefore still see.
 transparent_code: set[CodeType] = set()
@@ -48,6 +50,34 @@ def replace(owner: Any, name: str, value: Any) -> Undo:
 def undo_all() -> None:
     while _undo:
         _undo.pop()()
+
+
+def on_undo(action: Callable[[], object]) -> None:
+    """For a change that was not made through `replace`."""
+    _undo.append(action)
+
+
+@contextlib.contextmanager
+def undone_afterwards() -> Iterator[None]:
+    """Take back every patch that is made inside."""
+    earlier = set(_undo)
+    try:
+        yield
+    finally:
+        for undo in reversed([undo for undo in _undo if undo not in earlier]):
+            _undo.remove(undo)
+            undo()
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, which by itself cannot be undone."""
+
+    def call(when: str) -> None:
+        if when in handlers:
+            handlers[when]()
+
+    os.register_at_fork(**{when: functools.partial(call, when) for when in handlers})
+    on_undo(handlers.clear)
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
@@ -132,7 +162,7 @@ def without_fast_call(cls: type) -> None:
     field = ctypes.c_void_p.from_address(
         id(cls) + object.__basicsize__ + fields_before * ctypes.sizeof(ctypes.c_void_p)
     )
-    _undo.append(functools.partial(setattr, field, "value", field.value))
+    on_undo(functools.partial(setattr, field, "value", field.value))
     field.value = None
 
 

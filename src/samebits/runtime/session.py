@@ -28,6 +28,8 @@ class Lane:
     role: str
     #: The user's line that started the lane.
     site: Site | None = None
+    #: What pinned generators derive their seeds from. Unlike the name, it tells the rank and not the launcher.
+    stream: str = ""
     #: Whether it is a thread that Python did not start.
     is_native: bool = False
     step: int = 0
@@ -46,7 +48,7 @@ class Lane:
     _step_counts: dict[Hashable, int] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lane, (self.name, self.role, self.site)
+        return Lane, (self.name, self.role, self.site, self.stream)
 
     def count(self, what: Hashable) -> int:
         """How often `what` was counted in this lane before."""
@@ -63,49 +65,66 @@ class Lane:
         self.step += 1
         self._step_counts.clear()
 
-    def child_name(self, label: str) -> str:
-        return f"{self.name}/{label}-{self.count(label)}"
+    def child(self, label: str, role: str, site: Site | None) -> Lane:
+        return self.part(f"/{label}-{self.count(label)}", role, site)
+
+    def part(self, suffix: str, role: str, site: Site | None) -> Lane:
+        return Lane(self.name + suffix, role, site, self.stream + suffix)
 
 
 class Session:
-    def __init__(self, plan: Plan, folder: str, name: str, role: str) -> None:
+    def __init__(self, plan: Plan, folder: str | None, main: Lane) -> None:
         self.plan = plan
+        #: Where the events go. None if nothing is recorded, as in a pinned run.
         self.folder = folder
         #: Called when the process ends, before the end marker is written.
         self.at_end: list[Callable[[], None]] = []
         #: Called in each new thread, before the program's code.
         self.in_new_thread: list[Callable[[], None]] = []
+        #: Called once a child process knows who it is, and before each task in a pool of processes.
+        self.in_new_process: list[Callable[[], None]] = []
+        self.in_process_task: list[Callable[[], None]] = []
         #: What one source leaves for another.
         self.shared: dict[str, Any] = {}
         self._threads = _thread._local()
         self._stream: StreamWriter | None = None
         self._op_stream: StreamWriter | None = None
-        self.become(name, role, None)
+        self.become(main)
 
-    def become(self, name: str, role: str, site: Site | None) -> None:
-        """Start afresh as the process `name`, with the calling thread as its main lane."""
-        for stream in filter(None, (self._stream, self._op_stream)):
-            stream.close()
-        self._stream = None
+    def become(self, main: Lane) -> None:
+        """Start afresh as another process, with the calling thread as its main lane."""
+        self._close_streams()
         self._opening = _thread.RLock()
         self._noted: set[Hashable] = set()
         self._ended = False
-        self._op_stream = None
         self._ops: list[tuple[Any, ...]] = []
         # Ops wait for the next result, but a worker has none, and its last ops may be the ones that matter.
-        self._ops_in_batch = 256 if site is None else 1
+        self._ops_in_batch = 256 if main.site is None else 1
         declared = os.environ.get("RANK", "")
         #: The rank as of the last event, which is quicker to get.
         self.last_rank = int(declared) if declared.isdecimal() else 0
-        self.name, self.role = name, role
-        self.main = self.lane = Lane(name, role, site)
+        self.name, self.role = main.name, main.role
+        self.main = self.lane = main
+        for action in self.in_new_process:
+            action()
+
+    def close(self) -> None:
+        """Record nothing more."""
+        self.folder = None
+        self._close_streams()
+
+    def _close_streams(self) -> None:
+        streams, self._stream, self._op_stream = (self._stream, self._op_stream), None, None
+        for stream in filter(None, streams):
+            stream.close()
 
     @property
     def lane(self) -> Lane:
         try:
             return self._threads.lane  # type: ignore[no-any-return]
         except AttributeError:
-            self.lane = Lane(f"{self.name}/native", BACKGROUND, is_native=True)
+            self.lane = self.main.part("/native", BACKGROUND, None)
+            self.lane.is_native = True
             return self.lane
 
     @lane.setter
@@ -124,6 +143,8 @@ class Session:
         return int(distributed.get_world_size()) if distributed else 1
 
     def emit(self, table: str, *row: Any) -> None:
+        if self.folder is None:
+            return
         if self._stream is None:
             with self._opening:
                 if self._stream is None:
@@ -140,6 +161,8 @@ class Session:
 
     def _flush_ops(self) -> None:
         with self._opening:
+            if self.folder is None:
+                return self._ops.clear()
             self._op_stream = self._op_stream or StreamWriter(self.folder, OP_BATCHES)
             count = len(self._ops)  # Other threads may be appending.
             self._op_stream.write_batch(self._ops[:count])
@@ -158,7 +181,7 @@ class Session:
         knob = knob or f"{leak.name}@{site}"
         if self.first_time((knob, odds)):
             self.emit("uses", knob, now(), *(site or (None, None)), family or knob, odds, leak._asdict())
-        return self.plan.setting(knob)
+        return self.plan.setting_on(leak.axis, knob) if leak.axis else self.plan.setting(knob)
 
     def fact(self, kind: str, value: Any) -> None:
         self.emit("facts", kind, value)

@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 
 from samebits.recording.events import Leak, Site
 from samebits.runtime import sites
+from samebits.runtime.conflicts import tell
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
 from samebits.sources._identity import birth
 from samebits.sources._orders import arrange
+from samebits.sources._pinning import Pinning
 
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ BATCHES = Leak(
     meaning="with in_order=False, batches arrive in the order in which the workers finish them",
     pin="the order of the batches",
     fix="leave in_order at its default, True",
+    cure="",
 )
 
 _WINDOW = 4
@@ -54,6 +57,18 @@ def install(session: Session) -> None:
     when_imported("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
     when_imported("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", source.imap_unordered))
     when_imported("torch", source.patch_loader)
+
+
+def pin(pinning: Pinning) -> None:
+    """Only loaders. Holding other tasks back could stall a program that waits for whichever comes first."""
+
+    def construct(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        if not loader.in_order:
+            loader.in_order = True
+            tell(pinning.session, "in_order=False is overridden, so that batches come in order", sites.trace_back()[0])
+
+    when_imported("torch", lambda torch: wrap(torch.utils.data.DataLoader, "__init__", construct))
 
 
 def _submit(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -29,6 +29,7 @@ SEED = Leak(
     meaning="a result depends on Python's hash seed, in code whose line samebits cannot see",
     pin="the hash seed",
     fix="export PYTHONHASHSEED=0 before Python starts; setting it inside the program is too late",
+    cure="",
 )
 STRING_HASH = Leak(
     "hash()",
@@ -36,6 +37,7 @@ STRING_HASH = Leak(
     meaning="hash() of a string changes with every process, and it affects a result",
     pin="that hash",
     fix="use a stable hash such as zlib.crc32(text.encode()), or export PYTHONHASHSEED=0 before Python starts",
+    cure="",
 )
 OBJECT_ADDRESS = Leak(
     "id()",

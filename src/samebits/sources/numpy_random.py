@@ -12,6 +12,7 @@ from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import Undo, wrap
 from samebits.runtime.session import Session
+from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import GlobalGenerator, seed_at_caller
 
 GLOBAL = Leak(
@@ -20,6 +21,7 @@ GLOBAL = Leak(
     meaning="this draws from NumPy's global generator, which has no seed at this point",
     pin="that generator's seed",
     fix="call np.random.seed(...) before this line, or pass a seed or a seeded generator here",
+    cure="",
 )
 PRIVATE = Leak(
     "numpy.default_rng",
@@ -27,11 +29,38 @@ PRIVATE = Leak(
     meaning="a private NumPy generator takes its seed from the system here; np.random.seed does not reach it",
     pin="that generator's seed",
     fix="give it a seed: default_rng(seed), or the library's own way, such as env.action_space.seed(seed)",
+    cure="",
 )
 
 
 def install(session: Session) -> None:
     when_imported("numpy.random", lambda module: _Source(session, module))
+
+
+def pin(pinning: Pinning) -> None:
+    when_imported("numpy.random", lambda module: _Pin(pinning, module))
+
+
+class _Pin:
+    def __init__(self, pinning: Pinning, random: Any) -> None:
+        self._pinning, self._random, self._is_ours = pinning, random, True
+        self._restart()  # First, since a check takes its own patch off `seed` at this call.
+        pinning.keep_seeded(self._restart)
+        wrap(random, "seed", self._seeded)
+        wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
+
+    def _restart(self) -> None:
+        if self._is_ours:
+            seed = self._pinning.global_seed(GLOBAL.name)
+            self._random.seed([seed >> shift & 0xFFFFFFFF for shift in range(0, 128, 32)] if seed >> 32 else seed)
+            self._is_ours = True
+
+    def _seeded(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._is_ours = False
+        original(*args, **kwargs)
+
+    def _system_seed(self, original: Callable[[int], int], bits: int) -> int:
+        return self._pinning.private_seed(PRIVATE.name, sites.caller()) % (1 << bits)
 
 
 class _Source:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import _random
-import os
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from samebits.recording.events import Leak
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import Undo, wrap
+from samebits.runtime.patching import Undo, at_fork, wrap
 from samebits.runtime.session import Session
+from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import GlobalGenerator, seed_at_caller
 
 GLOBAL = Leak(
@@ -20,6 +21,7 @@ GLOBAL = Leak(
     meaning="this draws from the global generator of Python's `random`, which has no seed at this point",
     pin="that generator's seed",
     fix="call random.seed(...) before this line, in every process that runs it",
+    cure="",
 )
 PRIVATE = Leak(
     "random.Random",
@@ -27,6 +29,7 @@ PRIVATE = Leak(
     meaning="a generator of Python's `random` takes its seed from the system here, and no earlier seed reaches it",
     pin="that generator's seed",
     fix="pass a seed here, as in random.Random(seed), or to the library that makes the generator",
+    cure="",
 )
 
 _seed, _get_state = _random.Random.seed, _random.Random.getstate
@@ -45,6 +48,51 @@ def install(session: Session) -> None:
     when_imported("random", lambda module: _Source(session, module))
 
 
+def pin(pinning: Pinning) -> None:
+    when_imported("random", lambda module: _Pin(pinning, module))
+
+
+def _maker() -> FrameType | None:
+    frame = sites.caller()
+    while frame is not None and (frame.f_globals.get("__name__") == "random" or sites.owner(frame) == sites.OURS):
+        frame = frame.f_back
+    return frame
+
+
+def _serves_the_standard_library(maker: FrameType | None) -> bool:
+    """Temporary names, above all, must stay unpredictable."""
+    return maker is None or sites.owner(maker) == sites.STDLIB
+
+
+class _Pin:
+    def __init__(self, pinning: Pinning, random: Any) -> None:
+        self._pinning, self._instance, self._is_ours = pinning, random._inst, True
+        wrap(_random.Random, "seed", self._seed)
+        self._restart()
+        pinning.keep_seeded(self._restart)
+        at_fork(after_in_child=self._take_over)  # `random` has just reseeded itself, whoever had seeded it.
+
+    def _restart(self) -> None:
+        if self._is_ours:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        self._instance.seed(self._pinning.global_seed(GLOBAL.name))
+        self._is_ours = True
+
+    def _seed(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
+        if generator is self._instance:
+            self._is_ours = False
+        if seed is None and not _serves_the_standard_library(maker := _maker()) and not _is_librarys_own(maker):
+            seed = self._pinning.private_seed(PRIVATE.name, maker)
+        original(generator, seed)
+
+
+def _is_librarys_own(maker: FrameType | None) -> bool:
+    """A generator that a library makes on import is there to escape seeding: Datasets names cache files with one."""
+    return maker is not None and sites.owner(maker) != sites.USER and sites.trace_back()[1] == sites.THROUGH_IMPORT
+
+
 class _Source:
     def __init__(self, session: Session, random: Any) -> None:
         self._session, self._random, self._instance = session, random, random._inst
@@ -54,7 +102,7 @@ class _Source:
         wrap(_random.Random, "seed", self._seed)
         wrap(_random.Random, "setstate", self._set_state)
         wrap(_random.Random, "getstate", self._get_state)
-        os.register_at_fork(
+        at_fork(
             before=lambda: setattr(self, "_forking", True),
             after_in_parent=lambda: setattr(self, "_forking", False),
             after_in_child=self._start,  # `random` has just reseeded itself from the system.
@@ -87,17 +135,9 @@ class _Source:
         if is_global and self._watching:
             self._global.seeded()
             self._stop_watching()
-        if seed is None and not self._serves_the_standard_library():
+        if seed is None and not _serves_the_standard_library(_maker()):
             seed = seed_at_caller(self._session, PRIVATE, _flips)
         original(generator, seed)
-
-    @staticmethod
-    def _serves_the_standard_library() -> bool:
-        """Temporary names, above all, must stay unpredictable."""
-        frame = sites.caller()
-        while frame is not None and frame.f_globals.get("__name__") == "random":
-            frame = frame.f_back
-        return frame is None or sites.owner(frame) == sites.STDLIB
 
     def _get_state(self, original: Callable[..., Any], generator: Any) -> Any:
         # The program may rewind to this state and expect the same draws again, so reseeding must end here.

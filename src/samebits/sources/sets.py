@@ -27,6 +27,7 @@ STRINGS = Leak(
     meaning="a set of strings is iterated, and its order changes with every process",
     pin="that set's order",
     fix="iterate sorted(...) here, or use dict.fromkeys(...), which keeps the order of insertion",
+    cure="",
 )
 OBJECTS = Leak(
     "set-of-objects",

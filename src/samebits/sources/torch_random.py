@@ -10,6 +10,7 @@ from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
+from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import note_late_seed, seed_at_caller, seed_for
 
 # Draws happen below Python, so this knob has no line. The first op that differs supplies it.
@@ -19,6 +20,7 @@ GLOBAL = Leak(
     meaning="this draws from PyTorch's global generator, which has no seed at this point",
     pin="that generator's seed",
     fix="call torch.manual_seed(...) before this line",
+    cure="",
 )
 FROM_SYSTEM = Leak(
     "torch.seed",
@@ -26,11 +28,62 @@ FROM_SYSTEM = Leak(
     meaning="seed() gives a PyTorch generator a new seed from the system",
     pin="that seed",
     fix="call manual_seed(...) instead; to read the current seed, use initial_seed()",
+    cure="",
 )
+
+_SEEDS = 1 << 63
 
 
 def install(session: Session) -> None:
     when_imported("torch", lambda torch: _Source(session, torch))
+
+
+def pin(pinning: Pinning) -> None:
+    when_imported("torch", lambda torch: _Pin(pinning, torch))
+
+
+class _Pin:
+    def __init__(self, pinning: Pinning, torch: Any) -> None:
+        from samebits import torch_internals
+
+        self._pinning, self._torch = pinning, torch
+        #: The seed that we gave the global generator, until the program gives it the same one.
+        self._ours: int | None = torch.initial_seed()
+        self._restart()
+        pinning.keep_seeded(self._restart)
+        wrap(torch.Generator, "manual_seed", self._seeded)
+        wrap(torch.Generator, "seed", self._seed_from_system)
+        wrap(torch_internals.loader_iterator_base(), "__init__", self._seed_workers)
+
+    @property
+    def _is_ours(self) -> bool:
+        """By the seed and not by a flag, since `fork_rng` lets a library seed the generator and then put it back."""
+        return bool(self._torch.initial_seed() == self._ours)
+
+    def _restart(self) -> None:
+        if self._is_ours:
+            seed = self._pinning.global_seed(GLOBAL.name) % _SEEDS
+            self._torch.manual_seed(seed)
+            self._ours = seed
+
+    def _seeded(self, original: Callable[..., Any], generator: Any, seed: Any) -> Any:
+        result = original(generator, seed)
+        if generator is self._torch.default_generator and self._is_ours:
+            self._ours = None
+        return result
+
+    def _seed_from_system(self, original: Callable[..., int], generator: Any) -> int:
+        seed = self._pinning.private_seed(FROM_SYSTEM.name, sites.caller()) % _SEEDS
+        generator.manual_seed(seed)
+        return seed
+
+    def _seed_workers(self, original: Callable[..., None], iterator: Any, loader: Any) -> None:
+        """Loader workers are seeded from the global generator, so with ours they would repeat another rank's."""
+        from samebits.torch_internals import LOADER_SEED
+
+        original(iterator, loader)
+        if loader.generator is None and self._is_ours:
+            setattr(iterator, LOADER_SEED, (getattr(iterator, LOADER_SEED) + self._pinning.rank_offset()) % _SEEDS)
 
 
 class _Source:

@@ -17,11 +17,11 @@ from pathlib import Path
 import samebits
 from samebits.errors import SamebitsError
 from samebits.files.rollback import roll_back
-from samebits.launch.environment import trial_environment, write_boot_folder
+from samebits.launch.environment import trial_environment
 from samebits.launch.processes import adopt_orphans, kill_descendants
 from samebits.launch.stdin import Replay
-from samebits.plan import Plan
-from samebits.recording.events import EVENTS, MAIN, OP_BATCHES, StreamReader, read_batches
+from samebits.plan import Pins, Plan
+from samebits.recording.events import MAIN, StreamReader
 from samebits.recording.store import Ending, Recording
 from samebits.trials import output
 from samebits.trials.keeper import Job, Report
@@ -42,19 +42,19 @@ class Runner:
         command: list[str],
         workspace: Workspace,
         *,
+        pins: Pins | None = None,
         prepare: str | None = None,
         timeout: float | None = None,
         progress: Callable[[int, str, int], None] = lambda number, purpose, steps: None,
     ) -> None:
         self._command = command
         self._workspace = workspace
+        self._pins = pins
         self._prepare = prepare
         self._timeout = timeout
         self._progress = progress
-        self._boot = workspace.scratch / "boot"
         self._stdin = Replay(workspace.scratch / "stdin")
         self.runs = 0
-        write_boot_folder(self._boot)
         adopt_orphans()
 
     def __call__(
@@ -76,10 +76,7 @@ class Runner:
             with _uninterrupted():
                 report = self._dismiss(keeper, folder)
         seconds = time.monotonic() - started
-        recording.add(streams.read())
-        recording.add(["ops", *row] for path in folder.glob(f"*{OP_BATCHES}") for row in read_batches(str(path)))
-        for stream in [*folder.glob(f"*{EVENTS}"), *folder.glob(f"*{OP_BATCHES}")]:
-            stream.unlink()
+        recording.add(streams.read_rest())
         tail = output.tail(folder)
         if report.error:
             raise SamebitsError(f"cannot run the program: {report.error}")
@@ -104,10 +101,9 @@ class Runner:
         return recording
 
     def _start_keeper(self, plan: Plan, folder: Path) -> subprocess.Popen[bytes]:
-        shims = self._command[0] != sys.executable
         job = Job(
             command=self._command,
-            environment=trial_environment(os.environ, plan, boot=self._boot, trial=folder, shims=shims),
+            environment=trial_environment(os.environ, self._command, plan, self._pins, str(folder)),
             prepare=self._prepare,
             stdin=self._stdin.open(),
             folder=str(folder),

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from samebits.errors import SamebitsError
+from samebits.files.home import home
 from samebits.files.rollback import roll_back
 from samebits.recording.hashing import hash_text
 
@@ -19,25 +20,12 @@ _CHECKS_KEPT = 5
 _LOCK_PATIENCE_SECONDS = 3
 
 
-def _home() -> Path:
-    """Not the temporary folder by choice: a reboot may empty that, and a journal can hold a file's only copy."""
-    chosen = os.environ.get("SAMEBITS_HOME")
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    last_resort = os.path.join(tempfile.gettempdir(), f"samebits-{os.getuid()}")
-    for folder in [chosen] if chosen else [os.path.join(state, "samebits"), last_resort]:
-        with contextlib.suppress(OSError):
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-            if os.access(folder, os.W_OK) and (folder != last_resort or os.lstat(folder).st_uid == os.getuid()):
-                return Path(folder).resolve()
-    raise SamebitsError(f"cannot write to {chosen or state}; set SAMEBITS_HOME to a folder where samebits can")
-
-
 class Workspace:
     """Holds the lock on the current folder while it is open, because two checks there would undo each other's work."""
 
     def __init__(self, tell: Callable[[str], None]) -> None:
         self._project = os.getcwd()
-        self.home = _home() / hash_text(self._project)
+        self.home = Path(home(), hash_text(self._project))
         self.home.mkdir(mode=0o700, exist_ok=True)
         #: Keepers inherit it, so the lock lasts until the last rollback is done.
         self.lock = os.open(self.home / "lock", os.O_WRONLY | os.O_CREAT, 0o600)

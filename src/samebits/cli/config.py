@@ -1,0 +1,94 @@
+"""Defaults for the options of commands, from `[tool.samebits]` in the nearest pyproject.toml."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+_FILE = "pyproject.toml"
+
+
+class ConfigError(click.ClickException):
+    exit_code = 2
+
+
+def defaults(ctx: click.Context) -> dict[str, Any]:
+    """By parameter name. Every key is checked, whichever command it is for."""
+    path = _nearest()
+    table = _read(path) if path else {}
+    group = ctx.find_root().command
+    commands = group.commands.values() if isinstance(group, click.Group) else [group]
+    options = {
+        option.opts[0].removeprefix("--"): option
+        for command in commands
+        for option in command.params
+        if isinstance(option, click.Option) and option.opts != ["--json"]
+    }
+    found = {}
+    for key, value in table.items():
+        if key not in options:
+            raise ConfigError(f"{path}: [tool.samebits] has the unknown key {key!r}; {hint(key, list(options))}")
+        try:
+            found[str(options[key].name)] = _checked(options[key], value, ctx)
+        except click.BadParameter as error:
+            raise ConfigError(f"{path}: [tool.samebits] has a bad value for {key}: {error.message}") from error
+    return found
+
+
+def hint(word: str, known: list[str]) -> str:
+    import difflib
+
+    near = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"the choices are {', '.join(sorted(known))}"
+
+
+def _nearest() -> str | None:
+    folder = os.getcwd()
+    while not os.path.isfile(path := os.path.join(folder, _FILE)):
+        if folder == (folder := os.path.dirname(folder)):
+            return None
+    return path
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+        # A project that does not use us is no concern of ours, even if its file is broken. Zeros are UTF-16's.
+        if b"samebits" not in data.replace(b"\0", b""):
+            return {}
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
+    except UnicodeError as error:
+        raise ConfigError(f"{path} is not UTF-8, as TOML must be; save it in that encoding") from error
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from error
+    table = tools.get("samebits", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise ConfigError(f"{path}: tool.samebits must be a table, written [tool.samebits]")
+    return table
+
+
+def _checked(option: click.Option, value: Any, ctx: click.Context) -> Any:
+    """Click would take 1.5 for 1, and true for a number."""
+    kinds: tuple[type, ...]
+    if option.is_flag:
+        kinds, wanted = (bool,), "true or false"
+    elif isinstance(option.type, click.IntRange):
+        kinds, wanted = (int,), "a whole number"
+    elif isinstance(option.type, click.FloatRange):
+        kinds, wanted = (int, float), "a number"
+    else:
+        kinds, wanted = (str,), "a string or a list of strings" if option.multiple else "a string"
+    values = value if option.multiple and isinstance(value, list) else [value]
+    if any(type(each) not in kinds for each in values):
+        raise click.BadParameter(f"it must be {wanted}, not {value!r}")
+    for each in values:
+        option.type.convert(each, option, ctx)
+    return values if option.multiple else value

@@ -1,0 +1,35 @@
+"""Starts the probe in every Python process of a run, then steps aside for the `sitecustomize` that it shadows.
+
+The interpreter may be of any age, and need not have samebits installed.
+"""
+
+import os
+import sys
+
+
+def _start():
+    # type: () -> None
+    import importlib.util
+
+    package = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    spec = importlib.util.spec_from_file_location("samebits", os.path.join(package, "__init__.py"))
+    assert spec is not None and spec.loader is not None
+    sys.modules["samebits"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["samebits"])
+    importlib.import_module("samebits.probe.boot").start()
+
+
+sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+if sys.version_info < (3, 10):  # noqa: UP036
+    if os.environ.get("SAMEBITS_PINS"):
+        sys.stderr.write("samebits: " + sys.executable + " is not pinned, since it is older than Python 3.10\n")
+elif os.environ.get("SAMEBITS_TRIAL") or os.environ.get("SAMEBITS_PINS"):
+    _start()
+_ours = sys.modules.pop("sitecustomize")
+try:
+    __import__("sitecustomize")
+except ImportError as error:
+    if getattr(error, "name", "sitecustomize") != "sitecustomize":
+        raise
+finally:
+    sys.modules.setdefault("sitecustomize", _ours)

@@ -1,0 +1,66 @@
+"""Turns this process into the pinned program, so that streams, signals and the exit status need no passing on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from typing import NoReturn
+
+from samebits import variables
+from samebits.errors import SamebitsError
+from samebits.files.home import home
+from samebits.launch.environment import pinned_environment
+from samebits.plan import Pins
+from samebits.probe.names import drops_the_probe, mark_started
+from samebits.sources.environment import thread_conflicts
+
+#: The least age at which the folder of an ended run is removed, and that of a run on another host.
+_GRACE_SECONDS, _FOREIGN_SECONDS = 600, 60 * 86_400
+
+
+def become(command: list[str], pins: Pins) -> NoReturn:
+    if drops_the_probe(command):
+        raise SamebitsError("Python cannot be pinned when it is started with -E, -I or -S")
+    for conflict in thread_conflicts(pins.threads, os.environ):
+        print(f"samebits: {conflict}", file=sys.stderr, flush=True)
+    try:
+        folder = _new_folder()
+    except (SamebitsError, OSError) as error:
+        folder = os.devnull
+        if command[0] != sys.executable:
+            print(f"samebits: processes that a shell starts may go unpinned or share seeds: {error}", file=sys.stderr)
+    environment = pinned_environment(os.environ, command, pins, folder)
+    os.environ[variables.CLAIMS] = folder
+    mark_started(os.getppid())  # The other children of the user's shell are no siblings to wait for.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        raise SamebitsError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+def _new_folder() -> str:
+    """No process of ours outlives the run to remove it, so a later run does."""
+    runs, host = os.path.join(home(), "runs"), os.uname().nodename
+    os.makedirs(runs, mode=0o700, exist_ok=True)
+    for name in os.listdir(runs):
+        with contextlib.suppress(OSError, ValueError):
+            started, pid, where = name.split("-", 2)
+            age = time.time() - int(started) / 1e9
+            if age > _GRACE_SECONDS and (not _is_alive(int(pid)) if where == host else age > _FOREIGN_SECONDS):
+                shutil.rmtree(os.path.join(runs, name))
+    os.mkdir(folder := os.path.join(runs, f"{time.time_ns()}-{os.getpid()}-{host}"))
+    return folder
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,84 @@
+"""Who a freshly started interpreter is, in terms that are the same in every run."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import sys
+from collections.abc import Mapping
+
+from samebits import variables
+from samebits.recording.events import MAIN, WORKER
+from samebits.runtime import claims
+from samebits.runtime.session import Lane, sleep
+
+#: Workers of pools whose tasks we cannot name. Which of them takes which task is a matter of luck.
+_FOREIGN_WORKER = re.compile(r"loky\.backend\.popen|ray/_private/workers")
+_FLAGS_THAT_DROP_THE_PROBE = re.compile(r"-[a-zB-DF-HJ-RT-VYZ]*[EIS]\w*")
+#: What tells ranks apart under launchers that don't set RANK: Slurm, MPI and Lightning.
+_RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RANK", "LOCAL_RANK")
+
+
+def introduce() -> Lane:
+    name = os.environ.get(variables.PROCESS, "main")
+    if " from multiprocessing." in " ".join(sys.orig_argv) and variables.PROCESS in os.environ:
+        return Lane(f"{name}+{os.getpid()}", MAIN, stream="unnamed/")  # Its parent is about to tell it.
+    _let_older_siblings_go_first()
+    number = claims.first_free(f"name {name}")
+    role = WORKER if _FOREIGN_WORKER.search(" ".join(sys.orig_argv)) else MAIN
+    lane = Lane(f"{name}+{number}" if number else name, role, stream=_stream())
+    mark_started(os.getpid())
+    return lane
+
+
+def mark_started(pid: int) -> None:
+    claims.claim(f"pid {pid}")
+
+
+def offer(lane: Lane, environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make the next interpreter this lane. `environment` is that of its parent."""
+    return {variables.PROCESS: lane.name, variables.STREAM: f"{_ranks(environment)} {lane.stream}"}
+
+
+def drops_the_probe(words: list[str]) -> bool:
+    """Whether this command starts Python with a flag that makes it skip `sitecustomize`."""
+    flags = itertools.takewhile(lambda word: word.startswith("-") and word not in ("-c", "-m"), words[1:])
+    is_python = bool(words) and os.path.basename(words[0]).startswith("python")
+    return is_python and any(map(_FLAGS_THAT_DROP_THE_PROBE.fullmatch, flags))
+
+
+def _ranks(environment: Mapping[str, str]) -> str:
+    names = ["RANK"] if "RANK" in environment else [name for name in _RANK_VARIABLES if name in environment]
+    return ",".join(f"{name}={environment[name]}" for name in names).replace(" ", "")
+
+
+def _stream() -> str:
+    """A rank's has no slash. It does not depend on the launcher, nor on other programs that a shell ran before."""
+    parents, _, stream = os.environ.get(variables.STREAM, "").partition(" ")
+    ranks = _ranks(os.environ)
+    is_rank = bool(ranks) and ranks != parents
+    if is_rank or not stream:
+        numbers = re.findall(r"=([^,/]*)", ranks)
+        stream = "rank-" + (".".join(numbers) if set(numbers) - {"0"} else "0")
+    arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    program = os.path.basename(arguments[-1]) if arguments else ""
+    if again := claims.first_free(f"stream {stream} {program}"):
+        return f"{stream}+{again}" if is_rank else f"{stream}/again-{again}"
+    return stream
+
+
+def _let_older_siblings_go_first() -> None:
+    """`python a.py & python b.py` offers both one name. The order in which the shell forked them breaks the tie."""
+    parent = os.getppid()
+    if claims.is_claimed(f"pid {parent}") or not os.path.isdir(os.environ.get(variables.CLAIMS, "")):
+        return
+    with contextlib.suppress(OSError), open(f"/proc/{parent}/task/{parent}/children") as listing:
+        older = list(itertools.takewhile(lambda pid: pid != str(os.getpid()), listing.read().split()))
+        ours = os.path.realpath("/proc/self/exe")
+        for _ in range(200):
+            older = [pid for pid in older if not claims.is_claimed(f"pid {pid}")]
+            if not any(os.path.exists(exe := f"/proc/{pid}/exe") and os.readlink(exe) == ours for pid in older):
+                return
+            sleep(0.01)

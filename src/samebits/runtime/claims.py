@@ -1,0 +1,39 @@
+"""Agreement between the processes of one run, through a folder that they share."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+
+from samebits import variables
+
+_getpid = os.getpid  # Bound before the entropy source replaces it.
+
+
+def claim(what: str) -> bool:
+    """Whether this process is the first of the run to ask for `what`. Without the folder, every process is."""
+    path = _path(what)
+    try:
+        os.symlink(str(_getpid()), path)
+    except FileExistsError:
+        return os.readlink(path) == str(_getpid())  # It may have asked before an exec.
+    except OSError:
+        pass
+    return True
+
+
+def is_claimed(what: str) -> bool:
+    return os.path.islink(_path(what))
+
+
+def first_free(what: str) -> int:
+    """How many other processes have asked for `what` before."""
+    number = 0
+    while not claim(f"{what} {number}"):
+        number += 1
+    return number
+
+
+def _path(what: str) -> str:
+    name = hashlib.sha256(what.encode(errors="replace")).hexdigest()[:32]
+    return os.path.join(os.environ.get(variables.CLAIMS) or os.devnull, f"claim-{name}")

@@ -1,0 +1,22 @@
+"""Tells the user of a pinned run where a setting of theirs is at odds with a pin."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from samebits import variables
+from samebits.recording.events import Site
+from samebits.runtime import claims
+from samebits.runtime.session import Session
+
+
+def tell(session: Session, conflict: str, site: Site | None = None) -> None:
+    """Once for the whole run: on standard error, or under a check as a note."""
+    text = conflict if site is None else f"{os.path.relpath(site.file)}:{site.line}: {conflict}"
+    if variables.PINS not in os.environ or not session.first_time(text):
+        return
+    session.fact("conflict", text)
+    if claims.claim(text):
+        with contextlib.suppress(OSError):
+            os.write(2, os.fsencode(f"samebits: {text}\n"))

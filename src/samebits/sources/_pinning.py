@@ -1,0 +1,71 @@
+"""What the pins of one process share: the options of the run, and its seeds.
+
+Every generator but the global ones of a rank has a stream of its own, named after the lane, which tells the rank, the
+worker, the epoch and the task. No path, line number or argument goes into it, so that moving or editing a program does
+not change its results.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from samebits.plan import Pins
+from samebits.runtime import sites
+from samebits.runtime.imports import when_imported
+from samebits.runtime.patching import wrap
+from samebits.runtime.session import Session
+
+_FIRST_RANK = "rank-0"
+
+
+class Pinning:
+    def __init__(self, session: Session, pins: Pins) -> None:
+        self.session, self.pins = session, pins
+        self._restarts: list[Callable[[], None]] = []
+        self._take_up_lane()
+        session.in_new_process.append(self._take_up_lane)
+        session.in_process_task.append(self._take_up_lane)
+        when_imported(
+            "torch.distributed.distributed_c10d", lambda module: wrap(module, "init_process_group", self._join_ranks)
+        )
+
+    def keep_seeded(self, restart: Callable[[], None]) -> None:
+        """Call `restart` whenever `global_seed` has changed."""
+        self._restarts.append(restart)
+
+    def global_seed(self, generator: str) -> int:
+        return self.pins.seed if self._is_shared or self._stream == _FIRST_RANK else self._seed(self._stream, generator)
+
+    def private_seed(self, kind: str, maker: FrameType | None) -> int:
+        """Each library's generators are counted apart, so that one made now and then shifts none of the user's."""
+        is_library = maker is not None and sites.owner(maker) != sites.USER
+        package = str(maker.f_globals.get("__name__")).partition(".")[0] if maker and is_library else ""
+        lane = self.session.lane
+        return self._seed(lane.stream, kind, package, lane.count((kind, package)))
+
+    def rank_offset(self) -> int:
+        """What to add to a seed drawn from a global generator, so that the ranks which share that one differ."""
+        return self._seed(self._stream, "offset") if self._is_shared and self._stream != _FIRST_RANK else 0
+
+    def _seed(self, *names: object) -> int:
+        """128 bits, since a data set may make a generator for each of a billion samples."""
+        text = " ".join(map(str, (self.pins.seed, *names)))
+        return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:16], "little")
+
+    def _take_up_lane(self) -> None:
+        self._stream = self.session.lane.stream
+        self._reseed(is_shared="/" not in self._stream and not self.pins.seed_per_rank)
+
+    def _join_ranks(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A child of `torch.multiprocessing.spawn` shows only here that it is a rank."""
+        if not (self._is_shared or self.pins.seed_per_rank):
+            self._reseed(is_shared=True)
+        return original(*args, **kwargs)
+
+    def _reseed(self, *, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        for restart in self._restarts:
+            restart()
