@@ -68,9 +68,10 @@ class Project:
             command, cwd=self.folder, env=self.environment, text=True, capture_output=True, check=True
         )
 
-    def trial(self, *arguments, **plan):
+    def trial(self, *arguments, pins=None, **plan):
         """One run under the probe. Returns what it printed, and its recording."""
-        path = Path(self.python(str(CASES.parent / "trial.py"), Plan(**plan).to_json(), *arguments).stdout.strip())
+        command = [str(CASES.parent / "trial.py"), Plan(**plan).to_json(), pins.to_json() if pins else "", *arguments]
+        path = Path(self.python(*command).stdout.strip())
         recording = Recording.open(path)
         assert recording.ending.how == "finished", recording.ending.output
         return (path.parent / "stdout").read_text(), recording

@@ -1,6 +1,8 @@
 """Small programs with one known fault each, and controls that tempt a false alarm. See cases/README.md."""
 
 import json
+import math
+import re
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,61 @@ def test_case(project, case, attempt):
         assert finding["first_difference"]["file"] == name
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("case", [pytest.param(case, id=case["file"]) for case in EXPECTED if case["vary"]])
+VARIED = [case for case in EXPECTED if case["vary"]]
+CURED = {"unseeded-rng", "hash-order", "uninitialized-memory", "parallel-reduction"}
+PINNABLE = [case["file"] for case in EXPECTED if any(CURED & set(fault["cause"]) for fault in case["faults"])]
+
+
+def each(cases, quick=()):
+    """The others are left to the sweep."""
+    names = [case if isinstance(case, str) else case["file"] for case in cases]
+    return [
+        pytest.param(case, id=name, marks=[] if name in quick else [pytest.mark.sweep])
+        for case, name in zip(cases, names, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("case", each(VARIED))
 def test_a_fault_that_needs_another_machine_raises_no_alarm_on_this_one(project, case):
     assert project.check(project.copy(case["file"]))["verdict"] == "reproducible"
+
+
+@pytest.mark.parametrize("case", each(VARIED, ["sensor_calibration.py", "glyph_classifier.py", "document_embedder.py"]))
+def test_varying_finds_it(project, case):
+    name, [fault] = project.copy(case["file"]), case["faults"]
+    report = project.check("--vary", case["vary"], name)
+    assert [(row["axis"], row["verdict"]) for row in report["axes"]] == [
+        ("control", "reproducible"),
+        (case["vary"], "diverges"),
+    ]
+    [finding] = report["findings"]
+    assert (report["verdict"], finding["proved"]) == ("diverges", True)
+    assert finding["cause"] in fault["cause"]
+    assert finding["origin"]["file"] == finding["first_difference"]["file"] == name
+    assert finding["origin"]["line"] == fault["origin_lines"][0]
+    assert finding["first_difference"]["line"] in fault["origin_lines"]
+    assert finding["first_difference"]["op"].startswith("aten.")
+
+
+@pytest.mark.parametrize(
+    "case", each([case for case in VARIED if case["vary"] in ("threads", "isa", "batch")], ["document_embedder.py"])
+)
+def test_portable_kernels_cure_it(project, case):
+    report = project.check("--portable", "--vary", case["vary"], project.copy(case["file"]))
+    assert [row["verdict"] for row in [report, *report["axes"]]] == ["reproducible"] * 3
+
+
+@pytest.mark.parametrize("name", each(PINNABLE))
+def test_five_pinned_runs_print_one_hash(project, name):
+    runs = [project.samebits("run", project.copy(name)) for _ in range(5)]
+    assert {run.returncode for run in runs} == {0}
+    [digest] = {run.stdout.splitlines()[-1] for run in runs}
+    assert re.fullmatch("[0-9a-f]{64}", digest)
+    losses = re.findall(r"(?:loss|rmse|error)'?:? '?([\w.+-]+)", runs[0].stdout)
+    assert losses and all(math.isfinite(float(loss)) for loss in losses)
+
+
+@pytest.mark.parametrize("name", each(PINNABLE, ["tile_segmenter.py", "gated_mixer.py", "tagger_vocab.py"]))
+def test_a_pinned_check_shows_the_cure(project, name):
+    report = project.check("--pinned", project.copy(name))
+    assert (report["verdict"], report["runs"]) == ("reproducible", 2)

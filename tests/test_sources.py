@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from samebits.launch.environment import trial_environment, write_boot_folder
+from samebits.launch.environment import trial_environment
 from samebits.plan import Plan
 
 EVERYTHING = ["clock", "entropy", "pid", "threads", "hashes"]
@@ -125,13 +125,12 @@ def other_python(minor):
 def test_other_pythons_that_have_nothing_installed(project, tmp_path, minor):
     python = other_python(minor)
     project.write("train.py", SOURCES)
-    write_boot_folder(tmp_path / "boot")
     printed = []
     for run, setting in enumerate((0, 1, 0)):
         plan, trial = Plan(default=setting, control=EVERYTHING, epoch=1.7e9), tmp_path / str(run)
         trial.mkdir()
         (trial / "plan.json").write_text(plan.to_json())
-        environment = trial_environment(project.environment, plan, boot=tmp_path / "boot", trial=trial, shims=False)
+        environment = trial_environment(project.environment, [sys.executable], plan, None, str(trial))
         done = subprocess.run([python, "train.py"], cwd=project.folder, env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         printed.append(done.stdout.splitlines())

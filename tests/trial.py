@@ -1,14 +1,15 @@
-"""Runs one trial of `python ARGS` with a given plan, and prints the path of its recording.
+"""Runs one trial of `python ARGS` with a given plan and pins, and prints the path of its recording.
 
 Tests call it in a process of its own, because a runner takes over its process's signals and orphans.
 """
 
 import sys
 
-from samebits.plan import Plan
+from samebits.plan import Pins, Plan
 from samebits.trials.runner import Runner
 from samebits.trials.workspace import Workspace
 
 if __name__ == "__main__":
-    run = Runner([sys.executable, *sys.argv[2:]], Workspace(print))
+    pins = Pins.from_json(sys.argv[2]) if sys.argv[2] else None
+    run = Runner([sys.executable, *sys.argv[3:]], Workspace(print), pins=pins)
     print(run(Plan.from_json(sys.argv[1]), "", lambda _: False).path)

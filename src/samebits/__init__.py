@@ -3,21 +3,46 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from samebits.errors import NotPortableError, NotPortableWarning
+from samebits.errors import NotPortableError, NotPortableWarning, ReproducibilityWarning
 from samebits.marks import step, watch
 
 if TYPE_CHECKING:
     from samebits import exact
+    from samebits.assertion import assert_reproducible
     from samebits.kernels.context import portable
+    from samebits.recording.fingerprints import fingerprint
+    from samebits.seeding import seed
 
-__all__ = ["NotPortableError", "NotPortableWarning", "exact", "portable", "step", "watch"]
+__all__ = [
+    "NotPortableError",
+    "NotPortableWarning",
+    "ReproducibilityWarning",
+    "assert_reproducible",
+    "exact",
+    "fingerprint",
+    "portable",
+    "seed",
+    "step",
+    "watch",
+]
 __version__ = "0.1.0"
+
+#: The command line, the probe and the pytest plugin import this package too, and need none of these.
+_HOMES = {
+    "assert_reproducible": "assertion",
+    "fingerprint": "recording.fingerprints",
+    "portable": "kernels.context",
+    "seed": "seeding",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """The command line and the probe import this package too, and need neither of these."""
     if name == "exact":
         return importlib.import_module("samebits.exact")
-    if name == "portable":
-        return importlib.import_module("samebits.kernels.context").portable
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"samebits.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

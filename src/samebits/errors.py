@@ -11,3 +11,7 @@ class NotPortableError(SamebitsError):
 
 class NotPortableWarning(UserWarning):
     """Something whose bits may depend on the machine was allowed to go on."""
+
+
+class ReproducibilityWarning(UserWarning):
+    """Something could not be pinned, or could not be observed."""

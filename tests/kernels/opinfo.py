@@ -94,12 +94,14 @@ def all_results(op, samples, copy, backward, threads):
 def check_close(op, sample, results, expected, dtype, backward):
     assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in expected], "shapes or dtypes differ"
     count = TIES_ARE_FREE.get(op.name) if dtype.itemsize < 4 or op.name in ("mode", "topk") else None
-    problem = mismatch(results[:count], expected[:count], TOLERANCES[dtype])
+    # Stock's gradient of hardsigmoid has a float32 sixth in it, even in float64.
+    tolerance = max(TOLERANCES[dtype], 1e-7 if op.name.endswith("hardsigmoid") else 0)
+    problem = mismatch(results[:count], expected[:count], tolerance)
     if problem and not is_random(op, sample):
         # Where terms cancel, it may be stock that is off. Float64 decides.
         wide = run(op, sample, lambda x: x.detach().double() if x.dtype is dtype else copied(x), backward)
         narrowed = [x.to(like.dtype) for x, like in zip(wide, results, strict=True)]
-        assert not mismatch(results, narrowed, TOLERANCES[dtype]), f"{sample.summary()}\n{problem}"
+        assert not mismatch(results, narrowed, tolerance), f"{sample.summary()}\n{problem}"
 
 
 def mismatch(results, expected, tolerance):

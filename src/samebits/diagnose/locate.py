@@ -111,6 +111,8 @@ class _Walk:
         #: Each tensor being followed, by process and storage, with its digest where it was read.
         self._wanted = {(result.process, result.storages[at]): result.part_digests[at] for at in parts}
         self._digests = Counter(self._wanted.values())
+        #: By digest, the process that read a tensor which none of its own ops made, and so may have received it.
+        self._received: dict[str, str] = {}
         for op in ours.ops_before(result.time):
             self._visit(op)
 
@@ -124,10 +126,16 @@ class _Walk:
             elif here:
                 self.collectives.add(name)
             return
-        if not here and not any(digest and self._digests[digest] > 0 for _, digest in op.outputs):
+        made = [digest for _, digest in op.outputs if digest]
+        sent = [digest for digest in made if self._received.get(digest, op.process) != op.process]
+        for digest in sent:
+            self._received.pop(digest, None)
+        if not (here or sent or any(self._digests[digest] > 0 for digest in made)):
             return
         if not op.flags & (IN_PLACE | VIEW):
             for place in here:  # The storage begins here; before, its address belonged to another.
+                if self._wanted.get(place) not in (*made, None):
+                    self._received[self._wanted[place]] = op.process
                 self._forget(place)
         if op.flags & FRESH:
             self.reads_fresh_memory |= bool(here)

@@ -14,7 +14,7 @@ from samebits.probe.contents import Part, parts_of, tensor_part
 from samebits.probe.results import Results, label_of
 from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, TASK
 from samebits.runtime import patching, sites
-from samebits.runtime.patching import replace, transparent, wrap
+from samebits.runtime.patching import on_undo, replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
 
 
@@ -24,10 +24,10 @@ def observe(session: Session, results: Results) -> None:
     wrap(torch.nn.Module, "__call__", models.call)
     wrap(torch.autograd, "backward", models.backward)
     wrap(torch.optim.Optimizer, "add_param_group", models.optimize)
-    register_optimizer_step_pre_hook(models.before_optimizer_step)
-    register_optimizer_step_post_hook(models.after_optimizer_step)
+    on_undo(register_optimizer_step_pre_hook(models.before_optimizer_step).remove)
+    on_undo(register_optimizer_step_post_hook(models.after_optimizer_step).remove)
     session.at_end.append(models.finish)
-    marks.on_step = models.mark_step
+    replace(marks, "on_step", models.mark_step)
 
 
 class _Models:

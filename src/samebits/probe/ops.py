@@ -6,6 +6,7 @@ Only the trials that locate a difference do this. A dispatch mode can change bit
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from samebits import torch_internals as internals
+from samebits import variables
 from samebits.probe.kept_values import KeptValues
 from samebits.probe.op_digests import OpDigests
 from samebits.probe.op_kinds import COMPILED, OpKind, kind_of
@@ -21,7 +23,7 @@ from samebits.probe.op_places import Places
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
 from samebits.recording.events import IN_PLACE, OPAQUE, SHARED, VIEW
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import transparent, wrap
+from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Lane, Session, now
 from samebits.sources import reductions
 
@@ -33,10 +35,12 @@ def observe(session: Session) -> None:
     if not session.plan.ops and not reductions.lines(session.plan):
         return
     recorder = _Recorder(session)
-    _Mode(recorder).enter_for_good()
+    (mode := _Mode(recorder)).enter_for_good()
+    on_undo(mode.leave)
     session.in_new_thread.append(lambda: _Mode(recorder).enter_for_good())
     if session.plan.ops:
-        _keep_freed_memory()
+        if variables.TRIAL in os.environ:  # It cannot be undone, so not in the user's own process.
+            _keep_freed_memory()
         when_imported(
             internals.COMPILED_GRAPH_MODULE, lambda module: wrap(module.CompiledFxGraph, "__call__", recorder.region)
         )
@@ -100,9 +104,9 @@ class _Recorder:
         if not kind.is_recorded and internals.next_node_number() - 1 in lane.nodes:
             return op(*args, **kwargs)
         (file, line, label, module), phase = self._places.find(lane, frame)
-        if self._deterministic and f"{file}:{line}" in self._deterministic:
+        if self._deterministic and self.session.folder and f"{file}:{line}" in self._deterministic:
             op = reductions.deterministic(op)
-        if not (self._recording and kind.is_recorded):
+        if not (self._recording and kind.is_recorded and self.session.folder):
             return op(*args, **kwargs)
 
         digest = self._digests.digest

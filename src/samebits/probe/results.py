@@ -12,6 +12,7 @@ from samebits.probe.contents import Part, parts_of
 from samebits.recording.events import AT_END, BACKGROUND, FINAL, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
+from samebits.runtime.patching import replace
 from samebits.runtime.session import Session, now, sleep
 
 
@@ -24,7 +25,7 @@ class Results:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._background = Background(session)
-        marks.on_watch = self._watch
+        replace(marks, "on_watch", self._watch)
 
     def wanted(self, kind: str) -> bool:
         """A loader worker's results reach the main process if they matter; it also loads batches that go unused."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.errors import SamebitsError
+from samebits.runtime.patching import on_undo
 
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
 _searching: set[str] = set()
@@ -25,7 +26,7 @@ def when_imported(name: str, action: Callable[[Any], object]) -> Callable[[], No
         if action in _waiting.get(name, []):
             _waiting[name].remove(action)
 
-    return cancel
+    return on_undo(cancel)
 
 
 class _Finder:

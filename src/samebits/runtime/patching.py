@@ -17,7 +17,7 @@ Undo = Callable[[], None]
 
 _MISSING = object()
 _IMMUTABLE_TYPE = 1 << 8
-_undo: list[Callable[[], object]] = []
+_undo: dict[Undo, bool] = {}
 
 #: Code that calls back into the program, whose callees `torch.compile` must therefore still see.
 transparent_code: set[CodeType] = set()
@@ -34,27 +34,26 @@ def transparent(function: Function) -> Function:
 
 
 def replace(owner: Any, name: str, value: Any) -> Undo:
-    """Set an attribute, even on a built-in type. Returns the function that restores it."""
+    """Set an attribute, even on a built-in type. Returns the function that restores it, unless it has changed since."""
     previous = vars(owner).get(name, _MISSING)
     _assign(owner, name, value)
-
-    def undo() -> None:
-        _assign(owner, name, previous)
-        if undo in _undo:
-            _undo.remove(undo)
-
-    _undo.append(undo)
-    return undo
+    return on_undo(lambda: _assign(owner, name, previous) if vars(owner).get(name) is value else None)
 
 
 def undo_all() -> None:
-    while _undo:
-        _undo.pop()()
+    for undo in reversed(list(_undo)):
+        undo()
 
 
-def on_undo(action: Callable[[], object]) -> None:
-    """For a change that was not made through `replace`."""
-    _undo.append(action)
+def on_undo(action: Callable[[], object]) -> Undo:
+    """Register how to take a change back. The function that is returned does so, once."""
+
+    def undo() -> None:
+        if _undo.pop(undo, False):
+            action()
+
+    _undo[undo] = True
+    return undo
 
 
 @contextlib.contextmanager
@@ -64,9 +63,9 @@ def undone_afterwards() -> Iterator[None]:
     try:
         yield
     finally:
-        for undo in reversed([undo for undo in _undo if undo not in earlier]):
-            _undo.remove(undo)
-            undo()
+        for undo in reversed(list(_undo)):
+            if undo not in earlier:
+                undo()
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
@@ -83,8 +82,6 @@ def at_fork(**handlers: Callable[[], object]) -> None:
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     """Route calls of `owner.name` to `around(original, *args, **kwargs)`. For a method, `args` starts with self."""
     original = getattr(owner, name)
-    if not isinstance(owner, type) and not isinstance(original, FunctionType):
-        return replace(owner, name, StandIn(original, around, owner, name))
 
     @functools.wraps(original)
     @transparent
@@ -93,7 +90,19 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
             return original(*args, **kwargs)
         return around(original, *args, **kwargs)
 
-    return replace(owner, name, wrapper)
+    def undo() -> None:
+        nonlocal around
+        restore()
+        around = stand_in.around = _pass_on  # The program may have kept ours, as `from time import time` does.
+
+    stand_in = StandIn(original, around, owner, name)
+    restore = replace(owner, name, wrapper if isinstance(owner, type) or type(original) is FunctionType else stand_in)
+    return on_undo(undo)
+
+
+@transparent
+def _pass_on(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
 
 
 class StandIn:
@@ -107,14 +116,14 @@ class StandIn:
         self.__wrapped__ = original
         self.__doc__ = original.__doc__
         self.__module__ = getattr(original, "__module__", None)  # type: ignore[assignment]
-        self._around = around
+        self.around = around
         self._home = (getattr(owner, "__name__", ""), name)
 
     @transparent
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if traced():
             return self.__wrapped__(*args, **kwargs)
-        return self._around(self.__wrapped__, *args, **kwargs)
+        return self.around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -148,6 +148,8 @@ class Session:
         if self._stream is None:
             with self._opening:
                 if self._stream is None:
+                    if not os.path.isdir(self.folder):  # This process has outlived its trial.
+                        return self.close()
                     self._stream = StreamWriter(self.folder)
                     self._stream.write("processes", self.name, self.role, "running")
         if self._ops:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from types import FrameType
 from typing import Any
@@ -19,6 +20,8 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = os.path.join(sys.prefix, "bin") + os.sep
 _LAUNCHERS = {"torch", "accelerate", "deepspeed", "lightning", "pytest", "coverage", "ray", "IPython", "pip"}
+#: What notebooks and consoles call the code that is typed into them. No such file exists.
+_CELL = re.compile(r"^<(i?python-input|stdin|console|doctest)|/(ipykernel_\d+/|ipython-input-|__marimo__cell)[^/]*$")
 _owners: dict[str, int] = {}
 
 
@@ -33,11 +36,12 @@ def owner(frame: FrameType) -> int:
 
 
 def owner_of_file(file: str, namespace: dict[str, Any]) -> int:
+    if _CELL.search(file):
+        return USER
     if file.startswith("<"):
         if file.startswith("<frozen importlib"):
             return IMPORTER
-        typed_in = file == "<stdin>" or (file == "<string>" and _is_users_one_liner())
-        return USER if typed_in else STDLIB
+        return USER if file == "<string>" and _is_users_one_liner() else STDLIB
     if file.startswith(_OUR_FOLDER):
         return OURS
     if package := _installed_package(file):

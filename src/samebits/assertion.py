@@ -1,0 +1,105 @@
+"""`samebits.assert_reproducible`: a check of one function, in the process that calls it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from samebits.diagnose.check import check
+from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, Outcome
+from samebits.errors import ReproducibilityWarning
+from samebits.probe.contents import Part, parts_of
+from samebits.recording.events import WATCH
+from samebits.recording.fingerprints import fingerprint
+from samebits.report import terminal
+from samebits.runtime import sites
+from samebits.runtime.session import Session
+from samebits.sources import numpy_random, python_random, torch_random
+from samebits.trials import in_process
+
+_RETURNED = "return value"
+_UNSEEDED = "each run starts with the global generators unseeded, so seed them inside it: samebits.seed(0)"
+_SHARED = "the runs share one process, so each finds the globals, closures and files that the last one changed"
+_GLOBALS = [source.GLOBAL for source in (numpy_random, python_random, torch_random)]
+
+
+def assert_reproducible(
+    fn: Callable[..., object], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, runs: int = 2
+) -> None:
+    """Call `fn(*args, **kwargs)` `runs` times, and raise AssertionError with a report unless the bits agree.
+
+    It compares the return value and all else that `samebits check` does. Each call gets a deep copy of `fn` and the
+    arguments, and starts with unseeded global generators. A difference takes further calls to explain. All are made in
+    this process, so a dependence on the hash seed is not observed.
+    """
+    __tracebackhide__ = True
+    if not callable(fn):
+        raise TypeError(f"assert_reproducible takes a function, not its result; it got a {type(fn).__name__}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, but is a {type(args).__name__}; for one argument write args=(x,)")
+    errors: list[Exception] = []
+
+    def work(observe: Callable[[], Session]) -> bool:
+        function, arguments, keywords = _copied(fn, list(args), dict(kwargs or {}))
+        session = observe()
+        try:
+            returned = function(*arguments, **keywords)
+        except Exception as error:
+            errors.append(error)
+            return False
+        _add_result(session, returned)
+        return True
+
+    outcome = check_in_process(work, runs)
+    if errors and outcome.verdict != DIVERGES:
+        raise errors[0]
+    if outcome.verdict != REPRODUCIBLE:
+        raise AssertionError(report(outcome))
+
+
+def check_in_process(work: in_process.Work, runs: int) -> Outcome:
+    if operator.index(runs) < 2:
+        raise ValueError(f"runs must be at least 2, but is {runs}")
+    with in_process.runner(work) as run_trial:
+        outcome = check(run_trial, runs=runs)
+    for what in outcome.not_observed if outcome.verdict == REPRODUCIBLE else ():
+        warnings.warn(f"samebits did not observe {what}", ReproducibilityWarning, stacklevel=3)
+    return outcome
+
+
+def report(outcome: Outcome) -> str:
+    if any(finding.fix == leak.fix for finding in outcome.findings for leak in _GLOBALS):
+        outcome.notes.append(_UNSEEDED)
+    if any(finding.cause == "unknown" for finding in outcome.findings):
+        outcome.notes.append(_SHARED)
+    return terminal.render(outcome, None, 120).plain
+
+
+def _copied(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Any], dict[str, Any]]:
+    """All in one go if possible, so that an optimizer stays tied to its model. What cannot be copied is shared."""
+    with contextlib.suppress(Exception):
+        return copy.deepcopy((fn, args, kwargs))
+    shared = {}
+    for value in (fn, *args, *kwargs.values()):
+        try:
+            copy.deepcopy(value)
+        except Exception:
+            shared[id(value)] = value
+    return copy.deepcopy((fn, args, kwargs), shared)
+
+
+def _add_result(session: Session, returned: object) -> None:
+    if returned is None:
+        return
+    parts = parts_of(returned, objects=True)
+    try:
+        whole = fingerprint(returned)
+    except (TypeError, ValueError) as error:
+        session.cannot_observe(f"all of the return value: {error}")
+    else:
+        parts += [Part("the value as a whole", whole[:16])]
+    session.shared["results"].add(WATCH, parts, sites.user_site(sites.caller()), label=_RETURNED)

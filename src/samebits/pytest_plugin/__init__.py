@@ -1,0 +1,36 @@
+"""The pytest plugin. pytest loads it into every suite, so it imports the rest only for a test that asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("samebits").addoption(
+        "--samebits-update", action="store_true", help="Write the fingerprints of samebits_snapshot, and compare none."
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "reproducible(runs=2): run the test again, and fail unless the bits agree")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    marker = item.get_closest_marker("reproducible")
+    if marker is None or item.config.getoption("setuponly", False):
+        return None
+    from samebits.pytest_plugin.marker import run
+
+    run(item, nextitem, marker)
+    return True
+
+
+@pytest.fixture
+def samebits_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """`samebits_snapshot(value, name=None)` fails unless the value has the fingerprint that its file holds."""
+    from samebits.pytest_plugin.snapshots import Snapshots
+
+    return Snapshots(request.node, update=request.config.getoption("samebits_update"))

@@ -1,0 +1,72 @@
+"""Runs one plan in this very process. Nothing guards its files, and no trial is cut short."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from samebits import sources
+from samebits.plan import Plan
+from samebits.probe import boot, processes, threads
+from samebits.recording import generators
+from samebits.recording.events import MAIN, StreamReader
+from samebits.recording.store import Ending, Recording
+from samebits.runtime import patching
+from samebits.runtime.session import Lane, Session
+
+#: Does the work once, and returns whether it succeeded. Observation begins when it calls the function that it is given.
+Work = Callable[[Callable[[], Session]], bool]
+
+
+@contextlib.contextmanager
+def runner(work: Work) -> Iterator[_Runner]:
+    with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
+        yield _Runner(work, Path(folder))
+
+
+class _Runner:
+    def __init__(self, work: Work, folder: Path) -> None:
+        self._work, self._folder = work, folder
+
+    def __call__(
+        self, plan: Plan, purpose: str, until: Callable[[Recording], bool], patience: float | None = None
+    ) -> Recording:
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        session = Session(plan, str(folder), Lane("main", MAIN))
+        started = time.monotonic()
+        with contextlib.ExitStack() as observing:
+            observing.callback(session.close)
+
+            def observe() -> Session:
+                if session.first_time("observing"):
+                    observing.enter_context(_observed(session))
+                return session
+
+            how = "finished" if self._work(observe) else "failed"
+            session.end(how)
+        recording = Recording.create(folder / "recording.sqlite")
+        recording.add(StreamReader(str(folder)).read_rest())
+        recording.finish(Ending(how=how, status=int(how == "failed"), seconds=time.monotonic() - started))
+        return recording
+
+
+@contextlib.contextmanager
+def _observed(session: Session) -> Iterator[None]:
+    """Afterwards every patch is gone, and the global generators are as they were."""
+    seed = torch.initial_seed()
+    with generators.restored():
+        try:
+            with patching.undone_afterwards():
+                processes.follow_forks(session)
+                sources.install(session, sources.IN_PROCESS)
+                threads.follow(session)
+                boot.observe_results(session)
+                boot.hide_from_compiler(torch)
+                yield
+        finally:
+            torch.manual_seed(seed)  # For the devices that are not initialised yet, and so have no state to restore.
