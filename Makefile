@@ -17,6 +17,7 @@ sweep: .venv/dev-installed
 bench: .venv/dev-installed
 	$(BIN)/python benchmarks/check_cost.py
 	$(BIN)/python benchmarks/op_cost.py
+	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
 
 docs: .venv/dev-installed
