@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from training import OPS, TRAIN
 
 from samebits.plan import Plan
 from samebits.recording.store import Recording
@@ -55,8 +56,16 @@ class Project:
         assert "Traceback" not in stderr, stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
+    def record(self, file, *arguments, **env):
+        done = self.samebits("record", "-o", file, *arguments, env=env)
+        assert done.returncode == (-9 if env.get("FAULT") == "kill" else 0), done.stderr
+        return done
+
     def check(self, *arguments, **options):
-        done = self.samebits("check", "--json", *arguments, **options)
+        return self.report("check", *arguments, **options)
+
+    def report(self, command, *arguments, **options):
+        done = self.samebits(command, "--json", *arguments, **options)
         report = json.loads(done.stdout)
         assert done.returncode == {"reproducible": 0, "diverges": 1, "inconclusive": 2}[report["verdict"]]
         print(done.stderr, done.stdout)  # Shown if the test fails.
@@ -90,6 +99,15 @@ class Project:
             else:
                 found[path] = (path.read_bytes(), status.st_mode, status.st_mtime_ns)
         return found
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """A project with train.py from training.py, and its recording with ops around the fault, `clean`."""
+    project = Project(tmp_path_factory.mktemp("recorded"))
+    project.write("train.py", TRAIN)
+    project.final_fingerprint = project.record("clean", *OPS, "train.py").stdout.strip()
+    return project
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ EVERYWHERE = "*"
 AXES = THREADS, ISA, WORKERS, LISTDIR, BATCH = "threads", "isa", "workers", "listdir", "batch"
 #: The axis of --vary-env.
 ENVIRONMENT = "env"
+LAST_STEP = 1 << 62
 GREATEST_SEED = 2**32 - 1  # NumPy's limit.
 
 
@@ -53,6 +54,10 @@ class Plan:
     axes: list[str] = field(default_factory=list)
     #: Variables that the trial starts with, on top of the user's.
     environment: dict[str, str] = field(default_factory=dict)
+    #: Also write a tape, as `samebits record` does.
+    taped: bool = False
+    #: Do only that, and leave every source real.
+    passive: bool = False
 
     def setting(self, knob: str) -> int:
         return self.settings.get(knob, self.default)
@@ -97,4 +102,33 @@ class Pins:
 
     @classmethod
     def from_json(cls, text: str) -> Pins:
+        return cls(**json.loads(text))
+
+
+@dataclass(frozen=True)
+class Taping:
+    """The options of `samebits record`."""
+
+    every: int = 1
+    #: The first and the last step whose ops are kept.
+    ops: list[int] | None = None
+    #: The file, once it exists, and when it was made, by the clock of its file system.
+    path: str = ""
+    inode: int = 0
+    started: int = 0
+    #: The folder to which paths are relative.
+    root: str = ""
+
+    def has_ops(self, step: int) -> bool:
+        return self.ops is not None and self.ops[0] <= step <= self.ops[1]
+
+    def samples(self, step: int) -> bool:
+        """Whether the state is digested at this step."""
+        return step % self.every == 0 or self.has_ops(step)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Taping:
         return cls(**json.loads(text))

@@ -26,6 +26,7 @@ is_jit_tracing = _C._is_tracing
 is_transformed = _C._functorch.is_functorch_wrapped_tensor
 is_functionalized = torch._is_functional_tensor
 storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
+plain_item = _C.TensorBase.item  # Out of reach of patches on `Tensor`.
 next_node_number = _C._autograd._get_sequence_nr
 
 #: PyTorch 2.9 frees a mode that only its own stack refers to, as soon as it sets the mode aside.
@@ -51,9 +52,11 @@ class DispatchMode(TorchDispatchMode):
         _C._push_on_torch_dispatch_stack(self)
 
     def leave(self) -> None:
-        """On the thread that entered it."""
-        _C._pop_torch_dispatch_stack(None)
-        _entered.remove(self)
+        """On the thread that entered it. It stays if the program has entered a mode of its own since."""
+        depth = _C._len_torch_dispatch_stack()
+        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
+            _C._pop_torch_dispatch_stack(None)
+            _entered.remove(self)
 
 
 def hide_from_compiler(code: CodeType, *, callees_too: bool) -> None:
@@ -110,6 +113,16 @@ def module_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in (*each._parameters.items(), *each._buffers.items()):
             if tensor is not None:
                 yield f"{path}.{name}" if path else name, tensor
+
+
+def saved_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """What `state_dict` gives for an ordinary module, without running hooks, which may wait for other ranks."""
+    return {
+        f"{path}.{name}" if path else name: tensor
+        for path, each in torch.nn.Module.named_modules(module, remove_duplicate=False)
+        for name, tensor in (*each._parameters.items(), *each._buffers.items())
+        if tensor is not None and name not in each._non_persistent_buffers_set
+    }
 
 
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:

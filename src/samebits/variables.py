@@ -11,9 +11,10 @@ PROCESS = "SAMEBITS_PROCESS"  # The name that the next Python process is to take
 JOURNAL = "SAMEBITS_JOURNAL"  # Set if the probe has to guard the files, because the keeper cannot.
 GUARD_ONLY = "SAMEBITS_GUARD_ONLY"  # Set for the --prepare command.
 PINS = "SAMEBITS_PINS"  # The options of a pinned run.
+TAPE = "SAMEBITS_TAPE"  # The options of a recorded run.
 CLAIMS = "SAMEBITS_CLAIMS"  # The folder in which the processes of one run claim their names.
 STREAM = "SAMEBITS_STREAM"  # The ranks that the parent had, a space, and the random stream that it offers its child.
-ALL = (TRIAL, BOOT, PROJECT, PROCESS, JOURNAL, GUARD_ONLY, PINS, CLAIMS, STREAM)
+ALL = (TRIAL, BOOT, PROJECT, PROCESS, JOURNAL, GUARD_ONLY, PINS, TAPE, CLAIMS, STREAM)
 
 
 def with_entry(entry: str, path: str | None) -> str:

@@ -4,7 +4,10 @@ import click
 
 from samebits import __version__
 from samebits.cli.check import check
+from samebits.cli.diff import diff
+from samebits.cli.record import record
 from samebits.cli.run import run
+from samebits.cli.verify import verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -13,5 +16,5 @@ def main() -> None:
     """Make PyTorch runs reproducible, bit for bit."""
 
 
-main.add_command(check)
-main.add_command(run)
+for command in (check, run, record, diff, verify):
+    main.add_command(command)

@@ -9,23 +9,32 @@ from typing import Any
 import click
 
 _FILE = "pyproject.toml"
+#: These concern one call, or change what a script that reads our output gets.
+_NEVER_DEFAULTS = ("--json", "--bisect", "--output", "--force", "--html", "--certificate", "--op-steps")
 
 
 class ConfigError(click.ClickException):
     exit_code = 2
 
 
-def defaults(ctx: click.Context) -> dict[str, Any]:
+class ConfiguredCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing and not set(ctx.help_option_names) & set(args):
+            ctx.default_map = _defaults(ctx)
+        return super().parse_args(ctx, args)
+
+
+def _defaults(ctx: click.Context) -> dict[str, Any]:
     """By parameter name. Every key is checked, whichever command it is for."""
     path = _nearest()
     table = _read(path) if path else {}
     group = ctx.find_root().command
     commands = group.commands.values() if isinstance(group, click.Group) else [group]
     options = {
-        option.opts[0].removeprefix("--"): option
+        option.opts[-1].removeprefix("--"): option
         for command in commands
         for option in command.params
-        if isinstance(option, click.Option) and option.opts != ["--json"]
+        if isinstance(option, click.Option) and option.opts[-1] not in _NEVER_DEFAULTS
     }
     found = {}
     for key, value in table.items():

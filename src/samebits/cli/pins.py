@@ -1,4 +1,4 @@
-"""The options of `samebits run`, which `check` takes too."""
+"""The options of `samebits run`, which other commands take too."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ _OPTIONS = [
     click.option("--portable/--no-portable", help="Use the kernels that give the same bits on any processor."),
     click.option("--warn-only/--no-warn-only", help="Let an op that cannot be pinned warn, and not raise."),
 ]
+pinned_option = click.option(
+    "--pinned/--no-pinned", help="Run the program as samebits run would, with the options below."
+)
 
 
 def pin_options(command: Command) -> Command:
@@ -34,3 +37,19 @@ def pins_for(command: list[str], options: dict[str, Any]) -> Pins:
     if pins.portable and command[0] == sys.executable and importlib.util.find_spec("llvmlite") is None:
         raise click.UsageError("--portable needs llvmlite: install samebits with its 'portable' extra")
     return pins
+
+
+def typed_options() -> list[str]:
+    """Those that stand on the command line, and not in a file."""
+    ctx = click.get_current_context()
+    return [name for name in ctx.params if ctx.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE]
+
+
+def optional_pins(command: list[str], pinned: bool, options: dict[str, Any]) -> Pins | None:
+    typed = typed_options()
+    if pinned or (options["portable"] and ("portable" in typed or "pinned" not in typed)):
+        return pins_for(command, options)
+    for name in typed:
+        if name in options and options[name] is not False:
+            raise click.UsageError(f"--{name.replace('_', '-')} is an option of a pinned run; add --pinned")
+    return None

@@ -22,7 +22,7 @@ def run(command: list[str], **options: Any) -> None:
 
     Exit status: the program's own, or 2 if it could not be started.
     """
-    from samebits.launch.pinned import become
+    from samebits.launch.become import become
 
     try:
         become(command, pins_for(command, options))

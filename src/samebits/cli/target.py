@@ -9,20 +9,20 @@ import sys
 
 import click
 
-from samebits.cli import config
+from samebits.cli.config import ConfiguredCommand
 
 
-class TargetCommand(click.Command):
+class TargetCommand(ConfiguredCommand):
     """Our options stop where the target starts. The target arrives as the `command` parameter, ready to run."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [param for param in self.params if isinstance(param, click.Option) and not param.is_flag]
         takes_value = {name for option in options for name in option.opts}
-        at = 0
-        while at < len(args) and args[at].startswith("-") and args[at] != "--" and not args[at].startswith("-m"):
+        at, arguments = 0, sum(isinstance(param, click.Argument) for param in self.params)
+        while at < len(args) and args[at] != "--" and not args[at].startswith("-m"):
+            if not args[at].startswith("-") and (arguments := arguments - 1) < 0:
+                break
             at += 2 if args[at] in takes_value else 1
-        if not ctx.resilient_parsing and not set(ctx.help_option_names) & set(args[:at]):
-            ctx.default_map = config.defaults(ctx)
         rest = super().parse_args(ctx, args[:at])
         if not ctx.resilient_parsing:
             ctx.params["command"] = _command(args[at:], ctx)

@@ -7,14 +7,19 @@ import itertools
 from typing import Any
 
 from samebits.diagnose.compare import Difference
-from samebits.diagnose.findings import FirstDifference, shown_site
+from samebits.diagnose.findings import FirstDifference, NearbyOp, shown_site
 from samebits.diagnose.lab import Lab, Trial
-from samebits.diagnose.locate import Located, differing_parts
+from samebits.diagnose.locate import AnyOp, Located, differing_inputs, differing_parts
 from samebits.diagnose.magnitude import measure
 from samebits.recording.events import FINAL, IMPORTED, OUTPUT, READOUT, SAVE, STEP, VIEW, WATCH, Op, Result, Site, Use
 from samebits.recording.store import Recording
+from samebits.recording.tape.layout import BEFORE, Entry
+
+#: How many ops are shown on each side of the first that differs.
+NEARBY = 6
 
 _RESULTS = {
+    BEFORE: "the parameters as step {step} finds them",
     STEP: "the state after step {step}",
     FINAL: "the model at the end",
     OUTPUT: "the output of the model call{at}",
@@ -24,26 +29,34 @@ _RESULTS = {
 }
 
 
-def site_of(row: Op | Result | Use) -> Site | None:
+def site_of(row: AnyOp | Result | Entry | Use) -> Site | None:
     return None if row.file is None or row.line is None else Site(row.file, row.line)
 
 
+def result_words(kind: str, step: int, label: str, site: Site | None) -> str:
+    at = f" at {shown_site(site)}" if site else ""
+    return _RESULTS.get(kind, "a result{at}").format(step=step, label=label, at=at)
+
+
+def parts_words(differing: list[str], count: int) -> str:
+    if count < 2 or not differing:
+        return ""
+    return f": {len(differing)} of {count} tensors, {'among them' if differing[1:] else 'namely'} {differing[0]}"
+
+
 def describe_result(difference: Difference, reference: Recording, other: Recording) -> FirstDifference:
-    result, site = difference.result, site_of(difference.result)
-    text = _RESULTS[result.kind].format(
-        step=result.step, label=result.label, at=(site and f" at {shown_site(site)}") or ""
-    )
+    result, site, tensor = difference.result, site_of(difference.result), None
+    text = result_words(result.kind, result.step, result.label, site)
     ours, theirs = (other, reference) if difference.other else (reference, other)
     if difference.is_unmatched:
         text += ", which only one run has"
     else:
         names = ours.part_names(result)
         differing = [names[at] for at in differing_parts(difference)]
-        if len(names) > 1 and differing:
-            text += f": {len(differing)} of {len(names)} tensors, among them {differing[0]}"
+        text, tensor = text + parts_words(differing, len(names)), next(iter(differing), None) or None
         if _has_it_later(theirs, result):
             text += ", which the other run has at a later turn of that line"
-    return FirstDifference(text, ours.step_of(result), result.rank, site)
+    return FirstDifference(text, ours.step_of(result), result.rank, site, tensor)
 
 
 def _has_it_later(recording: Recording, result: Result) -> bool:
@@ -58,7 +71,7 @@ def describe(
     if located is None:
         return first
     op = located.op
-    detail, magnitude = _detail(located), None
+    detail, magnitude = op_detail(op, located.twin, _why_different(located)), None
     if values := kept_outputs(lab, reference, other, difference, located):
         magnitude = measure(*values)
         if values[0][3] != values[1][3]:
@@ -73,7 +86,15 @@ def describe(
         rank=op.rank,
         detail=detail,
         magnitude=magnitude if magnitude and magnitude.differing else None,
+        around=tuple(_nearby(each, located) for each in located.ours.ops_around(op, NEARBY)),
     )
+
+
+def _nearby(op: Op, located: Located) -> NearbyOp:
+    twin = located.theirs.op(op.key)
+    is_same = twin is not None and [digest for _, digest in op.outputs] == [digest for _, digest in twin.outputs]
+    status = "only in one run" if twin is None else "same" if is_same else "differs"
+    return NearbyOp(op.op, op.module, site_of(op), status, op.key == located.op.key)
 
 
 def kept_outputs(
@@ -97,20 +118,19 @@ def _values(lab: Lab, trial: Trial, op: Op, output: int, difference: Difference)
     return kept[output] if kept and output < len(kept) else None
 
 
-def _detail(located: Located) -> str:
-    op, twin = located.op, located.twin
+def op_detail(op: AnyOp, twin: AnyOp | None, why_different: str) -> str:
     if twin is None:
         return "only one of the runs makes this call"
     if op.flags & IMPORTED:
         return "the data that enters PyTorch here, from Python or NumPy, already differs"
-    different = list(dict.fromkeys(name for name, _, _ in located.differing_inputs))
+    different = list(dict.fromkeys(name for name, _, _ in differing_inputs(op, twin)))
     same = [name for name in dict.fromkeys(name for name, _, _ in op.inputs) if name not in different]
-    causes = [f"different {_listed(different)} ({_why_different(located)})"] if different else []
+    causes = [f"different {_listed(different)} ({why_different})"] if different else []
     if op.scalars != twin.scalars:
         causes.append(f"different arguments ({_short(op.scalars)} and {_short(twin.scalars)})")
     if len(op.inputs) != len(twin.inputs):
         causes.append(f"a different number of tensors ({len(op.inputs)} and {len(twin.inputs)})")
-    if located.generator_differs:
+    if op.generator != twin.generator:
         causes.append("a generator in a different state")
     if not causes:
         return "the same inputs gave different outputs"

@@ -211,7 +211,8 @@ class Explainer:
     def _conclude_pins(self) -> None:
         comparable = self._lab.judge.unstable_from
         for pin in self._baseline.pins:
-            agreeing = self._baseline.count_agreeing_runs() if comparable is None or comparable > pin.first.step else 0
+            is_comparable = comparable is None or comparable > (pin.first.step or 0)
+            agreeing = self._baseline.count_agreeing_runs() if is_comparable else 0
             proved = agreeing >= AGREEING_RUNS
             self._outcome.findings.append(attribute.reduction(pin.first, pin.line, agreeing, proved=proved))
 

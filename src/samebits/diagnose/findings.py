@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field, replace
 
+from samebits.diagnose.exhibits import Exhibits
 from samebits.recording.events import Site
 
 REPRODUCIBLE, DIVERGES, INCONCLUSIVE = "reproducible", "diverges", "inconclusive"
 NOT_TESTED = "not tested"
+#: What tapes count beside steps, and what checkpoints count.
+RESULTS, ENTRIES = "results", "entries"
 
 CATEGORIES = {
     "unseeded-rng": "arguments",
@@ -18,6 +21,10 @@ CATEGORIES = {
     "file-order": "arguments",
     "worker-count": "arguments",
     "environment": "arguments",
+    "code-change": "arguments",
+    "data-change": "arguments",
+    "library-version": "software",
+    "autotuning": "software",
     "hash-order": "software",
     "address-order": "software",
     "parallel-reduction": "algorithmic",
@@ -26,6 +33,7 @@ CATEGORIES = {
     "uninitialized-memory": "algorithmic",
     "thread-count": "algorithmic",
     "batch-size": "algorithmic",
+    "world-size": "algorithmic",
     "instruction-set": "hardware",
     "unknown": "none",
 }
@@ -40,12 +48,25 @@ class Magnitude:
 
 
 @dataclass(frozen=True)
+class NearbyOp:
+    op: str
+    module: str | None
+    site: Site | None
+    #: same, differs, or which run alone has it
+    status: str
+    is_first: bool
+
+
+@dataclass(frozen=True)
 class FirstDifference:
     #: The first result that differs, in words.
     result: str
-    step: int
-    rank: int
+    #: None between checkpoints.
+    step: int | None
+    rank: int | None
     site: Site | None
+    #: The first part of that result that differs, if it has a name.
+    tensor: str | None = None
     #: The rest is None where no op could be blamed.
     op: str | None = None
     module: str | None = None
@@ -53,6 +74,7 @@ class FirstDifference:
     #: Which of the op's arguments agree and which differ, in words.
     detail: str | None = None
     magnitude: Magnitude | None = None
+    around: tuple[NearbyOp, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +103,33 @@ class AxisVerdict:
     detail: str
 
 
+@dataclass(frozen=True)
+class Change:
+    """Something that two recorded runs had differently."""
+
+    name: str
+    a: str | None
+    b: str | None
+    #: What it would be, if it is to blame.
+    cause: str | None
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    """One entry of two checkpoints."""
+
+    name: str
+    is_same: bool
+    magnitude: Magnitude | None = None
+    mean_relative_difference: float | None = None
+    #: Why the two cannot be set side by side, or the two plain values.
+    detail: str | None = None
+
+    @property
+    def share(self) -> float | None:
+        return self.magnitude.differing / max(1, self.magnitude.elements) if self.magnitude else None
+
+
 @dataclass
 class Outcome:
     verdict: str = INCONCLUSIVE
@@ -97,6 +146,15 @@ class Outcome:
     not_observed: list[str] = field(default_factory=list)
     #: With --vary: the control, and then each axis.
     axes: list[AxisVerdict] = field(default_factory=list)
+    #: Between recordings: what changed, and the commands that would tell more.
+    changes: list[Change] = field(default_factory=list)
+    next_commands: list[str] = field(default_factory=list)
+    #: Between checkpoints.
+    tensors: list[TensorRow] = field(default_factory=list)
+    #: The files whose lines may be quoted, since they are the ones that ran. None for all.
+    quotable: set[str] | None = None
+    #: What a page or a certificate shows besides.
+    exhibits: Exhibits = field(default_factory=Exhibits)
 
     def offer_cures(self, target: str, *, is_pinned: bool, is_portable: bool) -> None:
         """Add to each fix the `samebits run` command that would do as well, unless the check was made under it."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from samebits.diagnose.compare import Difference, Judge, is_past
+from samebits.diagnose.exhibits import Experiment
 from samebits.plan import Plan, leftover_knob
 from samebits.recording.store import Recording
 
@@ -49,6 +50,9 @@ class Lab:
         self.trials: list[Trial] = []
         #: The first of the runs that the verdict rests on.
         self.control: Trial | None = None
+        #: The run to show beside it: the first that differs, or else the second.
+        self.contrast: Trial | None = None
+        self.experiments: list[Experiment] = []
         #: How long an experiment may take. A pin can make a program wait for ever.
         self.patience: float | None = None
 
@@ -71,7 +75,22 @@ class Lab:
         if against is not None:
             trial = Trial(plan, trial.recording, self.compare(against, trial))
         self.trials.append(trial)
+        self.experiments.append(Experiment(len(self.trials), purpose, self._result_words(trial, against, horizon)))
         return trial
+
+    def _result_words(self, trial: Trial, against: Trial | None, horizon: Difference | None) -> str:
+        if trial.broke:
+            return "failed"
+        if against is not None:
+            number = next(at for at, each in enumerate(self.trials, 1) if each is against)
+            if trial.difference is None:
+                return f"agrees with run {number}" + (" as far as it went" if horizon else "")
+            return f"differs from run {number} at step {trial.recording.step_of(trial.difference.result)}"
+        if horizon is not None and trial.repeats(horizon):
+            return "repeats the varied value"
+        if horizon is not None and trial.repeats(Difference(horizon.other, horizon.reference)):
+            return "repeats the first value"
+        return "kept to compare with"
 
     def compare(self, reference: Trial, other: Trial) -> Difference | None:
         return self.judge.compare(reference.recording, other.recording, skipping=other.found_leftovers)

@@ -8,10 +8,14 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from samebits.diagnose.compare import Difference
 from samebits.recording.events import FRESH, IN_PLACE, OPAQUE, SHARED, VIEW, Op, Result
 from samebits.recording.store import Recording
+from samebits.recording.tape.layout import TapedOp
+
+AnyOp = Op | TapedOp
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Located:
 
     @property
     def differing_inputs(self) -> list[list[str]]:
-        return _differing_inputs(self.op, self.twin)
+        return differing_inputs(self.op, self.twin)
 
     @property
     def generator_differs(self) -> bool:
@@ -44,9 +48,7 @@ class Located:
     @property
     def same_arguments(self) -> bool:
         """Whether the op was given exactly the same in both runs, and so varies by itself."""
-        if self.twin is None or self.op.scalars != self.twin.scalars or not self.op.inputs:
-            return False
-        return len(self.op.inputs) == len(self.twin.inputs) and not self.differing_inputs and not self.generator_differs
+        return same_arguments(self.op, self.twin)
 
     @property
     def is_pure_draw(self) -> bool:
@@ -94,9 +96,15 @@ def first_differing_draw(located: Located) -> Op | None:
     return None
 
 
-def _differing_inputs(op: Op, twin: Op | None) -> list[list[str]]:
+def differing_inputs(op: AnyOp, twin: AnyOp | None) -> list[list[Any]]:
     theirs = [digest for _, _, digest in twin.inputs] if twin else []
     return [entry for at, entry in enumerate(op.inputs) if at >= len(theirs) or theirs[at] != entry[2]]
+
+
+def same_arguments(op: AnyOp, twin: AnyOp | None) -> bool:
+    if twin is None or op.scalars != twin.scalars or not op.inputs:
+        return False
+    return len(op.inputs) == len(twin.inputs) and not differing_inputs(op, twin) and op.generator == twin.generator
 
 
 class _Walk:
@@ -148,7 +156,7 @@ class _Walk:
             self.first, self.reads_fresh_memory = (op, twin), False
             if op.flags & SHARED and op.flags & IN_PLACE:
                 self.shared_write = op
-            for _, storage, digest in _differing_inputs(op, twin):
+            for _, storage, digest in differing_inputs(op, twin):
                 self._want((op.process, int(storage)), digest)
 
     def _want(self, place: tuple[str, int], digest: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samebits.diagnose.findings import Magnitude
@@ -25,19 +26,31 @@ _WIDTHS = {"int64": 8, "uint64": 8, "int32": 4, "uint32": 4, "int16": 2, "uint16
 
 def measure(ours: list[Any], theirs: list[Any]) -> Magnitude | None:
     """Each is [path, offset, dtype, shape]. None unless their dtypes and shapes are equal."""
-    import numpy as np
-
     (_, _, dtype, shape), elements = ours, math.prod(ours[3])
     if [dtype, shape] != theirs[2:] or not elements:
         return None
-    width, numbers, infinity = _FLOATS.get(dtype, (_WIDTHS.get(dtype, 1), 1, None))
+    size = math.prod(_layout(dtype)[:2])
+
+    def chunks(path: str, offset: int) -> Iterator[bytes]:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            for start in range(0, elements, _CHUNK):
+                yield file.read(min(_CHUNK, elements - start) * size)
+
+    return measure_bytes(dtype, elements, zip(chunks(*ours[:2]), chunks(*theirs[:2]), strict=True))
+
+
+def _layout(dtype: str) -> tuple[int, int, int | None]:
+    return _FLOATS.get(dtype, (_WIDTHS.get(dtype, 1), 1, None))
+
+
+def measure_bytes(dtype: str, elements: int, chunks: Iterable[tuple[Any, Any]]) -> Magnitude:
+    import numpy as np
+
+    width, numbers, infinity = _layout(dtype)
     differing, greatest = 0, None
-    for start in range(0, elements, _CHUNK):
-        count = min(_CHUNK, elements - start) * numbers
-        a, b = (
-            np.fromfile(path, f"u{width}", count, offset=offset + start * width * numbers).astype(np.uint64)
-            for path, offset, _, _ in (ours, theirs)
-        )
+    for pair in chunks:
+        a, b = (np.frombuffer(chunk, f"u{width}").astype(np.uint64) for chunk in pair)
         unequal = a != b
         differing += int(unequal.reshape(-1, numbers).any(axis=1).sum())
         if infinity is not None:

@@ -52,8 +52,9 @@ def _vary(lab: Lab, control: Trial, axis: str, outcome: Outcome) -> str:
     problem = None
     for variant in variants(axis, control.recording):
         experiment = _Experiment(lab, control, variant)
-        trial = lab.run(experiment.plan(), f"with {variant.words}", control)
+        trial = lab.run(experiment.plan(), f"with {variant.words}", control, to_the_end=control.plan.taped)
         if trial.difference is not None:
+            lab.contrast = lab.contrast if outcome.findings else trial
             outcome.findings += experiment.explain(trial)
             return f"with {variant.words}"
         if reason := why_unusable(trial.recording, f"with {variant.words}, the program"):

@@ -14,7 +14,7 @@ from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.suspects import leak_of
 from samebits.plan import Plan
 from samebits.recording.events import DIRECT, FINAL, MAIN, THROUGH_IMPORT
-from samebits.recording.store import Recording
+from samebits.recording.store import Ending, Recording
 
 #: An experiment may take this many times as long as the first run, and a minute more.
 _PATIENCE = 5
@@ -44,10 +44,12 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
         varied = dataclasses.replace(plan, default=setting)
         leftovers = first.recording.ending.changes if setting == 1 else {}
         second = dataclasses.replace(varied, leftovers=leftovers, keep_files=setting == 1)
-        other = lab.run(second, "for the verdict", first, to_the_end=bool(leftovers))
+        other = lab.run(second, "for the verdict", first, to_the_end=bool(leftovers) or plan.taped)
         if leftovers and _needs_clean_rerun(first, other, outcome):
             crashed_on_leftovers = other if other.recording.ending.how == "failed" else None
             other = lab.run(varied, "for the verdict, without the first run's files", first)
+        if setting == 1 or other.difference is not None:
+            lab.contrast = other
         if other.difference is not None:
             outcome.verdict = DIVERGES
             outcome.step = describe_result(other.difference, first.recording, other.recording).step
@@ -97,13 +99,19 @@ def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:
     return reason is not None
 
 
-def why_unusable(recording: Recording, who: str) -> str | None:
-    ending = recording.ending
+def why_it_broke(ending: Ending, steps: int, who: str) -> str | None:
     if ending.how == "timeout":
-        return f"{who} was stopped by --timeout after {recording.steps()} steps; --steps checks a long job's beginning"
+        return f"{who} was stopped by --timeout after {steps} steps; --steps checks a long job's beginning"
     if ending.how == "failed":
         status = ending.status or 0
         return f"{who} was killed by signal {-status}" if status < 0 else f"{who} failed with exit status {status}"
+    return None
+
+
+def why_unusable(recording: Recording, who: str) -> str | None:
+    ending = recording.ending
+    if reason := why_it_broke(ending, recording.steps(), who):
+        return reason
     for fact in recording.facts("unobserved-process"):
         return f"{who} started a Python process that cannot be observed, because of -E, -I or -S: {fact.value}"
     working = recording.processes_with_results()

@@ -32,15 +32,16 @@ def trial_environment(
     _reach(environment, command, folder)
     if pins is not None:
         _pin(environment, pins)
-    if environment.get("PYTHONHASHSEED", "") in ("", "random"):
+    if environment.get("PYTHONHASHSEED", "") in ("", "random") and not plan.passive:
         environment["PYTHONHASHSEED"] = plan.hash_seed
     return environment
 
 
-def pinned_environment(base: Mapping[str, str], command: list[str], pins: Pins, folder: str) -> dict[str, str]:
+def run_environment(base: Mapping[str, str], command: list[str], pins: Pins | None, folder: str) -> dict[str, str]:
     environment = dict(base)
     _reach(environment, command, folder)
-    _pin(environment, pins)
+    if pins is not None:
+        _pin(environment, pins)
     return environment
 
 
@@ -54,6 +55,8 @@ def _pin(environment: dict[str, str], pins: Pins) -> None:
 
 def _reach(environment: dict[str, str], command: list[str], folder: str) -> None:
     environment |= {variables.BOOT: _BOOT, variables.CLAIMS: folder, variables.STREAM: ""}
+    if variables.TRIAL not in environment:
+        environment.pop(variables.PROCESS, None)
     environment["PYTHONPATH"] = variables.with_entry(_BOOT, environment.get("PYTHONPATH"))
     if command[0] != sys.executable and os.path.isdir(folder) and _write_shims(shims := os.path.join(folder, "bin")):
         environment["PATH"] = variables.with_entry(shims, environment.get("PATH"))

@@ -7,15 +7,18 @@ import os
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samebits import marks, sources, variables
-from samebits.plan import BATCH, WORKERS, Pins, Plan
+from samebits.plan import BATCH, WORKERS, Pins, Plan, Taping
 from samebits.probe import names, processes, threads
 from samebits.recording.hashing import hash_text
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported
 from samebits.runtime.session import Session
+
+if TYPE_CHECKING:
+    from samebits.probe.taping import Taper
 
 
 def start() -> None:
@@ -26,15 +29,20 @@ def start() -> None:
         file_guard.install(journal, ours=os.path.dirname(folder))
     if os.environ.get(variables.GUARD_ONLY):
         return
-    session = Session(_read_plan(folder) if folder else Plan(), folder or None, names.introduce())
+    plan, taping = _read_plan(folder) if folder else Plan(passive=True), os.environ.get(variables.TAPE)
+    session = Session(plan, None if plan.passive else folder, names.introduce())
     processes.follow(session)
-    if folder:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # As on a terminal, so that a run that is stopped loses no output.
-            sys.stdout.reconfigure(line_buffering=True)
+    if folder and isinstance(sys.stdout, io.TextIOWrapper):  # So that a run that is stopped loses no output.
+        sys.stdout.reconfigure(line_buffering=True)
+    if not plan.passive:
         session.fact("started", None if sys.argv[:1] == ["-c"] else hash_text(repr(sys.argv)))
         sources.install(session)
     threads.follow(session)
-    if folder:
+    if taping:
+        from samebits.probe.taping import Taper
+
+        observe_results(session, Taper(session, Taping.from_json(taping)))
+    elif not plan.passive:
         observe_results(session)
     if pins:
         # The pins come last, and so act as lines of the program would. A check goes on varying what they leave free.
@@ -55,12 +63,12 @@ def _enter_portable(*, strict: bool) -> None:
     enter_for_good(strict=strict)
 
 
-def observe_results(session: Session) -> None:
+def observe_results(session: Session, taper: Taper | None = None) -> None:
     from samebits.probe import saves
 
     saves.observe(session)
     _connect_marks_to_torch()
-    when_imported("torch", lambda _: _observe_torch(session))
+    when_imported("torch", lambda _: _observe_torch(session, taper))
 
 
 def _connect_marks_to_torch() -> None:
@@ -78,7 +86,7 @@ def _connect_marks_to_torch() -> None:
     patching.replace(marks, "on_step", step)
 
 
-def _observe_torch(session: Session) -> None:
+def _observe_torch(session: Session, taper: Taper | None) -> None:
     from samebits.probe import batches, models, ops, readouts, rows
     from samebits.probe.results import Results
 
@@ -86,10 +94,10 @@ def _observe_torch(session: Session) -> None:
         rows.observe(session)
     if WORKERS in session.plan.axes:
         batches.follow(session)
-    results = session.shared["results"] = Results(session)
+    results = session.shared["results"] = Results(session, taper)
     models.observe(session, results)
     readouts.observe(session, results)
-    ops.observe(session)
+    ops.observe(session, taper)
 
 
 def hide_from_compiler(torch: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +13,14 @@ from samebits import marks
 from samebits import torch_internals as internals
 from samebits.probe.contents import Part, parts_of, tensor_part
 from samebits.probe.results import Results, label_of
-from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, TASK
+from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, STEP, TASK, WORKER
+from samebits.recording.tape.layout import BEFORE
 from samebits.runtime import patching, sites
 from samebits.runtime.patching import on_undo, replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
+
+#: SHA-256 is slow, and some programs copy a model at every step. This many get one before the end, and as many then.
+_MOST_FINGERPRINTS = 16
 
 
 def observe(session: Session, results: Results) -> None:
@@ -34,12 +39,15 @@ class _Models:
     def __init__(self, session: Session, results: Results) -> None:
         self._session, self._results = session, results
         self._has_optimizer = False
+        self._fingerprints_left = _MOST_FINGERPRINTS
         self._stop_releasing = replace(torch.nn.Module, "__del__", lambda module: self.release(module))
 
     @transparent
     def call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         lane = self._session.lane
         lane.has_called_module = True
+        if not lane.modules and getattr(module, "training", False) and torch.is_grad_enabled():
+            lane.is_training = True
         lane.modules.append(module)
         try:
             output = original(module, *args, **kwargs)
@@ -51,7 +59,7 @@ class _Models:
 
     def _called(self, lane: Lane, module: torch.nn.Module, output: object) -> None:
         recomputing = internals.running_backward_node() is not None
-        if recomputing or internals.is_building_graph() or not self._results.wanted(OUTPUT):
+        if recomputing or internals.is_building_graph() or lane.role == WORKER:
             return
         site, route = sites.trace_back()
         if route == sites.THROUGH_IMPORT:
@@ -62,15 +70,24 @@ class _Models:
             lane.models[id(module)] = module
             label = f"{type(module).__name__} {label_of(site)}"
             lane.model_labels[id(module)] = f"{label} #{lane.count(label)}"
-        self._results.add(OUTPUT, parts_of(output) or parts_of(output, objects=True), site)
+        if self._results.wanted(OUTPUT):
+            self._results.add(OUTPUT, parts_of(output) or parts_of(output, objects=True), site)
 
     def optimize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_optimizer = True
         return original(*args, **kwargs)
 
-    def before_optimizer_step(self, *_: object) -> None:
-        if not patching.traced():
-            self._session.lane.in_optimizer = True
+    def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if patching.traced():
+            return
+        lane = self._session.lane
+        lane.in_optimizer = True
+        # After the step, a weight that was changed from outside is one among all whose gradients it changed.
+        if self._results.wanted(BEFORE) and not (internals.is_building_graph() or _within_another_step()):
+            names = self._trained_state(lane, buffers=False)[0]
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            parts = [part for each in parameters for part in tensor_part(_name(names, each), each)]
+            self._results.add(BEFORE, parts, sites.user_site(sites.caller()), label="")
 
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if patching.traced() or internals.is_building_graph() or _within_another_step():
@@ -78,22 +95,31 @@ class _Models:
         self._has_optimizer = True
         lane = self._session.lane
         lane.in_optimizer = False
+        if not self._results.wanted(STEP):
+            return self._end_step(lane, [])
         names, parts = self._trained_state(lane)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 # Not by position, which may differ between runs whose weights do not.
-                name = names.get(id(parameter), "parameter")
+                name = _name(names, parameter)
                 parts += tensor_part(name, parameter)
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if isinstance(value, torch.Tensor):
                         parts += tensor_part(f"{name} ({key})", value)
                     else:
                         parts += parts_of({f"{name} ({key})": value})
+        self._end_step(lane, parts)
+
+    def _end_step(self, lane: Lane, parts: list[Part]) -> None:
+        lane.trained.clear()
         self._results.end_step(parts)
 
     @transparent
     def backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         lane = self._session.lane
+        lane.is_training = True
+        if internals.running_backward_node() is None:
+            self._results.add_loss(tensors)
         ends_step = not (self._has_optimizer or lane.has_marked_step or lane.modules) and self._counts(lane)
         if not ends_step or internals.running_backward_node() is not None or internals.is_building_graph():
             return original(tensors, *args, **kwargs)
@@ -104,36 +130,36 @@ class _Models:
         return lane.role in (MAIN, TASK) or (lane.role == BACKGROUND and self._session.plan.background)
 
     def _end_step_at_backward(self, lane: Lane, tensors: Any) -> None:
+        if not self._results.wanted(STEP):
+            return self._end_step(lane, [])
         names, parts = self._trained_state(lane)
         parts += parts_of({"loss": tensors})
         for leaf in _leaves([tensors] if isinstance(tensors, torch.Tensor) else tensors):
-            name = names.get(id(leaf), "parameter")
+            name = _name(names, leaf)
             parts += tensor_part(name, leaf)
             # Tasks that share a model add to its gradients in any order; what matters of that shows in the main lane.
             if leaf.grad is not None and lane.role == MAIN:
                 parts += tensor_part(f"{name} (grad)", leaf.grad)
-        self._results.end_step(parts)
+        self._end_step(lane, parts)
 
     def mark_step(self) -> None:
         lane = self._session.lane
         lane.has_marked_step = True
-        parts = [part for module in list(lane.trained.values()) for part in parts_of(module)]
-        lane.trained.clear()
-        self._results.end_step(parts)
+        modules = list(lane.trained.values()) if self._results.wanted(STEP) else []
+        self._end_step(lane, [part for module in modules for part in parts_of(module)])
 
     @staticmethod
-    def _trained_state(lane: Lane) -> tuple[dict[int, str], list[Part]]:
+    def _trained_state(lane: Lane, *, buffers: bool = True) -> tuple[dict[int, str], list[Part]]:
         """The parameter names and the buffers of the models that ran with gradients during this step."""
         names: dict[int, str] = {}
-        buffers: list[Part] = []
+        parts: list[Part] = []
         for module in list(lane.trained.values()):
             for name, tensor in internals.module_state(module):
                 name = f"{type(module).__name__}.{name}"
-                if id(tensor) not in names and not isinstance(tensor, torch.nn.Parameter):
-                    buffers += tensor_part(name, tensor)
+                if buffers and id(tensor) not in names and not isinstance(tensor, torch.nn.Parameter):
+                    parts += tensor_part(name, tensor)
                 names[id(tensor)] = min(name, names.get(id(tensor), name))
-        lane.trained.clear()
-        return names, buffers
+        return names, parts
 
     def release(self, module: torch.nn.Module) -> None:
         """A model that is local to `main()` is gone by the time the process ends, so its last state is taken here.
@@ -142,12 +168,28 @@ class _Models:
         """
         lane = self._session.lane
         if lane.role == MAIN and lane.models.get(id(module)) is module and not internals.is_building_graph():
-            self._results.add(FINAL, parts_of(module), None, label=lane.model_labels[id(module)])
+            parts = parts_of(module)
+            sha256 = self._fingerprint(module) if parts and self._results.taper else None
+            self._results.add(FINAL, parts, None, lane.model_labels[id(module)], sha256)
+
+    def _fingerprint(self, module: torch.nn.Module) -> str | None:
+        from samebits.recording.fingerprints import fingerprint
+
+        self._fingerprints_left -= 1
+        with contextlib.suppress(ValueError):
+            return fingerprint(internals.saved_state(module)) if self._fingerprints_left >= 0 else None
+        return None
 
     def finish(self) -> None:
         self._stop_releasing()
+        self._fingerprints_left = _MOST_FINGERPRINTS
         for module in list(self._session.lane.models.values()):
             self.release(module)
+
+
+def _name(names: dict[int, str], parameter: torch.Tensor) -> str:
+    is_lazy = torch.nn.parameter.is_lazy
+    return names.get(id(parameter)) or ("parameter" if is_lazy(parameter) else f"parameter{list(parameter.shape)}")
 
 
 def _within_another_step() -> bool:

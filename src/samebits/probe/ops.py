@@ -20,8 +20,9 @@ from samebits.probe.kept_values import KeptValues
 from samebits.probe.op_digests import OpDigests
 from samebits.probe.op_kinds import COMPILED, OpKind, kind_of
 from samebits.probe.op_places import Places
+from samebits.probe.taping import Taper
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
-from samebits.recording.events import IN_PLACE, OPAQUE, SHARED, VIEW
+from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, SHARED, TASK, VIEW, Op
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Lane, Session, now
@@ -31,16 +32,29 @@ _SIMPLE = {int, float, bool, str, complex, type(None), torch.dtype, torch.layout
 _Tensor = torch.Tensor
 
 
-def observe(session: Session) -> None:
-    if not session.plan.ops and not reductions.lines(session.plan):
+def observe(session: Session, taper: Taper | None) -> None:
+    taper = taper if taper and taper.taping.ops else None
+    if not (session.plan.ops or taper or reductions.lines(session.plan)):
         return
-    recorder = _Recorder(session)
-    (mode := _Mode(recorder)).enter_for_good()
-    on_undo(mode.leave)
-    session.in_new_thread.append(lambda: _Mode(recorder).enter_for_good())
-    if session.plan.ops:
-        if variables.TRIAL in os.environ:  # It cannot be undone, so not in the user's own process.
-            _keep_freed_memory()
+    recorder = _Recorder(session, taper)
+    mode, entered = _Mode(recorder), [False]
+
+    def follow_the_range() -> None:
+        """A mode slows a step down and can change its bits, so it is there only for the steps that were asked for."""
+        if session.lane is session.main and entered[0] != recorder.is_on(session.lane):
+            entered[0] = not entered[0]
+            mode.enter_for_good() if entered[0] else mode.leave()
+
+    if taper:
+        follow_the_range()
+        session.after_step.append(follow_the_range)
+    else:
+        mode.enter_for_good()
+        on_undo(mode.leave)
+    session.in_new_thread.append(lambda: _Mode(recorder).enter_for_good() if recorder.is_on(session.lane) else None)
+    if session.plan.ops and variables.TRIAL in os.environ:  # It cannot be undone, so not in the user's own process.
+        _keep_freed_memory()
+    if session.plan.ops or taper:
         when_imported(
             internals.COMPILED_GRAPH_MODULE, lambda module: wrap(module.CompiledFxGraph, "__call__", recorder.region)
         )
@@ -72,13 +86,18 @@ class _Mode(internals.DispatchMode):
 
 
 class _Recorder:
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self._recording = session.plan.ops
+    def __init__(self, session: Session, taper: Taper | None) -> None:
+        self.session, self._taper = session, taper
+        self._recording = session.plan.ops or taper is not None
         self._deterministic = reductions.lines(session.plan)
         self._kept = KeptValues(session)
         self._places = Places()
         self._digests = OpDigests(trusting="libraries" not in session.plan.control)
+
+    def is_on(self, lane: Lane) -> bool:
+        if self._taper is None:
+            return self.session.folder is not None
+        return lane.role in (MAIN, TASK) and self._taper.taping.has_ops(lane.step)
 
     @transparent
     def region(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
@@ -101,12 +120,12 @@ class _Recorder:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        if not kind.is_recorded and internals.next_node_number() - 1 in lane.nodes:
+        if not self.is_on(lane) or (not kind.is_recorded and internals.next_node_number() - 1 in lane.nodes):
             return op(*args, **kwargs)
         (file, line, label, module), phase = self._places.find(lane, frame)
-        if self._deterministic and self.session.folder and f"{file}:{line}" in self._deterministic:
+        if self._deterministic and f"{file}:{line}" in self._deterministic:
             op = reductions.deterministic(op)
-        if not (self._recording and kind.is_recorded and self.session.folder):
+        if not (self._recording and kind.is_recorded):
             return op(*args, **kwargs)
 
         digest = self._digests.digest
@@ -147,7 +166,10 @@ class _Recorder:
             kept = self._kept.keep(key, produced) if kind.is_kept else None
             place = (session.last_rank, file, line, module, phase)
             row = (session.name, now(), *key, *place, flags, repr(scalars), drew, inputs, outputs, kept)
-            session.emit_op(row, urgent=flags == OPAQUE)
+            if self._taper:
+                self._taper.add_op(lane, Op._make(row))
+            else:
+                session.emit_op(row, urgent=flags == OPAQUE)
         return result
 
 

@@ -104,6 +104,8 @@ class _Interpreters:
     def execute(self, original: Callable[..., None], path: Any, argv: Any, env: Any = None) -> None:
         session = self._session
         session.emit("processes", session.role, "finished")
+        if session.listener:
+            session.listener.end("finished")
         merged = self._with_probe(os.environ if env is None else env)
         if merged[variables.STREAM]:  # The new program goes on with this one's stream, unless it starts a run.
             merged[variables.STREAM] = names.offer(session.main, os.environ)[variables.STREAM]
@@ -116,6 +118,7 @@ class _Interpreters:
         site, route = sites.trace_back()
         if route == sites.DIRECT and names.drops_the_probe(words):
             self._session.fact("unobserved-process", " ".join(words[:4]))
+            self._session.cannot_observe("a Python process that was started with -E, -I or -S")
             tell(self._session, "this starts Python with -E, -I or -S, so that process is not pinned", site)
         # Libraries run helpers on some runs only (a compiler, on a cold cache), so those are counted apart.
         program = re.sub(r"[^a-z]", "", os.path.basename(words[0]) if words else "")[:12]

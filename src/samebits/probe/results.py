@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import numbers
 import os
 from collections.abc import Callable
+from typing import Any
 
 from samebits import marks
+from samebits import torch_internals as internals
 from samebits.probe.background import Background
 from samebits.probe.contents import Part, parts_of
-from samebits.recording.events import AT_END, BACKGROUND, FINAL, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
+from samebits.probe.taping import Taper
+from samebits.recording.digest import PLAIN_TYPES, Quiet
+from samebits.recording.events import AT_END, BACKGROUND, FINAL, MAIN, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
 from samebits.recording.hashing import hash_text
+from samebits.recording.tape.layout import BEFORE
 from samebits.runtime import sites
 from samebits.runtime.patching import replace
 from samebits.runtime.session import Session, now, sleep
@@ -22,20 +29,32 @@ def label_of(site: Site | None) -> str:
 
 
 class Results:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, taper: Taper | None) -> None:
+        self._session, self.taper = session, taper
         self._background = Background(session)
         replace(marks, "on_watch", self._watch)
 
     def wanted(self, kind: str) -> bool:
-        """A loader worker's results reach the main process if they matter; it also loads batches that go unused."""
-        return self._session.lane.role != WORKER or kind not in (OUTPUT, READOUT)
+        lane = self._session.lane
+        if lane.role == WORKER:  # Its results reach the main process if they matter; it also loads unused batches.
+            return kind not in (OUTPUT, READOUT, BEFORE)
+        if self.taper is None:
+            return kind != BEFORE
+        return self.taper.taping.samples(lane.step) or (kind in (OUTPUT, READOUT) and not lane.is_training)
 
-    def add(self, kind: str, parts: list[Part], site: Site | None, label: str | None = None) -> None:
+    def add(self, kind: str, parts: list[Part], site: Site | None, label: str | None = None, value: Any = None) -> None:
+        """`value` goes only on a tape."""
         if parts or kind == STEP:
-            self.reserve(kind, site, label)(parts)
+            self.reserve(kind, site, label, value)(parts)
 
-    def reserve(self, kind: str, site: Site | None, label: str | None = None) -> Callable[[list[Part]], None]:
+    def add_loss(self, loss: object) -> None:
+        lane = self._session.lane
+        if self.taper and lane.role in (MAIN, TASK) and self.wanted(STEP) and (number := _number(loss)) is not None:
+            self.taper.add_loss(lane, number)
+
+    def reserve(
+        self, kind: str, site: Site | None, label: str | None = None, value: Any = None
+    ) -> Callable[[list[Part]], None]:
         """Fix a result's place in the run now. The returned function writes it."""
         session, lane = self._session, self._session.lane
         if lane.role == WORKER:
@@ -44,6 +63,8 @@ class Results:
             return lambda parts: None
         aside = (lane.role == BACKGROUND and kind in (OUTPUT, READOUT)) or (lane.role == TASK and kind == READOUT)
         if aside and not session.plan.background:
+            if kind == OUTPUT and self.taper and session.folder is None:
+                session.cannot_observe("model calls on background threads or in daemon processes")
             return functools.partial(self._background.add, kind)
         label = label_of(site) if label is None else label
         step, nth = (AT_END, 0) if kind == FINAL else (lane.step, lane.count_in_step((kind, label)))
@@ -53,6 +74,11 @@ class Results:
             if session.name != process:  # Inherited through a fork.
                 return
             parts = sorted(parts, key=lambda part: (part.name, part.digest))
+            if self.taper:
+                name = label if kind == WATCH else label.partition(" ")[0] if kind == FINAL else ""
+                self.taper.add(lane, kind, name, parts, site, value)
+            if session.folder is None or kind == BEFORE:
+                return
             names = [part.name for part in parts]
             names_id, digests = hash_text("\0".join(names)), "".join(part.digest for part in parts)
             if session.first_time(names_id):
@@ -67,9 +93,14 @@ class Results:
 
     def end_step(self, parts: list[Part]) -> None:
         session, lane = self._session, self._session.lane
-        self.add(STEP, parts, sites.user_site(sites.caller()), label="")
+        if self.wanted(STEP):
+            self.add(STEP, parts, sites.user_site(sites.caller()), label="")
+        if self.taper and lane.role != WORKER:
+            self.taper.end_step(lane)
         lane.end_step()
         self._background.end_step()
+        for action in session.after_step:
+            action()
         if lane.step == session.plan.steps and lane.role != WORKER:
             session.fact("world-size", session.world_size)
             session.end("limit")
@@ -80,4 +111,13 @@ class Results:
         parts = parts_of(value, objects=True, scalars=True)
         if not parts and not isinstance(value, list | tuple | dict | set):
             self._session.cannot_observe(f"the `watch` value {name!r}: samebits cannot digest a {type(value).__name__}")
-        self.add(WATCH, parts, sites.user_site(sites.caller()), label=name)
+        self.add(WATCH, parts, sites.user_site(sites.caller()), name, _number(value) if self.taper else None)
+
+
+def _number(value: Any) -> float | None:
+    if type(value) in PLAIN_TYPES and not internals.is_building_graph():
+        with Quiet(), contextlib.suppress(RuntimeError, NotImplementedError):
+            value = internals.plain_item(value) if value.numel() == 1 else None
+    with contextlib.suppress(OverflowError):
+        return float(value) if isinstance(value, numbers.Real) else None
+    return None

@@ -14,6 +14,8 @@ from samebits.recording.events import AT_END, STEP, TABLES, Fact, Names, Op, Pro
 
 APPLICATION_ID = int.from_bytes(b"SBIT", "big")
 FORMAT_VERSION = 1
+#: The name of the tape that stands beside the recording, if the plan asks for one.
+TAPE = "tape"
 
 _JSON_COLUMNS = {
     "results": ("storages",),
@@ -106,6 +108,10 @@ class Recording:
         self._database.execute("REPLACE INTO meta VALUES ('ending', ?)", [json.dumps(asdict(ending))])
         self._database.commit()
 
+    @property
+    def tape_path(self) -> str:
+        return str(self.path.with_name(TAPE))
+
     def close(self) -> None:
         self._database.close()
 
@@ -154,6 +160,12 @@ class Recording:
     def ops_before(self, time: int) -> Iterator[Op]:
         """The ops up to `time`, latest first."""
         return self._rows("ops", "WHERE time <= ? ORDER BY time DESC", time)
+
+    def ops_around(self, op: Op, count: int) -> list[Op]:
+        """`op` and its neighbours in its lane."""
+        before = self._rows("ops", "WHERE time < ? AND +lane = ? ORDER BY time DESC LIMIT ?", op.time, op.lane, count)
+        after = self._rows("ops", "WHERE time > ? AND +lane = ? ORDER BY time LIMIT ?", op.time, op.lane, count)
+        return [*reversed(list(before)), op, *after]
 
     def op(self, key: tuple[Any, ...]) -> Op | None:
         return next(self._rows("ops", f"WHERE ({_KEYS['ops']}) = (?, ?, ?, ?, ?)", *key), None)

@@ -1,1 +1,1 @@
-"""An outcome as terminal text or as JSON, and the progress on the way to it."""
+"""An outcome as terminal text, JSON, a page or a certificate, and the progress on the way to it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from samebits.diagnose.findings import Finding, FirstDifference, Outcome, shown_path
+from samebits.diagnose.findings import Finding, FirstDifference, Magnitude, Outcome, TensorRow, shown_path
 from samebits.recording.events import Site
 
 SCHEMA = 1
@@ -20,6 +20,9 @@ def render(outcome: Outcome, kept: str | None) -> str:
         "output": outcome.output,
         "findings": [_finding(finding) for finding in outcome.findings],
         "axes": [{"axis": each.axis, "verdict": each.verdict, "detail": each.detail} for each in outcome.axes],
+        "changes": [{"name": each.name, "a": each.a, "b": each.b, "cause": each.cause} for each in outcome.changes],
+        "tensors": [_tensor(row) for row in outcome.tensors],
+        "next_commands": outcome.next_commands,
         "notes": outcome.notes,
         "not_observed": outcome.not_observed,
         "kept_files": kept,
@@ -45,7 +48,6 @@ def _finding(finding: Finding) -> dict[str, Any]:
 
 
 def _first_difference(first: FirstDifference) -> dict[str, Any]:
-    magnitude = first.magnitude
     return {
         "op": first.op,
         **_site(first.site),
@@ -53,9 +55,27 @@ def _first_difference(first: FirstDifference) -> dict[str, Any]:
         "phase": first.phase,
         "step": first.step,
         "rank": first.rank,
-        "elements": magnitude and magnitude.elements,
-        "differing_elements": magnitude and magnitude.differing,
-        "max_ulp": magnitude and magnitude.max_ulp,
+        "tensor": first.tensor,
+        **_magnitude(first.magnitude),
         "detail": first.detail,
         "result": first.result,
+    }
+
+
+def _magnitude(size: Magnitude | None) -> dict[str, Any]:
+    return {
+        "elements": size and size.elements,
+        "differing_elements": size and size.differing,
+        "max_ulp": size and size.max_ulp,
+    }
+
+
+def _tensor(row: TensorRow) -> dict[str, Any]:
+    return {
+        "name": row.name,
+        "same": row.is_same,
+        **_magnitude(row.magnitude),
+        "differing_share": row.share,
+        "mean_relative_difference": row.mean_relative_difference,
+        "detail": row.detail,
     }

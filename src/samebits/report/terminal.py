@@ -2,114 +2,85 @@
 
 from __future__ import annotations
 
-import linecache
 import textwrap
 from collections.abc import Iterator
 
 from rich.text import Text
 
-from samebits.diagnose.findings import (
-    DIVERGES,
-    REPRODUCIBLE,
-    AxisVerdict,
-    Finding,
-    FirstDifference,
-    Outcome,
-    shown_site,
-)
-from samebits.recording.events import FINAL, OUTPUT, READOUT, SAVE, STEP, WATCH, Site
+from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
+from samebits.report import wording
 
-_COUNTED = {
-    STEP: "step",
-    OUTPUT: "model call",
-    SAVE: "save",
-    READOUT: "value read out",
-    WATCH: "watched value",
-    FINAL: "final model",
-}
 _LABEL_WIDTH = 20
 _GUTTER = "bold blue"
+_COLOURS = {DIVERGES: "red", REPRODUCIBLE: "green"}
+_MOST_TENSORS, _MOST_CHANGES = 40, 6
 
 
 def render(outcome: Outcome, kept: str | None, width: int) -> Text:
     width = max(60, min(width, 120))
-    blocks = [[_headline(outcome)]]
-    if outcome.axes:
-        blocks.append(list(_axes(outcome.axes, width)))
-    blocks += [list(_finding(finding, width)) for finding in outcome.findings]
+    verdict = outcome.verdict, f"bold {_COLOURS.get(outcome.verdict, 'yellow')}"
+    blocks = [[Text.assemble(verdict, (f": {wording.headline(outcome)}", "bold"))], list(_axes(outcome.axes, width))]
+    if outcome.tensors:
+        blocks.append(list(_tensors(outcome.tensors)) if outcome.verdict == DIVERGES else [])
+    else:
+        pairs = zip(outcome.findings, [None, *outcome.findings], strict=False)
+        blocks += [list(_finding(outcome, finding, previous, width)) for finding, previous in pairs]
+    if outcome.next_commands:
+        heading = Text("to find the op and its line, run each of these where its run was made:", "bold")
+        blocks.append([heading, *(Text(f"  {command}") for command in outcome.next_commands)])
     if outcome.output:
         lines = [Text.assemble(("   | ", _GUTTER), line) for line in outcome.output.splitlines()]
         blocks.append([Text("the end of its output:"), *lines])
-    footer = [("note", note) for note in outcome.notes] + [("not observed", what) for what in outcome.not_observed]
-    files = f"; what the first runs wrote is in {kept}" if kept else ""
-    blocks.append([line for label, text in footer for line in _wrapped(f"{label}: ", text, width, "bold")])
-    blocks[-1].append(Text(_count(outcome.runs, "run") + files, "dim"))
-    return Text("\n\n").join(Text("\n").join(block) for block in blocks)
+    blocks.append(list(_footer(outcome, kept, width)))
+    return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
-def _headline(outcome: Outcome) -> Text:
-    if outcome.verdict == DIVERGES and outcome.step is None:
-        axes = ", ".join(each.axis for each in outcome.axes if each.verdict == DIVERGES)
-        style, text = "red", f"the runs agree as things are, but not under another condition ({axes})"
-    elif outcome.verdict == DIVERGES:
-        causes = f", for {len(outcome.findings)} reasons" if len(outcome.findings) > 1 else ""
-        style, text = "red", f"the runs part at step {outcome.step}{causes}"
-    elif outcome.verdict == REPRODUCIBLE:
-        counts = [_count(outcome.compared[kind], noun) for kind, noun in _COUNTED.items() if kind in outcome.compared]
-        style, text = "green", f"every result has the same bits ({', '.join(counts)})"
-    else:
-        style, text = "yellow", str(outcome.reason)
-    return Text.assemble((outcome.verdict, f"bold {style}"), (f": {text}", "bold"))
+def _footer(outcome: Outcome, kept: str | None, width: int) -> Iterator[Text]:
+    changes = [change.name for change in outcome.changes if outcome.verdict != DIVERGES or change.cause is None]
+    if changes:
+        more = f" and {len(changes) - _MOST_CHANGES:,} more" if changes[_MOST_CHANGES:] else ""
+        yield from _wrapped("changed: ", ", ".join(changes[:_MOST_CHANGES]) + more, width, "bold")
+    for label, texts in (("note: ", outcome.notes), ("not observed: ", outcome.not_observed)):
+        for text in texts:
+            yield from _wrapped(label, text, width, "bold")
+    if outcome.runs:
+        files = f"; what the first runs wrote is in {kept}" if kept else ""
+        yield Text(wording.count(outcome.runs, "run") + files, "dim")
 
 
 def _axes(axes: list[AxisVerdict], width: int) -> Iterator[Text]:
-    names = max(len(each.axis) for each in axes)
-    yield Text(f"  {'axis':{names}}  verdict", "bold")
+    names = max((len(each.axis) for each in axes), default=0)
+    if axes:
+        yield Text(f"  {'axis':{names}}  verdict", "bold")
     for each in axes:
-        style = {DIVERGES: "red", REPRODUCIBLE: "green"}.get(each.verdict, "yellow")
-        yield from _wrapped(f"  {each.axis:{names}}  {each.verdict:14}", each.detail, max(width, names + 50), style)
+        label = f"  {each.axis:{names}}  {each.verdict:14}"
+        yield from _wrapped(label, each.detail, max(width, names + 50), _COLOURS.get(each.verdict, "yellow"))
 
 
-def _count(number: int, noun: str) -> str:
-    head, space, tail = noun.partition(" read") if " read" in noun else (noun, "", "")
-    return f"{number:,} {head}{'' if number == 1 else 's'}{space}{tail}"
+def _tensors(tensors: list[TensorRow]) -> Iterator[Text]:
+    differing = [row for row in tensors if not row.is_same]
+    rows = [list(wording.TENSOR_COLUMNS), *map(wording.tensor_cells, differing[:_MOST_TENSORS])]
+    widths = [max(len(row[at]) for row in rows if at == 0 or len(row) > 2) for at in range(len(rows[0]))]
+    for row in rows:
+        line = "".join(f"  {cell:{width}}" for cell, width in zip(row, widths, strict=False))
+        yield Text(line.rstrip(), "bold" if row is rows[0] else "")
+    if differing[_MOST_TENSORS:]:
+        yield Text(f"  and {len(differing) - _MOST_TENSORS:,} more, which --json and --html list", "dim")
 
 
-def _finding(finding: Finding, width: int) -> Iterator[Text]:
+def _finding(outcome: Outcome, finding: Finding, previous: Finding | None, width: int) -> Iterator[Text]:
     category = "" if finding.cause == "unknown" else f" ({finding.category})"
     status = ("proved", "green") if finding.proved else ("not proved", "yellow")
     yield Text.assemble((finding.cause, "bold red"), f"{category}, ", status)
     if finding.origin is not None:
         yield Text.assemble(("  --> ", _GUTTER), shown_site(finding.origin))
-        if source := _source_line(finding.origin):
+        if source := wording.source_line(outcome, finding.origin):
             yield Text.assemble(("   |  ", _GUTTER), (source, "bold"))
     yield from _wrapped("   = ", finding.meaning, width, _GUTTER)
-    first = finding.first_difference
-    rows = [("first difference", line) for line in _first_difference(first)] if first.op else []
-    rows += [("first result" if first.op else "first difference", first.result)]
-    rows += [("proof" if finding.proved else "evidence", finding.evidence), ("fix", finding.fix)]
+    rows = wording.finding_rows(finding, previous)
     for at, (label, text) in enumerate(rows):
         shown = "" if at and rows[at - 1][0] == label else label
         yield from _wrapped(f"  {shown}".ljust(_LABEL_WIDTH), text, width, "bold cyan" if label == "fix" else "cyan")
-
-
-def _first_difference(first: FirstDifference) -> Iterator[str]:
-    op = str(first.op).removesuffix(".default") + (f" in {first.module}" if first.module else "")
-    line = first.site and ("made by " if first.phase == "backward" else "") + shown_site(first.site)
-    yield ", ".join(
-        filter(None, [op, first.phase, line, f"step {first.step}", f"rank {first.rank}" * bool(first.rank)])
-    )
-    if first.detail:
-        yield first.detail
-    if size := first.magnitude:
-        ulp = "" if size.max_ulp is None else f", by up to {size.max_ulp:,} ULP"
-        yield f"{size.differing:,} of {_count(size.elements, 'element')} differ{'s' * (size.differing == 1)}{ulp}"
-
-
-def _source_line(site: Site) -> str:
-    linecache.checkcache(site.file)  # It also holds the cells of a notebook.
-    line = linecache.getline(site.file, site.line).strip()
-    return "".join(letter if letter.isprintable() else " " for letter in line)[:200]
 
 
 def _wrapped(label: str, text: str, width: int, style: str) -> Iterator[Text]:

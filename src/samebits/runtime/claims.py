@@ -37,3 +37,16 @@ def first_free(what: str) -> int:
 def _path(what: str) -> str:
     name = hashlib.sha256(what.encode(errors="replace")).hexdigest()[:32]
     return os.path.join(os.environ.get(variables.CLAIMS) or os.devnull, f"claim-{name}")
+
+
+def tally(what: str) -> int:
+    """Count one more, and return the count of the whole run. 0 without the folder."""
+    try:
+        counter = os.open(_path(what), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError:
+        return 0
+    try:
+        os.write(counter, b".")
+        return os.fstat(counter).st_size
+    finally:
+        os.close(counter)

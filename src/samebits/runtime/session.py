@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from samebits.plan import Plan
@@ -44,6 +44,10 @@ class Lane:
     has_called_module: bool = False
     has_marked_step: bool = False
     in_optimizer: bool = False
+    #: Whether this step has called a model with gradients.
+    is_training: bool = False
+    #: What is on its way to the tape.
+    taped: Any = None
     _counts: dict[Hashable, int] = field(default_factory=dict)
     _step_counts: dict[Hashable, int] = field(default_factory=dict)
 
@@ -62,7 +66,7 @@ class Lane:
         return seen
 
     def end_step(self) -> None:
-        self.step += 1
+        self.step, self.is_training = self.step + 1, False
         self._step_counts.clear()
 
     def child(self, label: str, role: str, site: Site | None) -> Lane:
@@ -72,11 +76,19 @@ class Lane:
         return Lane(self.name + suffix, role, site, self.stream + suffix)
 
 
+class Listener(Protocol):
+    def blind(self, what: str) -> None: ...
+    def end(self, state: str) -> None: ...
+
+
 class Session:
     def __init__(self, plan: Plan, folder: str | None, main: Lane) -> None:
         self.plan = plan
         #: Where the events go. None if nothing is recorded, as in a pinned run.
         self.folder = folder
+        self.listener: Listener | None = None
+        #: Called on a lane's own thread once it has ended a step.
+        self.after_step: list[Callable[[], None]] = []
         #: Called when the process ends, before the end marker is written.
         self.at_end: list[Callable[[], None]] = []
         #: Called in each new thread, before the program's code.
@@ -191,6 +203,8 @@ class Session:
     def cannot_observe(self, what: str) -> None:
         if self.first_time(what):
             self.fact("not-observed", what)
+            if self.listener:
+                self.listener.blind(what)
 
     def end(self, state: str) -> None:
         if self._ended:
@@ -199,6 +213,8 @@ class Session:
         if state == "finished":
             for action in self.at_end:
                 action()
+        if self.listener:
+            self.listener.end(state)
         if self._stream is not None or self._ops:
             self.emit("processes", self.role, state)
 

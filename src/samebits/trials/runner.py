@@ -15,14 +15,16 @@ from dataclasses import asdict
 from pathlib import Path
 
 import samebits
+from samebits import variables
 from samebits.errors import SamebitsError
 from samebits.files.rollback import roll_back
+from samebits.launch import tapes
 from samebits.launch.environment import trial_environment
 from samebits.launch.processes import adopt_orphans, kill_descendants
 from samebits.launch.stdin import Replay
-from samebits.plan import Pins, Plan
+from samebits.plan import Pins, Plan, Taping
 from samebits.recording.events import MAIN, StreamReader
-from samebits.recording.store import Ending, Recording
+from samebits.recording.store import TAPE, Ending, Recording
 from samebits.trials import output
 from samebits.trials.keeper import Job, Report
 from samebits.trials.workspace import Workspace
@@ -43,13 +45,14 @@ class Runner:
         workspace: Workspace,
         *,
         pins: Pins | None = None,
+        taping: Taping | None = None,
         prepare: str | None = None,
         timeout: float | None = None,
         progress: Callable[[int, str, int], None] = lambda number, purpose, steps: None,
     ) -> None:
         self._command = command
         self._workspace = workspace
-        self._pins = pins
+        self._pins, self._taping = pins, taping or Taping()
         self._prepare = prepare
         self._timeout = timeout
         self._progress = progress
@@ -71,7 +74,9 @@ class Runner:
         started = time.monotonic()
         keeper = self._start_keeper(plan, folder)
         try:
-            stopped = self._follow(keeper, recording, streams, purpose, until, started + limit)
+            stopped = self._follow(
+                keeper, recording, None if plan.passive else streams, purpose, until, started + limit
+            )
         finally:
             with _uninterrupted():
                 report = self._dismiss(keeper, folder)
@@ -101,9 +106,13 @@ class Runner:
         return recording
 
     def _start_keeper(self, plan: Plan, folder: Path) -> subprocess.Popen[bytes]:
+        environment = trial_environment(os.environ, self._command, plan, self._pins, str(folder))
+        if plan.taped:
+            taping = tapes.begin(str(folder / TAPE), self._command, self._pins, self._taping)
+            environment[variables.TAPE] = taping.to_json()
         job = Job(
             command=self._command,
-            environment=trial_environment(os.environ, self._command, plan, self._pins, str(folder)),
+            environment=environment,
             prepare=self._prepare,
             stdin=self._stdin.open(),
             folder=str(folder),
@@ -130,7 +139,7 @@ class Runner:
         self,
         keeper: subprocess.Popen[bytes],
         recording: Recording,
-        streams: StreamReader,
+        streams: StreamReader | None,
         purpose: str,
         until: Callable[[Recording], bool],
         deadline: float,
@@ -140,7 +149,10 @@ class Runner:
         last_event = time.monotonic()
         self._progress(self.runs, purpose, 0)
         while not select.select([keeper.stdout], [], [], _POLL_SECONDS)[0]:
-            if recording.add(streams.read()):
+            if streams is None:
+                if until(recording):
+                    return "cut"
+            elif recording.add(streams.read()):
                 last_event = time.monotonic()
                 self._progress(self.runs, purpose, recording.steps())
                 if until(recording):

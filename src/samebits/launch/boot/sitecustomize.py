@@ -23,7 +23,7 @@ sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)
 if sys.version_info < (3, 10):  # noqa: UP036
     if os.environ.get("SAMEBITS_PINS"):
         sys.stderr.write("samebits: " + sys.executable + " is not pinned, since it is older than Python 3.10\n")
-elif os.environ.get("SAMEBITS_TRIAL") or os.environ.get("SAMEBITS_PINS"):
+elif any(os.environ.get("SAMEBITS_" + name) for name in ("TRIAL", "PINS", "TAPE")):
     _start()
 _ours = sys.modules.pop("sitecustomize")
 try:

@@ -1,4 +1,4 @@
-"""Turns this process into the pinned program, so that streams, signals and the exit status need no passing on."""
+"""Turns this process into the program, so that streams, signals and the exit status need no passing on."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from samebits import variables
 from samebits.errors import SamebitsError
 from samebits.files.home import home
-from samebits.launch.environment import pinned_environment
-from samebits.plan import Pins
+from samebits.launch.environment import run_environment
+from samebits.plan import Pins, Taping
 from samebits.probe.names import drops_the_probe, mark_started
 from samebits.sources.environment import thread_conflicts
 
@@ -22,18 +23,22 @@ from samebits.sources.environment import thread_conflicts
 _GRACE_SECONDS, _FOREIGN_SECONDS = 600, 60 * 86_400
 
 
-def become(command: list[str], pins: Pins) -> NoReturn:
+def become(command: list[str], pins: Pins | None, begin_tape: Callable[[], Taping] | None = None) -> NoReturn:
     if drops_the_probe(command):
-        raise SamebitsError("Python cannot be pinned when it is started with -E, -I or -S")
-    for conflict in thread_conflicts(pins.threads, os.environ):
+        raise SamebitsError("Python is out of reach when it is started with -E, -I or -S")
+    for conflict in thread_conflicts(pins.threads if pins else None, os.environ):
         print(f"samebits: {conflict}", file=sys.stderr, flush=True)
     try:
         folder = _new_folder()
     except (SamebitsError, OSError) as error:
         folder = os.devnull
+        if begin_tape is not None:
+            raise SamebitsError(str(error)) from error
         if command[0] != sys.executable:
             print(f"samebits: processes that a shell starts may go unpinned or share seeds: {error}", file=sys.stderr)
-    environment = pinned_environment(os.environ, command, pins, folder)
+    environment = run_environment(os.environ, command, pins, folder)
+    if begin_tape is not None:
+        environment[variables.TAPE] = begin_tape().to_json()
     os.environ[variables.CLAIMS] = folder
     mark_started(os.getppid())  # The other children of the user's shell are no siblings to wait for.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that.

@@ -1,0 +1,47 @@
+"""`samebits diff`"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import click
+
+from samebits.cli import reporting
+from samebits.cli.config import ConfiguredCommand
+
+if TYPE_CHECKING:
+    from samebits.diagnose.findings import Outcome
+
+
+@click.command(cls=ConfiguredCommand, short_help="Compare two recordings, or two checkpoints.")
+@click.argument("a")
+@click.argument("b")
+@reporting.steps_option
+@reporting.readouts_option
+@reporting.json_option
+@reporting.html_option
+def diff(a: str, b: str, steps: int | None, ignore_readouts: bool, as_json: bool, html: str | None) -> None:
+    """Find the first step, tensor and op at which two recordings differ, and what changed between the runs.
+
+    A and B may also be checkpoints: .pt, .safetensors, .npz, or torch.distributed.checkpoint folders. Nothing that is
+    in a file is ever run.
+
+    Exit status: 0 same, 1 different, 2 could not tell.
+    """
+    report = reporting.Report("diff", as_json, html)
+
+    def work() -> Outcome:
+        from samebits.diagnose.tapes.diff import diff as compare_tapes
+        from samebits.recording.tape.reader import Tape, is_tape
+
+        if not (is_tape(a) or is_tape(b)):
+            from samebits.checkpoints.compare import compare
+
+            return compare(a, b)
+        with contextlib.closing(Tape(a)) as first, contextlib.closing(Tape(b)) as second:
+            return compare_tapes(
+                first, second, steps=steps, ignore_readouts=ignore_readouts, exhibits=report.needs_exhibits
+            )
+
+    report.deliver(work)

@@ -1,0 +1,99 @@
+"""`samebits verify`"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from samebits.cli import reporting
+from samebits.cli.pins import pin_options, pins_for, typed_options
+from samebits.cli.target import TargetCommand, as_typed
+from samebits.errors import SamebitsError
+from samebits.plan import Pins
+
+if TYPE_CHECKING:
+    from samebits.diagnose.findings import Outcome
+
+
+class _Verify(TargetCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.ClickException as error:
+            if "--bisect" in args:  # The script may not exist at this commit, which makes it neither good nor bad.
+                error.exit_code = reporting.SKIP_COMMIT  # type: ignore[misc]
+            raise
+
+
+@click.command(cls=_Verify, short_help="Run a program again, and compare it with a recording.")
+@click.argument("file")
+@click.option("--bisect", is_flag=True, help="For git bisect run: exit with 125 if it cannot tell.")
+@reporting.steps_option
+@reporting.readouts_option
+@reporting.timeout_option
+@reporting.prepare_option
+@reporting.json_option
+@reporting.html_option
+@reporting.certificate_option
+@click.option(
+    "--pinned/--no-pinned", help="The default, for the options below too, is what the recording was made with."
+)
+@pin_options
+def verify(
+    command: list[str],
+    file: str,
+    bisect: bool,
+    steps: int | None,
+    ignore_readouts: bool,
+    timeout: float | None,
+    prepare: str | None,
+    as_json: bool,
+    html: str | None,
+    certificate: str | None,
+    pinned: bool,
+    **options: Any,
+) -> None:
+    """Run a PyTorch program, and stop it at the first step that differs from the recording in FILE.
+
+    It runs the command that you give, never one from the file. The files that it changes are restored afterwards.
+
+    Exit status: 0 same, 1 different, 2 could not tell (125 with --bisect), 130 interrupted.
+    """
+    could_not_tell = reporting.SKIP_COMMIT if bisect else reporting.COULD_NOT_TELL
+    report = reporting.Report("verify", as_json, html, certificate, could_not_tell)
+    typed = typed_options()
+
+    def pins_given(recorded: Pins | None) -> Pins | None:
+        chosen = {name: value for name, value in options.items() if name in typed}
+        if not (pinned if "pinned" in typed else recorded or any(value is not False for value in chosen.values())):
+            return None
+        try:
+            return pins_for(command, dataclasses.asdict(recorded or Pins()) | chosen)
+        except click.UsageError as error:
+            raise SamebitsError(error.message) from error
+
+    def work() -> Outcome:
+        from samebits.diagnose.tapes.verify import verify as compare
+        from samebits.recording.tape.reader import Tape
+
+        with contextlib.closing(Tape(file)) as reference:
+            if not any(reference.tracks.values()):
+                raise SamebitsError(f"{file} holds no result to compare with")
+            pins = pins_given(reference.pins)
+            how = f" with --pinned {pins.as_options()}".rstrip() if pins else ""
+            announcement = f"samebits will run {as_typed(command).removeprefix('-- ')}{how}, and then restore its files"
+            settings = {"pins": pins, "taping": reference.taping, "prepare": prepare, "timeout": timeout}
+            with report.trials(command, announcement, **settings) as (runner, progress):
+                return compare(
+                    runner,
+                    reference,
+                    steps=steps,
+                    ignore_readouts=ignore_readouts,
+                    exhibits=report.needs_exhibits,
+                    progress=lambda done: progress(1, "to verify", done),
+                )
+
+    report.deliver(work)

@@ -1,0 +1,52 @@
+"""What a page or a certificate shows beside the findings. It is gathered only if one is asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+SAME, DIFFERS, NOT_COMPARED = "same", "differs", "not compared"
+
+
+class Stretch(NamedTuple):
+    """Steps from `start` up to `end`."""
+
+    start: int
+    end: int
+    status: str
+
+
+class Experiment(NamedTuple):
+    number: int
+    purpose: str
+    result: str
+
+
+@dataclass(frozen=True)
+class Side:
+    """One run, as its tape has it."""
+
+    label: str
+    command: str
+    pins: str | None
+    created: str
+    steps: int
+    head: str
+    conditions: dict[str, str]
+    #: The notes of the tape: role, path, size, sample and sha256.
+    files: list[dict[str, Any]]
+    losses: dict[int, float]
+    #: The SHA-256 of each final model, by name.
+    weights: dict[str, str]
+
+
+@dataclass
+class Exhibits:
+    sides: list[Side] = field(default_factory=list)
+    #: By rank.
+    timeline: dict[str, list[Stretch]] = field(default_factory=dict)
+    experiments: list[Experiment] = field(default_factory=list)
+    #: The SHA-256 of the files that the run saved, by path.
+    saved: dict[str, str] = field(default_factory=dict)
+    #: The SHA-256 of the recording that was verified.
+    recording_sha256: str | None = None

@@ -1,0 +1,1 @@
+"""Comparing two tapes. Nothing can be run again here, so nothing is proved."""

@@ -1,0 +1,156 @@
+"""The verdict on two tapes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shlex
+
+from samebits.diagnose.describe import parts_words, result_words, site_of
+from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, RESULTS, FirstDifference, Outcome
+from samebits.diagnose.tapes import changes, gather, ops
+from samebits.diagnose.tapes.steps import Comparison, Parting, differing_names
+from samebits.diagnose.tapes.suspects import suspects
+from samebits.plan import LAST_STEP
+from samebits.recording.events import STEP, WATCH
+from samebits.recording.tape.reader import Tape, Track
+
+_MOST_RANKS_SEARCHED = 8
+
+
+def diff(a: Tape, b: Tape, *, steps: int | None, ignore_readouts: bool, exhibits: bool) -> Outcome:
+    comparison = Comparison(a, b, steps=steps, ignore_readouts=ignore_readouts)
+    comparison.finish()
+    outcome = conclude(comparison, exhibits=exhibits)
+    if zoom := zoom_commands(comparison, outcome, [a, b]):
+        outcome.next_commands = [*zoom, shlex.join(["samebits", "diff", *map(zoomed_path, (a, b))])]
+    return outcome
+
+
+def conclude(comparison: Comparison, *, exhibits: bool) -> Outcome:
+    tapes = comparison.tapes
+    outcome = Outcome(changes=changes.changes(tapes, comparison.complete), quotable=_unchanged_sources(tapes[1]))
+    outcome.compared = {STEP: max(comparison.steps.values(), default=0), RESULTS: comparison.results}
+    outcome.not_observed = _blind_spots(comparison)
+    if any(change.name == "samebits/digest" for change in outcome.changes):
+        outcome.reason = "the two were digested differently; install xxhash wherever the program runs, and record again"
+    elif comparison.first is not None:
+        _explain(comparison, comparison.first, outcome)
+    elif (reason := _why_inconclusive(comparison)) is not None:
+        outcome.reason = reason
+    else:
+        outcome.verdict = REPRODUCIBLE
+    if exhibits:
+        gather.from_tapes(comparison, outcome.exhibits)
+    return outcome
+
+
+def has_reached(tape: Tape, steps: int) -> bool:
+    return min((track.steps for track in stepping(tape)), default=0) >= steps
+
+
+def _why_inconclusive(comparison: Comparison) -> str | None:
+    for tape, is_complete in zip(comparison.tapes, comparison.complete, strict=True):
+        if not any(tape.tracks.values()):
+            return f"{tape.label} holds no result: no step, model call, saved tensor or watched value"
+        if not is_complete and not has_reached(tape, comparison.limit):
+            how = "failed" if "failed" in tape.processes.values() else "was killed, or is still running"
+            steps = min(min((track.steps for track in stepping(each)), default=0) for each in comparison.tapes)
+            agreed = f"; the first {steps:,} steps agree, and --steps {steps} compares just those" if steps else ""
+            return f"the run of {tape.label} {how}{agreed}"
+    names = [{track.name for track in stepping(tape)} for tape in comparison.tapes]
+    if names[0] != names[1]:
+        return f"only one of the runs has steps on {min(names[0] ^ names[1])}"
+    return None if comparison.results else "the two have no result in common"
+
+
+def stepping(tape: Tape) -> list[Track]:
+    return [track for track in tape.tracks.values() if track.is_main and track.steps]
+
+
+def _blind_spots(comparison: Comparison) -> list[str]:
+    found = [*comparison.unmatched, *(what for tape in comparison.tapes for what in tape.blind_spots)]
+    if comparison.limit < LAST_STEP and not (all(comparison.complete) and comparison.tapes[0].steps < comparison.limit):
+        found.append(f"everything after the first {comparison.limit:,} steps (--steps)")
+    if comparison.ignore_readouts:
+        found.append("the values that the program reads out of tensors (--ignore-readouts)")
+    for every in sorted({tape.taping.every for tape in comparison.tapes} - {1}):
+        found.append(f"the state at the steps that --every {every} passes over")
+    return list(dict.fromkeys(found))
+
+
+def _explain(comparison: Comparison, parting: Parting, outcome: Outcome) -> None:
+    tapes = comparison.tapes
+    rivals = sorted((p for p in comparison.partings.values() if p.step == parting.step), key=lambda each: each.order)
+    located = [(each, ops.find_culprit(tapes, each)) for each in rivals[:_MOST_RANKS_SEARCHED] or [parting]]
+    # A collective spreads a difference, so the rank on which an op made it comes before those that received it.
+    parting, culprit = min(located, key=lambda pair: not (pair[1] and pair[1].is_source))
+    first = _described(parting)
+    if culprit is not None:
+        first = culprit.described(first)
+        outcome.quotable = _unchanged_sources(culprit.tape)
+    outcome.verdict, outcome.step = DIVERGES, parting.step
+    outcome.findings = suspects(tapes, outcome.changes, first, culprit.kind if culprit else None)
+    if (start := _last_agreeing(comparison, parting) + 1) < parting.step:
+        outcome.notes.append(f"because of --every, the difference may have begun at any step from {start:,} on")
+    if (readout := comparison.readout) is parting:
+        outcome.notes.append(
+            "only values that the program reads out of tensors differ; if they are timings, add --ignore-readouts"
+        )
+    elif readout is not None and readout.step < parting.step:
+        outcome.notes.append(f"{_described(readout).result} differs from step {readout.step:,} on, as a timing would")
+    if len({tape.taping.has_ops(parting.step) for tape in tapes}) > 1:
+        outcome.notes.append("only one run recorded ops at that step, which by itself changes the bits of a few ops")
+
+
+def _last_agreeing(comparison: Comparison, parting: Parting) -> int:
+    step = parting.step - 1
+    for _ in range(1 << 20):
+        if step < 0 or all(tape.taping.samples(step) for tape in comparison.tapes):
+            break
+        step -= 1
+    return step
+
+
+def _described(parting: Parting) -> FirstDifference:
+    if parting.results is None:
+        return FirstDifference(parting.words, parting.step, parting.rank, None)
+    a, b = parting.results
+    entry, names = b.entry, differing_names(a, b)
+    text = result_words(entry.kind, parting.step, entry.name, site_of(entry)) + parts_words(names, len(b.names))
+    if entry.kind == WATCH and None not in (a.entry.value, entry.value):
+        text += f", which was {a.entry.value!r} and is {entry.value!r}"
+    return FirstDifference(text, parting.step, parting.rank, site_of(entry), next(iter(names), None) or None)
+
+
+def zoomed_path(tape: Tape) -> str:
+    stem, suffix = os.path.splitext(tape.path)
+    return f"{stem}-ops{suffix}"
+
+
+def zoom_commands(comparison: Comparison, outcome: Outcome, tapes: list[Tape]) -> list[str]:
+    """For each tape, the command that records the ops of the step that differs. None if they are there already."""
+    parting = comparison.first
+    if outcome.verdict != DIVERGES or parting is None or parting.results is None:
+        return []
+    start = _last_agreeing(comparison, parting) + 1
+    if ops.has_ops(comparison.tapes, start) and ops.has_ops(comparison.tapes, parting.step):
+        return []
+    steps = f"{start}:{parting.step}" if start < parting.step else f"{start}"
+    options = [f"-o {shlex.quote(zoomed_path(tape))} --detail ops --op-steps {steps}" for tape in tapes]
+    return [
+        " ".join(filter(None, ["samebits record", words, changes.pins(tape), changes.command(tape)]))
+        for tape, words in zip(tapes, options, strict=True)
+    ]
+
+
+def _unchanged_sources(tape: Tape) -> set[str]:
+    """The source files that lie here just as that run had them."""
+    found = set()
+    for (role, path), note in tape.files.items():
+        with contextlib.suppress(OSError, ValueError):
+            if role == "source" and os.path.isfile(path) and os.path.getsize(path) == note["size"]:
+                with open(path, "rb") as file:
+                    found |= {path} if hashlib.sha256(file.read()).hexdigest() == note["sha256"] else set()
+    return found

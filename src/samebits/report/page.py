@@ -1,0 +1,58 @@
+"""An outcome as one HTML page that needs no network and runs no script. All text is escaped."""
+
+from __future__ import annotations
+
+from importlib import resources
+
+import jinja2
+
+from samebits import __version__
+from samebits.diagnose.findings import REPRODUCIBLE, Outcome, shown_site
+from samebits.diagnose.tapes.changes import digest_words
+from samebits.report import certificate, charts, wording
+
+_MOST_ROWS = 500
+
+
+def render(outcome: Outcome, command: str) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    files, exhibits = resources.files(__package__), outcome.exhibits
+    sides = exhibits.sides
+    parted = min(
+        (f.first_difference.step for f in outcome.findings if f.first_difference.step is not None), default=None
+    )
+    is_certifiable = outcome.verdict == REPRODUCIBLE and command != "diff" and bool(sides)
+    return environment.from_string(files.joinpath("page.html").read_text("utf-8")).render(
+        style=files.joinpath("page.css").read_text("utf-8"),
+        outcome=outcome,
+        command=command,
+        version=__version__,
+        exhibits=exhibits,
+        sides=sides,
+        statement=certificate.statement(outcome, command) if is_certifiable else None,
+        losses=sides and charts.losses(sides, parted),
+        growth=sides and charts.growth(sides, parted),
+        steps=max((stretches[-1].end for stretches in exhibits.timeline.values() if stretches), default=0),
+        environments=_environments(outcome),
+        most_rows=_MOST_ROWS,
+        charts=charts,
+        wording=wording,
+        shown_site=shown_site,
+    )
+
+
+def _environments(outcome: Outcome) -> list[tuple[str, list[str | None], bool]]:
+    """The name, the value on each side, and whether they differ. Those that do come first."""
+    tables = [
+        {"command": side.command, "pins": side.pins or "none", "chain head": side.head}
+        | side.conditions
+        | {f"{note['role']}/{note['path']}": digest_words(note) for note in side.files}
+        for side in outcome.exhibits.sides
+    ]
+    names = dict.fromkeys(name for table in tables for name in table)
+    rows = [(name, [table.get(name) for table in tables]) for name in names]
+    changed = {change.name for change in outcome.changes}
+    marked = [(name, row, name in changed or (None not in row and row[0] != row[1])) for name, row in rows]
+    return sorted(marked, key=lambda each: not each[2])

@@ -1,0 +1,94 @@
+"""The sentences that the terminal and the page share."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Iterator
+
+from samebits.diagnose.findings import (
+    DIVERGES,
+    ENTRIES,
+    REPRODUCIBLE,
+    RESULTS,
+    Finding,
+    FirstDifference,
+    Outcome,
+    TensorRow,
+    shown_site,
+)
+from samebits.recording.events import FINAL, OUTPUT, READOUT, SAVE, STEP, WATCH, Site
+
+_COUNTED = {
+    STEP: ("step", "steps"),
+    OUTPUT: ("model call", "model calls"),
+    SAVE: ("save", "saves"),
+    READOUT: ("value read out", "values read out"),
+    WATCH: ("watched value", "watched values"),
+    FINAL: ("final model", "final models"),
+    RESULTS: ("result in all", "results in all"),
+    ENTRIES: ("entry", "entries"),
+}
+TENSOR_COLUMNS = ("entry", "elements that differ", "mean relative difference", "greatest ULP distance")
+
+
+def count(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def headline(outcome: Outcome) -> str:
+    """What follows the verdict."""
+    if outcome.verdict == REPRODUCIBLE:
+        counts = [
+            count(outcome.compared[kind], *nouns) for kind, nouns in _COUNTED.items() if outcome.compared.get(kind)
+        ]
+        return f"every {'entry' if outcome.tensors else 'result'} has the same bits ({', '.join(counts)})"
+    if outcome.verdict != DIVERGES:
+        return str(outcome.reason)
+    if outcome.tensors:
+        differing = sum(not row.is_same for row in outcome.tensors)
+        return f"the checkpoints differ in {differing:,} of {count(len(outcome.tensors), *_COUNTED[ENTRIES])}"
+    if outcome.step is None:
+        axes = ", ".join(each.axis for each in outcome.axes if each.verdict == DIVERGES)
+        return f"the runs agree as things are, but not under another condition ({axes})"
+    number = len(outcome.findings)
+    causes = f", with {number} suspects" if outcome.changes else f", for {number} reasons"
+    return f"the runs part at step {outcome.step}{causes * (number > 1)}"
+
+
+def finding_rows(finding: Finding, previous: Finding | None) -> list[tuple[str, str]]:
+    first, rows = finding.first_difference, []
+    if previous is None or previous.first_difference is not first:
+        rows += [("first difference", line) for line in _first_difference(first)] if first.op else []
+        rank = f", rank {first.rank}" if first.rank and not first.op else ""
+        rows += [("first result" if first.op else "first difference", first.result + rank)]
+    return [*rows, ("proof" if finding.proved else "evidence", finding.evidence), ("fix", finding.fix)]
+
+
+def _first_difference(first: FirstDifference) -> Iterator[str]:
+    op = str(first.op).removesuffix(".default") + (f" in {first.module}" if first.module else "")
+    line = first.site and ("made by " if first.phase == "backward" else "") + shown_site(first.site)
+    yield ", ".join(
+        filter(None, [op, first.phase, line, f"step {first.step}", f"rank {first.rank}" * bool(first.rank)])
+    )
+    if first.detail:
+        yield first.detail
+    if size := first.magnitude:
+        ulp = "" if size.max_ulp is None else f", by up to {size.max_ulp:,} ULP"
+        yield f"{size.differing:,} of {count(size.elements, 'element')} differ{'s' * (size.differing == 1)}{ulp}"
+
+
+def tensor_cells(row: TensorRow) -> list[str]:
+    """Under TENSOR_COLUMNS. An entry that cannot be measured has only two."""
+    if (size := row.magnitude) is None:
+        return [row.name, row.detail or ""]
+    relative = "" if row.mean_relative_difference is None else f"{row.mean_relative_difference:.2e}"
+    share = f"{size.differing:,} of {size.elements:,} ({100 * (row.share or 0):.3g}%)"
+    return [row.name, share, relative, "" if size.max_ulp is None else f"{size.max_ulp:,}"]
+
+
+def source_line(outcome: Outcome, site: Site) -> str:
+    if outcome.quotable is not None and site.file not in outcome.quotable:
+        return ""
+    linecache.checkcache(site.file)  # It also holds the cells of a notebook.
+    line = linecache.getline(site.file, site.line).strip()
+    return "".join(letter if letter.isprintable() else " " for letter in line)[:200]
