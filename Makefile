@@ -2,22 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test sweep bench docs lint
+.PHONY: demo test sweep bench docs lint chromium
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
 	$(BIN)/samebits check examples/digits.py; test $$? -eq 1
 
-test: lint
+test: lint chromium
 	$(BIN)/pytest -n 2 --dist worksteal
 
-sweep: .venv/dev-installed
+sweep: .venv/dev-installed chromium
 	$(BIN)/pytest -n 2 --dist worksteal -m 'sweep or every_float'
 
 bench: .venv/dev-installed
 	$(BIN)/python benchmarks/check_cost.py
 	$(BIN)/python benchmarks/op_cost.py
 	$(BIN)/python benchmarks/run_cost.py
+	$(BIN)/python benchmarks/record_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
 
 docs: .venv/dev-installed
@@ -29,6 +30,11 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src
+
+# For the tests of the HTML report.
+chromium:
+	command -v chromium || command -v chromium-browser || \
+		(apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium fonts-dejavu-core > /dev/null)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

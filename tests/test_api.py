@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import time
+from time import time as bound_earlier
 
 import numpy as np
 import pytest
@@ -44,6 +45,7 @@ def test_a_clean_function_is_called_as_often_as_asked():
         ("unseeded-rng", lambda: np.random.rand()),
         ("uninitialized-memory", lambda: torch.empty(4)),
         ("clock", lambda: time.time() % 10),
+        ("clock", lambda: int(bound_earlier()) % 1000),
         ("entropy", lambda: os.urandom(2)[0] + os.urandom(1)[0] / 256 + os.urandom(1)[0] / 2**16),
     ],
 )
@@ -83,6 +85,7 @@ def test_each_call_gets_its_own_arguments():
     before, x = samebits.fingerprint(model), torch.randn(3, 2)
     samebits.assert_reproducible(step, (model, torch.optim.Adam(model.parameters()), threading.Lock(), x))
     samebits.assert_reproducible(model, (x,))
+    samebits.assert_reproducible(lambda hidden: hidden.mul_(2), (model[0](x),))
     assert samebits.fingerprint(model) == before
 
 
@@ -94,8 +97,13 @@ def test_state_that_outlives_a_call():
 def test_no_result_is_no_pass():
     assert "showed no result" in failure(lambda: None)
     assert "showed no result" in failure(object)
-    with pytest.warns(samebits.ReproducibilityWarning, match=r"value\[1\], which is a object"):
+    with pytest.warns(samebits.ReproducibilityWarning, match=r"value\[1\], whose type is object"):
         samebits.assert_reproducible(lambda: (torch.ones(1), object()))
+
+
+def test_the_process_id_cannot_be_varied_and_that_is_said():
+    with pytest.warns(samebits.ReproducibilityWarning, match="process id"):
+        samebits.assert_reproducible(lambda: train(os.getpid()))
 
 
 def test_errors():

@@ -20,6 +20,8 @@ def test_defaults_come_from_the_nearest_file_and_options_beat_them(project, data
     assert pins(project) == Pins(seed=7, warn_only=True)
     assert pins(project, "--seed", "0", "--no-warn-only") == Pins()
     project.write("pyproject.toml", "[project]\nthis file is broken, and none of our business")
+    assert pins(project) == Pins(seed=7, warn_only=True)
+    project.write("pyproject.toml", "[tool.samebits]")
     assert pins(project) == Pins()
 
 
@@ -28,7 +30,7 @@ def test_defaults_come_from_the_nearest_file_and_options_beat_them(project, data
     [
         ("sead = 1", "unknown key 'sead'; did you mean 'seed'?"),
         ("seed_per_rank = true", "did you mean 'seed-per-rank'?"),
-        ("[tool.samebits.xyz]", "unknown key 'xyz'; the choices are pinned, portable,"),
+        ("[tool.samebits.xyz]", "unknown key 'xyz'; the choices are detail, every,"),
         ("seed = 1.5", "seed: it must be a whole number, not 1.5"),
         ("seed = true", "seed: it must be a whole number"),
         ("portable = 'no'", "portable: it must be true or false"),

@@ -3,6 +3,7 @@ import dataclasses
 import hashlib
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -73,10 +74,17 @@ def test_nothing_is_passed_over():
     loop = []
     loop.append(loop)
     for value, message in [
-        ({"a": [1, object()]}, r"value\['a'\]\[1\], which is a object"),
+        ({"a": [1, object()]}, r"value\['a'\]\[1\], whose type is object"),
         (nn.Linear, "the class Linear"),
         (nn.Linear(1, 1, device="meta"), "holds no data"),
         (loop, "contains itself"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             fingerprint(value)
+
+
+def test_tables_count_with_their_labels_and_each_column_in_its_dtype():
+    tables = [pd.Series([2, 1], index=labels) for labels in (["cat", "dog"], ["dog", "cat"])]
+    tables += [pd.DataFrame({name: [number], "z": [0.5]}) for name in "ab" for number in (2**60, 2**60 + 1)]
+    assert len(set(map(fingerprint, tables))) == len(tables)
+    assert fingerprint(tables[2]) == fingerprint(tables[2].copy())

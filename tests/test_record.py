@@ -59,7 +59,9 @@ def test_a_commit_that_moves_lines_and_logs_more_changes_no_number(recorded):
     assert report["verdict"] == "reproducible"
     assert {"command", "source/moved.py"} <= {change["name"] for change in report["changes"]}
     assert "which only logging has" in report["not_observed"][0] and "--every 10" in report["not_observed"][-1]
-    assert os.path.getsize(recorded.folder / "logging") < os.path.getsize(recorded.folder / "clean") / 2
+    tape = Tape(str(recorded.folder / "logging"))
+    results = tape.results(tape.tracks["rank-0"], range(101))
+    assert [sum(each.entry.kind == kind for each in results) for kind in ("step", "output", "watch")] == [10, 10, 100]
 
 
 @sweep

@@ -60,13 +60,14 @@ GENERATORS = """
         subprocess.run([sys.executable, __file__, "child"], check=True)
         subprocess.run([sys.executable, __file__, "bare"], check=True, env={})
         os.system(f"python {__file__} system0; python {__file__} system1")
+        os.system(f"python {__file__} system2")
 """
 
 
 def test_every_generator_in_every_child_has_a_stream_of_its_own(project):
     project.write("train.py", GENERATORS)
     first = lines(run(project, "train.py"))
-    assert len(first) == 7 * 21
+    assert len(first) == 7 * 22
     assert all_differ(first.values())
     assert lines(run(project, "train.py")) == first
     assert not set(lines(run(project, "--seed", "1", "train.py")).values()) & set(first.values())
@@ -78,6 +79,41 @@ def test_the_streams_ignore_the_path_the_lines_and_the_launcher(project):
     project.write("go.sh", "python -c 'import random; random.Random()'; PYTHONPATH=src python train.py x")
     printed = [run(project, *target).stdout for target in (["train.py", "x"], ["moved/other.py", "x"])]
     assert printed[0] == printed[1] == run(project, "--", "sh", "go.sh").stdout
+
+
+def test_each_job_of_a_shell_script_runs_as_it_would_alone(project):
+    project.write(
+        "train.py", "import random, sys\nprint(random.random(), random.Random().random(), flush=True)\ninput()"
+    )
+    alone = run(project, "train.py", input="\n").stdout
+    done = run(project, "--", "sh", "-c", "echo | python train.py; echo | python train.py")
+    assert (done.stdout, done.stderr) == (alone * 2, "")
+    # The first waits for input until the second has printed.
+    script = "mkfifo pipe; python train.py <>pipe | (read line; echo | python train.py; echo >pipe)"
+    assert "side by side with the same seeds" in run(project, "--", "sh", "-c", script).stderr
+
+
+def test_generators_in_the_initializer_of_a_pool(project):
+    project.write(
+        "train.py",
+        """
+        import multiprocessing, random, numpy as np
+        def start():
+            global rng
+            random.seed(); np.random.seed(); np.random.RandomState(0)
+            rng = np.random.default_rng()  # private
+        def task(_):
+            return random.random(), np.random.rand(), rng.random()
+        for workers in (1, 3):
+            with multiprocessing.get_context("fork").Pool(workers, start) as pool:
+                print(*pool.map(task, range(6), chunksize=1)[-1])
+        """,
+    )
+    runs = [run(project, "train.py") for _ in range(2)]
+    values = [done.stdout.split() for done in runs]
+    assert [a == b for a, b in zip(*values, strict=True)] == [True, True, False] * 2
+    [told] = runs[0].stderr.splitlines()
+    assert told.startswith(f"samebits: train.py:{project.line('train.py', '# private')}: a pool's worker")
 
 
 def test_a_program_that_restarts_itself_keeps_its_seed(project):
@@ -224,6 +260,26 @@ def test_memory_switches_and_conflicts(project):
                 litter = [torch.full((999,), 7.0), np.full(999, 7, "f")]; del litter
                 assert not make().any()
         assert torch.ones(3).resize_(5).tolist() == [1, 1, 1, 0, 0]
+
+        @torch.jit.script
+        def scripted(x):
+            return torch.empty(2, 3).fill_(1) + torch.empty_like(x, dtype=torch.int64).fill_(2)
+
+        class Subclass(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, func, types, args=(), kwargs=None):
+                return "seen" if func is torch.empty_like else super().__torch_function__(func, types, args, kwargs)
+
+        class Mode(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return func is torch.empty and func(*args, **kwargs or {}).tolist()
+
+        assert scripted(torch.ones(3)).sum() == 18 and torch.empty_like(Subclass([1])) == "seen"
+        with Mode():
+            assert torch.empty(2) == [0, 0]
+        with torch.device("meta"):
+            assert torch.empty(2).is_meta
+
         before, reserved = resource.getrusage(0).ru_maxrss, torch.empty(1 << 29)
         assert resource.getrusage(0).ru_maxrss - before < 200_000
 
@@ -244,6 +300,7 @@ def test_memory_switches_and_conflicts(project):
         """,
     )
     told = run(project, "--threads", "3", "train.py", env={"NCCL_ALGO": "Tree"}).stderr.splitlines()
+    told = [line for line in told if line.startswith("samebits: ")]
     assert told[0] == "samebits: --threads 3 replaces OMP_NUM_THREADS=2"
     assert told[1] == "samebits: NCCL_ALGO=Tree stands, though repeatable runs call for Ring"
     markers = ["# benchmark", "# tf32", "# off", "# cublas", "# threads", "# loader"]

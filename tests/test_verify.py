@@ -93,6 +93,7 @@ def test_the_certificate_of_a_check(project):
     project.write("data.txt", "3")
     source = """
     open("log.txt", "w").write(os.urandom(8).hex())
+    open(os.urandom(8).hex(), "w").write("under another name each time")
     model(torch.ones(int(open("data.txt").read()), 8))
     """
     project.write("train.py", TRAIN + source)

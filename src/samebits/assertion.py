@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from samebits.diagnose.check import check
 from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, Outcome
 from samebits.errors import ReproducibilityWarning
@@ -23,7 +25,10 @@ from samebits.trials import in_process
 
 _RETURNED = "return value"
 _UNSEEDED = "each run starts with the global generators unseeded, so seed them inside it: samebits.seed(0)"
-_SHARED = "the runs share one process, so each finds the globals, closures and files that the last one changed"
+_SHARED = (
+    "the runs share one process, so each finds what the last one changed: globals, closures, files, "
+    "and arguments that cannot be copied"
+)
 _GLOBALS = [source.GLOBAL for source in (numpy_random, python_random, torch_random)]
 
 
@@ -38,9 +43,13 @@ def assert_reproducible(
     """
     __tracebackhide__ = True
     if not callable(fn):
-        raise TypeError(f"assert_reproducible takes a function, not its result; it got a {type(fn).__name__}")
+        raise TypeError(
+            f"assert_reproducible takes a function, not its result; the type of what it got is {type(fn).__name__}"
+        )
     if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, but is a {type(args).__name__}; for one argument write args=(x,)")
+        raise TypeError(
+            f"args must be a tuple, but its type is {type(args).__name__}; for one argument write args=(x,)"
+        )
     errors: list[Exception] = []
 
     def work(observe: Callable[[], Session]) -> bool:
@@ -88,7 +97,7 @@ def _copied(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, list
         try:
             copy.deepcopy(value)
         except Exception:
-            shared[id(value)] = value
+            shared[id(value)] = value.clone() if isinstance(value, torch.Tensor) else value  # One that is no leaf.
     return copy.deepcopy((fn, args, kwargs), shared)
 
 

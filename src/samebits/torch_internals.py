@@ -27,6 +27,7 @@ is_transformed = _C._functorch.is_functorch_wrapped_tensor
 is_functionalized = torch._is_functional_tensor
 storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 plain_item = _C.TensorBase.item  # Out of reach of patches on `Tensor`.
+has_function_mode = _C._is_torch_function_mode_enabled
 next_node_number = _C._autograd._get_sequence_nr
 
 #: PyTorch 2.9 frees a mode that only its own stack refers to, as soon as it sets the mode aside.
@@ -65,6 +66,13 @@ def hide_from_compiler(code: CodeType, *, callees_too: bool) -> None:
     action = frames._FrameAction
     strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
     frames.set_code_exec_strategy(code, strategy)
+
+
+def tell_torchscript(function: object, op: str) -> Callable[[], object]:
+    """Have it compile a call of `function` as `op`. Returns the function that takes that back."""
+    table = torch.jit._builtins._get_builtin_table()
+    table[id(function)] = op
+    return lambda: table.pop(id(function), None)
 
 
 def is_building_graph() -> bool:

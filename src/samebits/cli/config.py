@@ -1,4 +1,4 @@
-"""Defaults for the options of commands, from `[tool.samebits]` in the nearest pyproject.toml."""
+"""Defaults for the options of commands, from `[tool.samebits]` in the nearest pyproject.toml that has it."""
 
 from __future__ import annotations
 
@@ -26,8 +26,7 @@ class ConfiguredCommand(click.Command):
 
 def _defaults(ctx: click.Context) -> dict[str, Any]:
     """By parameter name. Every key is checked, whichever command it is for."""
-    path = _nearest()
-    table = _read(path) if path else {}
+    path, table = _nearest()
     group = ctx.find_root().command
     commands = group.commands.values() if isinstance(group, click.Group) else [group]
     options = {
@@ -54,21 +53,21 @@ def hint(word: str, known: list[str]) -> str:
     return f"did you mean {near[0]!r}?" if near else f"the choices are {', '.join(sorted(known))}"
 
 
-def _nearest() -> str | None:
+def _nearest() -> tuple[str, dict[str, Any]]:
     folder = os.getcwd()
-    while not os.path.isfile(path := os.path.join(folder, _FILE)):
+    while not (os.path.isfile(path := os.path.join(folder, _FILE)) and (table := _read(path)) is not None):
         if folder == (folder := os.path.dirname(folder)):
-            return None
-    return path
+            return "", {}
+    return path, table
 
 
-def _read(path: str) -> dict[str, Any]:
+def _read(path: str) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:
             data = file.read()
         # A project that does not use us is no concern of ours, even if its file is broken. Zeros are UTF-16's.
         if b"samebits" not in data.replace(b"\0", b""):
-            return {}
+            return None
         if sys.version_info >= (3, 11):
             import tomllib
         else:
@@ -78,8 +77,8 @@ def _read(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path} is not UTF-8, as TOML must be; save it in that encoding") from error
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
-    table = tools.get("samebits", {}) if isinstance(tools, dict) else {}
-    if not isinstance(table, dict):
+    table = tools.get("samebits") if isinstance(tools, dict) else None
+    if not isinstance(table, dict | None):
         raise ConfigError(f"{path}: tool.samebits must be a table, written [tool.samebits]")
     return table
 

@@ -114,6 +114,10 @@ def unforced(first: FirstDifference, located: Located | None, pinned: Recording,
         return finding(
             leak.cause, file and Site(file, line), leak.meaning, f"; {leak.pin} could not be pinned", leak.fix
         )
+    if any("joblib" in fact.value for fact in pinned.facts("not-observed")):
+        meaning = "the program uses joblib or Ray, whose workers take tasks as they come and keep state between them"
+        fix = "seed each task from an argument that is passed to it"
+        return finding("scheduling-order", None, meaning, "; samebits cannot order those workers", fix)
     children = [p for p in pinned.processes() if p.role != WORKER and "/process-" in p.process]
     if located is not None and len(children) > 1 and located.arrived_elsewhere:
         seen = ", with the same data at different points; samebits cannot order processes"

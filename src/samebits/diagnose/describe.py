@@ -39,7 +39,7 @@ def result_words(kind: str, step: int, label: str, site: Site | None) -> str:
 
 
 def parts_words(differing: list[str], count: int) -> str:
-    if count < 2 or not differing:
+    if count < 2 or not differing or not differing[0]:
         return ""
     return f": {len(differing)} of {count} tensors, {'among them' if differing[1:] else 'namely'} {differing[0]}"
 

@@ -17,6 +17,8 @@ from samebits.files.journal import ABSENT, CACHE, FILE, FOLDER, LINK, Entry, Jou
 class Rollback:
     #: Each changed path and the copy of what the trial left there (None: it deleted the path).
     changes: dict[str, str | None] = field(default_factory=dict)
+    #: Files that the trial wrote anew with the bytes that they had.
+    rewritten: list[str] = field(default_factory=list)
     caches: list[str] = field(default_factory=list)
     #: What could not be restored. The journal stays on disk if there is any.
     errors: list[str] = field(default_factory=list)
@@ -43,7 +45,7 @@ def roll_back(journal: str, keep_in: str | None, project: str) -> Rollback:
         # Folders come first, so that no path below one leads through a link that the trial put in its place.
         if keep_in is not None:
             with contextlib.suppress(OSError):  # Failing to keep a trial's file must not stop the restoring.
-                _keep(entry, journal, _place(entry.path, keep_in, project), outcome.changes)
+                _keep(entry, journal, _place(entry.path, keep_in, project), outcome)
         attempt(_clear, entry)
     # Latest first: of two hard links to one file, the earlier entry has the untouched bytes.
     for entry in reversed(entries):
@@ -96,18 +98,20 @@ def _is_intact(entry: Entry, journal: str) -> bool:
     return entry.kind != LINK or os.readlink(entry.path) == entry.saved
 
 
-def _keep(entry: Entry, journal: str, place: str, changes: dict[str, str | None]) -> None:
+def _keep(entry: Entry, journal: str, place: str, outcome: Rollback) -> None:
     if _is_intact(entry, journal):
+        if entry.kind == FILE and os.stat(entry.path).st_mtime_ns != entry.modified:
+            outcome.rewritten.append(entry.path)
         return
     if not os.path.lexists(entry.path):
-        changes[entry.path] = None
+        outcome.changes[entry.path] = None
         return
     os.makedirs(os.path.dirname(place), exist_ok=True)
     if entry.kind == ABSENT:
         shutil.move(entry.path, place)
     else:
         _copy(entry.path, place)
-    changes[entry.path] = place
+    outcome.changes[entry.path] = place
 
 
 def _copy(source: str, target: str) -> None:

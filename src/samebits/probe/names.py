@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from samebits import variables
 from samebits.recording.events import MAIN, WORKER
 from samebits.runtime import claims
+from samebits.runtime.conflicts import tell_once
 from samebits.runtime.session import Lane, sleep
 
 #: Workers of pools whose tasks we cannot name. Which of them takes which task is a matter of luck.
@@ -55,7 +56,7 @@ def _ranks(environment: Mapping[str, str]) -> str:
 
 
 def _stream() -> str:
-    """A rank's has no slash. It does not depend on the launcher, nor on other programs that a shell ran before."""
+    """That of a rank, or of a program that a shell starts, has no slash, and is what it would be if it ran alone."""
     parents, _, stream = os.environ.get(variables.STREAM, "").partition(" ")
     ranks = _ranks(os.environ)
     is_rank = bool(ranks) and ranks != parents
@@ -64,8 +65,13 @@ def _stream() -> str:
         stream = "rank-" + (".".join(numbers) if set(numbers) - {"0"} else "0")
     arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     program = os.path.basename(arguments[-1]) if arguments else ""
-    if again := claims.first_free(f"stream {stream} {program}"):
-        return f"{stream}+{again}" if is_rank else f"{stream}/again-{again}"
+    is_first = not (again := claims.first_free(f"stream {stream} {program}"))
+    if "/" in stream:  # Children that a library starts behind our back are all offered one stream.
+        return stream if is_first else f"{stream}+{again}"
+    if not (is_first or is_rank) and claims.is_held(f"stream {stream} {program} {again - 1}"):
+        tell_once(
+            f"copies of {program[:40]} run side by side with the same seeds; if they are workers, give each a RANK"
+        )
     return stream
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from samebits import variables
@@ -17,9 +18,10 @@ from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import at_fork, wrap
-from samebits.runtime.session import Lane, Session
+from samebits.runtime.session import POOL, Lane, Session
 
 _IDENTITY_KEY = "samebits_identity"
+_POOL_WORKERS = (("concurrent.futures.process", "_process_worker"), ("multiprocessing.pool", "worker"))
 _execve = os.execve
 
 
@@ -29,6 +31,7 @@ def follow(session: Session) -> None:
     if session.role == WORKER:
         session.cannot_observe("what joblib or Ray workers compute and do not send back")
     atexit.register(lambda: session.end("failed" if hasattr(sys, "last_value") else "finished"))
+    wrap(os, "system", interpreters.run_shell)
     wrap(os, "execv", interpreters.execute)
     wrap(os, "execve", interpreters.execute)
     when_imported("subprocess", lambda module: wrap(module.Popen, "__init__", interpreters.open_subprocess))
@@ -70,8 +73,9 @@ class _Forks:
 
     def start(self, original: Callable[[Any], None], process: Any) -> None:
         label, role = "process", BACKGROUND if process.daemon else MAIN
-        if getattr(getattr(process, "_target", None), "__name__", "") == "_process_worker":
-            label, role = "pool", BACKGROUND
+        target = getattr(process, "_target", None)
+        if (getattr(target, "__module__", ""), getattr(target, "__name__", "")) in _POOL_WORKERS:
+            label, role = POOL, BACKGROUND
         elif "samebits.torch_internals" in sys.modules:
             worker = sys.modules["samebits.torch_internals"].loader_worker_id(process)
             if worker is not None:
@@ -98,7 +102,7 @@ class _Interpreters:
         self._offer_name_to_children()
 
     def _offer_name_to_children(self) -> None:
-        """For the children that start behind our back, as with `os.system`."""
+        """For the children that start behind our back, as with `os.posix_spawn`."""
         os.environ.update(names.offer(self._session.main.part("/child", MAIN, None), os.environ))
 
     def execute(self, original: Callable[..., None], path: Any, argv: Any, env: Any = None) -> None:
@@ -127,13 +131,22 @@ class _Interpreters:
         if options.get("env") is not None:
             options["env"] = self._with_probe(options["env"]) | offered
             return original(popen, args, *rest, **options)
-        with self._naming:
-            for name, value in (offered | self._search_path(os.environ)).items():
-                os.putenv(name, value)
-            try:
-                return original(popen, args, *rest, **options)
-            finally:
-                self._offer_name_to_children()
+        with self._naming, self._offering(offered):
+            return original(popen, args, *rest, **options)
+
+    def run_shell(self, original: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
+        """Without the lock, which would make threads wait for each other's commands."""
+        with self._offering(names.offer(self._session.lane.child("shell", MAIN, None), os.environ)):
+            return original(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _offering(self, offered: dict[str, str]) -> Iterator[None]:
+        for name, value in (offered | self._search_path(os.environ)).items():
+            os.putenv(name, value)
+        try:
+            yield
+        finally:
+            self._offer_name_to_children()
 
     def _search_path(self, env: Any) -> dict[str, str]:
         return {"PYTHONPATH": variables.with_entry(self._inherited[variables.BOOT], env.get("PYTHONPATH"))}

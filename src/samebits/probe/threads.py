@@ -74,8 +74,18 @@ def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
     original(thread)
 
 
+def _note_luck(pool: Any, role: str) -> None:
+    session, workers = _sessions[-1], getattr(pool, "_processes", None)
+    workers = workers if isinstance(workers, int) else getattr(pool, "_max_workers", 1)
+    if role == MAIN and workers > 1 and session.first_time("pool") and sites.trace_back()[1] == sites.DIRECT:
+        session.fact(
+            "not-observed", "what a pool's worker keeps from task to task: which one takes a task is not forced"
+        )
+
+
 def _submit(role: str) -> Callable[..., Any]:
     def submit(original: Callable[..., Any], pool: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _note_luck(pool, role)
         return original(pool, _Task(function, _new_lane("task", role), in_process=role == MAIN), *args, **kwargs)
 
     return submit
@@ -89,6 +99,7 @@ def _patch_pool(module: Any) -> None:
         return _submit(role_in(pool))(original, pool, func, *args, **kwargs)
 
     def generate(original: Callable[..., Any], pool: Any, *args: Any) -> Iterator[tuple[Any, ...]]:
+        _note_luck(pool, role_in(pool))
         lane, in_process = _new_lane("task", role_in(pool)), role_in(pool) == MAIN
         return (
             (job, index, _Task(function, lane.part(f".{index}", lane.role, lane.site), in_process=in_process), *rest)

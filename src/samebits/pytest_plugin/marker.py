@@ -15,6 +15,8 @@ from samebits.assertion import check_in_process, report
 from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE
 from samebits.errors import ReproducibilityWarning
 
+_LATER_RUN = "the first run of this test passed; this is run {}, whose clock may be a day ahead, and faster"
+
 
 def run(item: pytest.Item, nextitem: pytest.Item | None, marker: pytest.Mark) -> None:
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
@@ -76,7 +78,7 @@ class _Test:
         if not self.reports or (self._all_passed and not self._is_passing):
             self.reports = reports
             for failed in (each for each in reports if each.failed and self._runs > 1):
-                failed.sections.append(("samebits", f"the first run of this test passed; this is run {self._runs}"))
+                failed.sections.append(("samebits", _LATER_RUN.format(self._runs)))
         if self._runs > 1:
             del item._report_sections[sections:]
         self._all_passed &= self._is_passing

@@ -11,6 +11,7 @@ import enum
 import hashlib
 import os
 import struct
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
 from typing import Any
@@ -80,9 +81,12 @@ class _Tree:
         if isinstance(value, np.ndarray):  # Of objects, or of records, between whose fields the padding is arbitrary.
             names = value.dtype.names
             return self.node({name: value[name] for name in names} if names else value.tolist(), path)
-        if hasattr(value, "__array__"):
-            return self.node(np.asarray(value), path)
-        raise TypeError(f"cannot fingerprint {path}, which is a {type(value).__name__}")
+        if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame | pandas.Series):
+            frame = pandas.DataFrame(value)
+            columns = [frame.iloc[:, at].to_numpy() for at in range(frame.shape[1])]  # Each in its own dtype.
+            labels = {"index": frame.index.to_numpy(), "columns": frame.columns.to_numpy()}
+            return self.node({**labels, "values": columns}, path)
+        raise TypeError(f"cannot fingerprint {path}, whose type is {type(value).__name__}")
 
 
 def _leaf(value: Any, path: str) -> bytes | None:

@@ -47,6 +47,8 @@ class Ending:
     stdout_digest: str = ""
     #: Each path that the trial changed, and its saved copy (None if it was deleted). Filled if the plan keeps files.
     changes: dict[str, str | None] = field(default_factory=dict)
+    #: Files that it wrote anew with the bytes that they had. Filled likewise.
+    rewritten: list[str] = field(default_factory=list)
     #: Caches that the trial wrote to, which are left alone.
     caches: list[str] = field(default_factory=list)
     not_observed: list[str] = field(default_factory=list)

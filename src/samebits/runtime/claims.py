@@ -26,6 +26,15 @@ def is_claimed(what: str) -> bool:
     return os.path.islink(_path(what))
 
 
+def is_held(what: str) -> bool:
+    """Whether the process that claimed it is still running."""
+    try:
+        os.kill(int(os.readlink(_path(what))), 0)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def first_free(what: str) -> int:
     """How many other processes have asked for `what` before."""
     number = 0

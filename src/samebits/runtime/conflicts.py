@@ -14,9 +14,12 @@ from samebits.runtime.session import Session
 def tell(session: Session, conflict: str, site: Site | None = None) -> None:
     """Once for the whole run: on standard error, or under a check as a note."""
     text = conflict if site is None else f"{os.path.relpath(site.file)}:{site.line}: {conflict}"
-    if variables.PINS not in os.environ or not session.first_time(text):
-        return
-    session.fact("conflict", text)
-    if claims.claim(text):
+    if variables.PINS in os.environ and session.first_time(text):
+        session.fact("conflict", text)
+        tell_once(text)
+
+
+def tell_once(text: str) -> None:
+    if variables.PINS in os.environ and claims.claim(text):
         with contextlib.suppress(OSError):
             os.write(2, os.fsencode(f"samebits: {text}\n"))

@@ -8,8 +8,8 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,6 +18,8 @@ Undo = Callable[[], None]
 _MISSING = object()
 _IMMUTABLE_TYPE = 1 << 8
 _undo: dict[Undo, bool] = {}
+#: By the `id` of the original.
+_stand_ins: dict[int, StandIn] = {}
 
 #: Code that calls back into the program, whose callees `torch.compile` must therefore still see.
 transparent_code: set[CodeType] = set()
@@ -93,11 +95,24 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     def undo() -> None:
         nonlocal around
         restore()
+        _stand_ins.pop(id(original), None)
         around = stand_in.around = _pass_on  # The program may have kept ours, as `from time import time` does.
 
     stand_in = StandIn(original, around, owner, name)
-    restore = replace(owner, name, wrapper if isinstance(owner, type) or type(original) is FunctionType else stand_in)
+    is_function = isinstance(owner, type) or type(original) is FunctionType
+    restore = replace(owner, name, wrapper if is_function else stand_in)
+    if not is_function:
+        _stand_ins[id(original)] = stand_in
     return on_undo(undo)
+
+
+def rebind(modules: Iterable[ModuleType]) -> None:
+    """Reach the names that these modules bound before a function was wrapped, as `from time import time` does."""
+    for module in modules:
+        for name, value in list(vars(module).items()):
+            original = value.__wrapped__ if type(value) is StandIn and value.around is _pass_on else value
+            if (stand_in := _stand_ins.get(id(original))) is not None:
+                replace(module, name, stand_in)
 
 
 @transparent

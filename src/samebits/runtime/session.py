@@ -20,6 +20,8 @@ from samebits.recording.events import BACKGROUND, OP_BATCHES, Leak, Site, Stream
 
 now = time.monotonic_ns  # Bound before the clock source replaces it.
 sleep = time.sleep
+#: The label of the workers of a pool of processes.
+POOL = "pool"
 
 
 @dataclass
@@ -142,6 +144,11 @@ class Session:
     @lane.setter
     def lane(self, lane: Lane) -> None:
         self._threads.lane = lane
+
+    @property
+    def is_between_tasks(self) -> bool:
+        """Whether this is a pool's worker that has no task just now, as in its initializer."""
+        return self.lane is self.main and self.name.rpartition("/")[2].startswith(f"{POOL}-")
 
     @property
     def rank(self) -> int:

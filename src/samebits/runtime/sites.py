@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from samebits.files.caches import is_cache
@@ -75,12 +75,21 @@ def _main_package() -> str:
     return "" if package in _LAUNCHERS else package
 
 
+def user_modules() -> list[ModuleType]:
+    """Those that are loaded. A notebook's has no file."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        namespace = getattr(module, "__dict__", {})
+        file = namespace.get("__file__")
+        has_users_file = isinstance(file, str) and "-packages" not in file and owner_of_file(file, namespace) == USER
+        found += [module] * (has_users_file or (name == "__main__" and file is None))
+    return found
+
+
 def user_files() -> list[str]:
     """The source files of the user's modules that are loaded, and of those seen on the stack."""
-    namespaces = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-    loaded = [(file, space) for space in namespaces if isinstance(file := space.get("__file__"), str)]
-    files = [file for file, space in loaded if "-packages" not in file and owner_of_file(file, space) == USER]
-    return list(dict.fromkeys(files + [file for file, whose in _owners.items() if whose == USER]))
+    files = [file for module in user_modules() if (file := vars(module).get("__file__"))]
+    return list(dict.fromkeys(files + [file for file, whose in list(_owners.items()) if whose == USER]))
 
 
 def caller() -> FrameType | None:

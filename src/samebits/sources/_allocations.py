@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.runtime import sites
-from samebits.runtime.patching import transparent, wrap
+from samebits.runtime.patching import on_undo, transparent, wrap
 
 
 def _only_sizes(args: tuple[Any, ...]) -> bool:
@@ -62,8 +62,20 @@ def on_fresh_tensor(torch: Any, fill: Callable[[Any], None]) -> None:
         if _only_sizes(args):
             hand_over(tensor)
 
+    def patch_factory(name: str) -> None:
+        @transparent
+        def factory(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            # An override that asks `func is torch.empty` has to be handed what that name now stands for.
+            given = tuple(arg for arg in (*args[:1], kwargs.get("input")) if isinstance(arg, torch.Tensor))
+            if torch_internals.has_function_mode() or torch.overrides.has_torch_function(given):
+                return torch.overrides.handle_torch_function(getattr(torch, name), given, *args, **kwargs)
+            return allocate(original, *args, **kwargs)
+
+        wrap(torch, name, factory)
+        on_undo(torch_internals.tell_torchscript(getattr(torch, name), f"aten::{name}"))
+
     for name in ("empty", "empty_like", "empty_strided", "empty_permuted"):
-        wrap(torch, name, allocate)
+        patch_factory(name)
     wrap(torch.Tensor, "new_empty", allocate)
     wrap(torch.Tensor, "new_empty_strided", allocate)
     wrap(torch.Tensor, "resize_", resize)

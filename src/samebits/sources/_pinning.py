@@ -14,6 +14,7 @@ from typing import Any
 
 from samebits.plan import Pins
 from samebits.runtime import sites
+from samebits.runtime.conflicts import tell
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
@@ -39,8 +40,15 @@ class Pinning:
     def global_seed(self, generator: str) -> int:
         return self.pins.seed if self._is_shared or self._stream == _FIRST_RANK else self._seed(self._stream, generator)
 
-    def private_seed(self, kind: str, maker: FrameType | None) -> int:
+    def private_seed(self, kind: str, maker: FrameType | None) -> int | None:
         """Each library's generators are counted apart, so that one made now and then shifts none of the user's."""
+        if self.session.is_between_tasks and (traced := sites.trace_back())[1] != sites.THROUGH_IMPORT:
+            # A seed would only hide from a check that its numbers go to whichever tasks this worker happens to take.
+            if traced[0] is not None:
+                tell(
+                    self.session, "a pool's worker makes this generator for many tasks, so it is not pinned", traced[0]
+                )
+            return None
         is_library = maker is not None and sites.owner(maker) != sites.USER
         package = str(maker.f_globals.get("__name__")).partition(".")[0] if maker and is_library else ""
         lane = self.session.lane

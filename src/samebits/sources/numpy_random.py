@@ -32,6 +32,8 @@ PRIVATE = Leak(
     cure="",
 )
 
+_constructing = _thread._local()
+
 
 def install(session: Session) -> None:
     when_imported("numpy.random", lambda module: _Source(session, module))
@@ -41,12 +43,26 @@ def pin(pinning: Pinning) -> None:
     when_imported("numpy.random", lambda module: _Pin(pinning, module))
 
 
+def _construct(original: Callable[..., None], generator: Any, seed: Any = None) -> None:
+    """Even with a seed, a `RandomState` first asks the system for one, which it then throws away."""
+    _constructing.has_seed = seed is not None
+    try:
+        original(generator, seed)
+    finally:
+        _constructing.has_seed = False
+
+
+def _is_thrown_away() -> bool:
+    return getattr(_constructing, "has_seed", False)
+
+
 class _Pin:
     def __init__(self, pinning: Pinning, random: Any) -> None:
         self._pinning, self._random, self._is_ours = pinning, random, True
         self._restart()  # First, since a check takes its own patch off `seed` at this call.
         pinning.keep_seeded(self._restart)
         wrap(random, "seed", self._seeded)
+        wrap(random.RandomState, "__init__", _construct)
         wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
 
     def _restart(self) -> None:
@@ -55,12 +71,13 @@ class _Pin:
             self._random.seed([seed >> shift & 0xFFFFFFFF for shift in range(0, 128, 32)] if seed >> 32 else seed)
             self._is_ours = True
 
-    def _seeded(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._is_ours = False
-        original(*args, **kwargs)
+    def _seeded(self, original: Callable[..., None], seed: Any = None) -> None:
+        self._is_ours = seed is None and self._pinning.session.is_between_tasks  # It asks for what every task gets.
+        self._restart() if self._is_ours else original(seed)
 
     def _system_seed(self, original: Callable[[int], int], bits: int) -> int:
-        return self._pinning.private_seed(PRIVATE.name, sites.caller()) % (1 << bits)
+        seed = None if _is_thrown_away() else self._pinning.private_seed(PRIVATE.name, sites.caller())
+        return original(bits) if seed is None else seed % (1 << bits)
 
 
 class _Source:
@@ -71,8 +88,7 @@ class _Source:
         self._global.start()
         self._get_state = self._instance.get_state
         wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
-        self._local = _thread._local()
-        wrap(random.RandomState, "__init__", self._construct)
+        wrap(random.RandomState, "__init__", _construct)
         self._watching: list[Undo] = []
         special = {"seed": self._seed, "get_state": self._saving, "set_state": self._restoring}
         for name in [name for name in vars(random.RandomState) if not name.startswith("_")]:
@@ -101,17 +117,9 @@ class _Source:
         return word >> 63, word >> 31 & 1, word & 1
 
     def _system_seed(self, original: Callable[[int], int], bits: int) -> int:
-        if getattr(self._local, "seeded", False):
+        if _is_thrown_away():
             return original(bits)
         return seed_at_caller(self._session, PRIVATE, self._flips)
-
-    def _construct(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
-        """Even with a seed, a `RandomState` first asks the system for one, which it then throws away."""
-        self._local.seeded = seed is not None
-        try:
-            original(generator, seed)
-        finally:
-            self._local.seeded = False
 
     def _stop_watching(self) -> None:
         while self._watching:

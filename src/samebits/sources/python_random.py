@@ -82,6 +82,8 @@ class _Pin:
 
     def _seed(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
         if generator is self._instance:
+            if seed is None and self._pinning.session.is_between_tasks:  # It asks for what every task gets from us.
+                return self._take_over()
             self._is_ours = False
         if seed is None and not _serves_the_standard_library(maker := _maker()) and not _is_librarys_own(maker):
             seed = self._pinning.private_seed(PRIVATE.name, maker)

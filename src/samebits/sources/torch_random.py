@@ -73,9 +73,12 @@ class _Pin:
         return result
 
     def _seed_from_system(self, original: Callable[..., int], generator: Any) -> int:
-        seed = self._pinning.private_seed(FROM_SYSTEM.name, sites.caller()) % _SEEDS
-        generator.manual_seed(seed)
-        return seed
+        if generator is self._torch.default_generator and self._pinning.session.is_between_tasks:
+            self._ours = generator.initial_seed()  # It asks for what every task gets from us.
+            return int(generator.initial_seed())
+        if (seed := self._pinning.private_seed(FROM_SYSTEM.name, sites.caller())) is None:
+            return original(generator)
+        return int(generator.manual_seed(seed % _SEEDS).initial_seed())
 
     def _seed_workers(self, original: Callable[..., None], iterator: Any, loader: Any) -> None:
         """Loader workers are seeded from the global generator, so with ours they would repeat another rank's."""

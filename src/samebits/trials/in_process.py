@@ -16,8 +16,9 @@ from samebits.probe import boot, processes, threads
 from samebits.recording import generators
 from samebits.recording.events import MAIN, StreamReader
 from samebits.recording.store import Ending, Recording
-from samebits.runtime import patching
+from samebits.runtime import patching, sites
 from samebits.runtime.session import Lane, Session
+from samebits.sources.entropy import PID
 
 #: Does the work once, and returns whether it succeeded. Observation begins when it calls the function that it is given.
 Work = Callable[[Callable[[], Session]], bool]
@@ -51,7 +52,9 @@ class _Runner:
             session.end(how)
         recording = Recording.create(folder / "recording.sqlite")
         recording.add(StreamReader(str(folder)).read_rest())
-        recording.finish(Ending(how=how, status=int(how == "failed"), seconds=time.monotonic() - started))
+        reads_pid = any(use.leak["name"] == PID.name for use in recording.uses())
+        blind = ["whether the process id, which the code reads, affects a result"] * reads_pid
+        recording.finish(Ending(how, int(how == "failed"), time.monotonic() - started, not_observed=blind))
         return recording
 
 
@@ -66,6 +69,7 @@ def _observed(session: Session) -> Iterator[None]:
                 sources.install(session, sources.IN_PROCESS)
                 threads.follow(session)
                 boot.observe_results(session)
+                patching.rebind(sites.user_modules())
                 boot.hide_from_compiler(torch)
                 yield
         finally:

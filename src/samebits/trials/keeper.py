@@ -48,6 +48,7 @@ class Report:
     guarded_syscalls: bool = False
     refused: list[str] = field(default_factory=list)
     changes: dict[str, str | None] = field(default_factory=dict)
+    rewritten: list[str] = field(default_factory=list)
     caches: list[str] = field(default_factory=list)
     not_restored: list[str] = field(default_factory=list)
 
@@ -86,7 +87,7 @@ class _Keeper:
                 rollback = roll_back(self._journal.folder, job.keep_in, os.getcwd())
         report.guarded_syscalls &= not self._guard.unseen
         report.refused, report.not_restored = self._guard.refused, rollback.errors
-        report.changes, report.caches = rollback.changes, rollback.caches
+        report.changes, report.rewritten, report.caches = rollback.changes, rollback.rewritten, rollback.caches
         return report
 
     def _can_guard_syscalls(self) -> bool:

@@ -99,6 +99,7 @@ class Runner:
                 output=tail,
                 stdout_digest=output.digest(folder / "stdout"),
                 changes=report.changes,
+                rewritten=report.rewritten,
                 caches=report.caches,
                 not_observed=[] if report.guarded_syscalls else [_UNGUARDED],
             )

@@ -73,14 +73,14 @@ def saved_files(outcome: Outcome, endings: list[Ending]) -> None:
     """Those that every one of these runs wrote alike. Files of a run that was stopped may be half written."""
     if any(ending.how != "finished" for ending in endings):
         return
-    first, *others = (_written(ending) for ending in endings)
-    others = [other for other in others if other]  # A run that finds its work done writes nothing.
+    first, *later = (_written(ending) for ending in endings)
+    others = [other for other in later if other]  # A run that finds its work done writes nothing.
     left_out = []
     for path, copy in sorted(first.items()):
         if not others and copy.suffix not in _SAVED:
             continue
         sha256 = sha256_of(copy)
-        if all(path in other and sha256_of(other[path]) == sha256 for other in others):
+        if all(path in other and _was_written_alike(copy, other[path], sha256) for other in others):
             outcome.exhibits.saved[shown_path(path)] = sha256
             if copy.suffix in _SAVED and os.path.isfile(path) and sha256_of(path) != sha256:
                 outcome.notes.append(
@@ -93,9 +93,14 @@ def saved_files(outcome: Outcome, endings: list[Ending]) -> None:
         outcome.notes.append(f"these files were not the same in both runs, so no certificate names them: {names}")
 
 
+def _was_written_alike(first: Path, other: Path, sha256: str) -> bool:
+    """The second run starts with the first one's files, which keep their time unless it writes them too."""
+    return first == other or (first.stat().st_mtime_ns != other.stat().st_mtime_ns and sha256_of(other) == sha256)
+
+
 def _written(ending: Ending) -> dict[str, Path]:
     """By path, the copy that was kept."""
-    found = {}
+    found = {path: Path(path) for path in ending.rewritten}
     for path, kept in ending.changes.items():
         for copy in [Path(kept), *Path(kept).rglob("*")] if kept else ():
             if copy.is_file() and not copy.is_symlink():
