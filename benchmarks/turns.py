@@ -3,6 +3,7 @@
 Run as a program, it is one side: it trains a few steps of a workload for each line of input.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -10,7 +11,10 @@ from pathlib import Path
 
 SAMEBITS = str(Path(sys.executable).with_name("samebits"))
 #: A process keeps the heap layout that it happened to get, so several sets of processes are measured.
-SETS, TURNS, STEPS = 4, 12, 5
+SETS, TURNS, STEPS = 4, 20, 2
+#: By luck of that layout, glibc may return memory and fault it in again at every step, which can double a step's time.
+#: No side does with these. They make the plain step faster, and so the ratios less flattering.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def in_turns(count, sides, measure):
@@ -35,7 +39,7 @@ def compare_steps(name, starts):
 
 
 def _one_set(name, starts):
-    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | STEADY_HEAP}
     servers = {side: subprocess.Popen([*start, __file__, name], **options) for side, start in starts.items()}
 
     def measure(side):

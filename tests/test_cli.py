@@ -93,6 +93,7 @@ def test_the_report(tmp_path, monkeypatch, encoding):
         3,
         1,
         site,
+        None,
         "aten.index_put.default",
         "encoder.embed",
         "backward",

@@ -40,7 +40,10 @@ torch.save({f"runs/{uuid.uuid4()}.pt": x, "when": time.time(), "rng": np.random.
 """,
     )
     report = project.check("train.py")
-    assert (report["verdict"], report["runs"], report["not_observed"]) == ("reproducible", 2, [])
+    assert (report["verdict"], report["runs"]) == ("reproducible", 2)
+    assert [each.partition(":")[0] for each in report["not_observed"]] == [
+        "what a pool's worker keeps from task to task"
+    ]
     assert any("different bytes to log.txt" in note for note in report["notes"])
     assert any("unseeded randomness at train.py" in note for note in report["notes"])
 

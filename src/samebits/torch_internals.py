@@ -133,6 +133,29 @@ def saved_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str]]:
+    """The path, the owner and the name of each buffer that the `state_dict` has. A shared one comes once."""
+    seen = set()
+    for path, each in model.named_modules():
+        for name, tensor in each._buffers.items():
+            if tensor is not None and name not in each._non_persistent_buffers_set and id(tensor) not in seen:
+                seen.add(id(tensor))
+                yield f"{path}.{name}" if path else name, each, name
+
+
+def leaves_of(roots: Any) -> Iterator[torch.Tensor]:
+    """The tensors to which a backward pass from this list of tensors would give a gradient."""
+    pending = [getattr(root, "grad_fn", None) for root in (roots if isinstance(roots, list | tuple) else [])]
+    seen = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if (leaf := getattr(node, "variable", None)) is not None:
+                yield leaf
+            pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+
+
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:
     """For each argument of an op: its name, whether the op writes to it, and whether it is an `out=` argument."""
     schema = getattr(op, "_schema", None)

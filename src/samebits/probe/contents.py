@@ -30,11 +30,13 @@ class Part(NamedTuple):
 
 def tensor_part(name: str, tensor: torch.Tensor) -> list[Part]:
     found = digest_tensor(tensor)
-    return [] if found is None else [Part(name, found[1], found[0])]
+    return [] if found is None else [tuple.__new__(Part, (name, found[1], found[0]))]  # Saves a Python frame.
 
 
 def parts_of(value: object, *, objects: bool = False, scalars: bool = False) -> list[Part]:
     """`objects` also looks into the attributes of any object, and `scalars` also takes numbers and strings."""
+    if type(value) is torch.Tensor:
+        return tensor_part("", value)
     return list(_Walk(objects, scalars).parts(value, "", 0))
 
 

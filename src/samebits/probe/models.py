@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class _Models:
         if route == sites.THROUGH_IMPORT:
             return
         if torch.is_grad_enabled():
-            lane.trained[id(module)] = module
+            lane.trained[id(module)], lane.survey = module, None
         if id(module) not in lane.models:
             lane.models[id(module)] = module
             label = f"{type(module).__name__} {label_of(site)}"
@@ -84,7 +84,7 @@ class _Models:
         lane.in_optimizer = True
         # After the step, a weight that was changed from outside is one among all whose gradients it changed.
         if self._results.wanted(BEFORE) and not (internals.is_building_graph() or _within_another_step()):
-            names = self._trained_state(lane, buffers=False)[0]
+            lane.survey = names, _ = _survey(lane)
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             parts = [part for each in parameters for part in tensor_part(_name(names, each), each)]
             self._results.add(BEFORE, parts, sites.user_site(sites.caller()), label="")
@@ -97,7 +97,7 @@ class _Models:
         lane.in_optimizer = False
         if not self._results.wanted(STEP):
             return self._end_step(lane, [])
-        names, parts = self._trained_state(lane)
+        names, parts = _trained_state(lane)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 # Not by position, which may differ between runs whose weights do not.
@@ -112,6 +112,7 @@ class _Models:
 
     def _end_step(self, lane: Lane, parts: list[Part]) -> None:
         lane.trained.clear()
+        lane.survey = None
         self._results.end_step(parts)
 
     @transparent
@@ -132,9 +133,9 @@ class _Models:
     def _end_step_at_backward(self, lane: Lane, tensors: Any) -> None:
         if not self._results.wanted(STEP):
             return self._end_step(lane, [])
-        names, parts = self._trained_state(lane)
+        names, parts = _trained_state(lane)
         parts += parts_of({"loss": tensors})
-        for leaf in _leaves([tensors] if isinstance(tensors, torch.Tensor) else tensors):
+        for leaf in internals.leaves_of([tensors] if isinstance(tensors, torch.Tensor) else tensors):
             name = _name(names, leaf)
             parts += tensor_part(name, leaf)
             # Tasks that share a model add to its gradients in any order; what matters of that shows in the main lane.
@@ -147,19 +148,6 @@ class _Models:
         lane.has_marked_step = True
         modules = list(lane.trained.values()) if self._results.wanted(STEP) else []
         self._end_step(lane, [part for module in modules for part in parts_of(module)])
-
-    @staticmethod
-    def _trained_state(lane: Lane, *, buffers: bool = True) -> tuple[dict[int, str], list[Part]]:
-        """The parameter names and the buffers of the models that ran with gradients during this step."""
-        names: dict[int, str] = {}
-        parts: list[Part] = []
-        for module in list(lane.trained.values()):
-            for name, tensor in internals.module_state(module):
-                name = f"{type(module).__name__}.{name}"
-                if buffers and id(tensor) not in names and not isinstance(tensor, torch.nn.Parameter):
-                    parts += tensor_part(name, tensor)
-                names[id(tensor)] = min(name, names.get(id(tensor), name))
-        return names, parts
 
     def release(self, module: torch.nn.Module) -> None:
         """A model that is local to `main()` is gone by the time the process ends, so its last state is taken here.
@@ -187,9 +175,30 @@ class _Models:
             self.release(module)
 
 
+def _survey(lane: Lane) -> tuple[dict[int, str], list[tuple[str, torch.Tensor]]]:
+    """Of the models that ran with gradients during this step: the name of each tensor by its `id`, and the buffers."""
+    names: dict[int, str] = {}
+    buffers = []
+    for module in list(lane.trained.values()):
+        prefix = type(module).__name__ + "."
+        for name, tensor in internals.module_state(module):
+            name, known = prefix + name, names.get(id(tensor))
+            if known is None and not isinstance(tensor, torch.nn.Parameter):
+                buffers.append((name, tensor))
+            if known is None or name < known:
+                names[id(tensor)] = name
+    return names, buffers
+
+
+def _trained_state(lane: Lane) -> tuple[dict[int, str], list[Part]]:
+    names, buffers = lane.survey or _survey(lane)
+    return names, [part for name, tensor in buffers for part in tensor_part(name, tensor)]
+
+
 def _name(names: dict[int, str], parameter: torch.Tensor) -> str:
-    is_lazy = torch.nn.parameter.is_lazy
-    return names.get(id(parameter)) or ("parameter" if is_lazy(parameter) else f"parameter{list(parameter.shape)}")
+    if name := names.get(id(parameter)):
+        return name
+    return "parameter" if torch.nn.parameter.is_lazy(parameter) else f"parameter{list(parameter.shape)}"
 
 
 def _within_another_step() -> bool:
@@ -201,15 +210,3 @@ def _within_another_step() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _leaves(roots: Any) -> Iterator[torch.Tensor]:
-    pending = [getattr(root, "grad_fn", None) for root in (roots if isinstance(roots, list | tuple) else [])]
-    seen = {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if (leaf := getattr(node, "variable", None)) is not None:
-                yield leaf
-            pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]

@@ -73,7 +73,7 @@ class Results:
         def write(parts: list[Part]) -> None:
             if session.name != process:  # Inherited through a fork.
                 return
-            parts = sorted(parts, key=lambda part: (part.name, part.digest))
+            parts = sorted(parts)
             if self.taper:
                 name = label if kind == WATCH else label.partition(" ")[0] if kind == FINAL else ""
                 self.taper.add(lane, kind, name, parts, site, value)

@@ -73,13 +73,13 @@ class Taper:
     def add(self, lane: Lane, kind: str, name: str, parts: list[Part], site: Site | None, value: Any = None) -> None:
         """The parts are sorted by name."""
         pending = self._pending(lane)
-        names = [part.name for part in parts]
+        names, digests, storages = zip(*parts, strict=True) if parts else ((), (), ())
         if self._session.first_time(("taped", names_id := hash_text("\0".join(names)))):
             self._notes.append(writer.note("names", id=names_id, names=names))
-        storages = [part.storage for part in parts] if self.taping.has_ops(lane.step) and kind != FINAL else []
+        kept = list(storages) if self.taping.has_ops(lane.step) and kind != FINAL else []
         file, line = (inputs.shown(site.file, self.taping.root), site.line) if site else (None, None)
-        entry = layout.Entry(kind, name, names_id, len(parts), file, line, value, pending.ops_in_step, storages)
-        result = entry, bytes.fromhex("".join(part.digest for part in parts))
+        entry = layout.Entry(kind, name, names_id, len(parts), file, line, value, pending.ops_in_step, kept)
+        result = entry, bytes.fromhex("".join(digests))
         if kind == FINAL and lane is self._session.main:  # They wait for the end, whenever the model was let go of.
             self._finals += [result] * (len(self._finals) < _MOST_FINALS)
             return

@@ -47,8 +47,8 @@ def digest_tensor(tensor: torch.Tensor) -> tuple[int, str] | None:
             if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
                 storage, start, size = tensor.untyped_storage(), tensor.data_ptr() - 1, tensor.nbytes
                 if 0 < size <= storage.nbytes() and start > 0:
-                    digest = finish_digest(hash_number(MEMORY[start : start + size]), tensor.dtype, tensor.shape)
-                    return internals.storage_identity(storage), digest
+                    number = hash_number(MEMORY[start : start + size]) ^ _hash_of_type(tensor.dtype, tensor.shape)
+                    return internals.storage_identity(storage), f"{number:016x}"
         except RuntimeError:  # An unusual layout.
             pass
     with internals.no_function_modes():

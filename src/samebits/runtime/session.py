@@ -41,6 +41,8 @@ class Lane:
     models: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     model_labels: dict[int, str] = field(default_factory=dict)
     trained: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    #: The tensors of those, as the optimizer's step found them.
+    survey: Any = None
     #: By number, the place that made each recent autograd node.
     nodes: dict[int, Any] = field(default_factory=dict)
     has_called_module: bool = False
