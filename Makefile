@@ -20,6 +20,7 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/record_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
+	$(BIN)/python benchmarks/training_speed.py
 
 docs: .venv/dev-installed
 	$(BIN)/python tools/list_ops.py > docs/ops.md

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from training import OPS, TRAIN
+from recorded_program import OPS, TRAIN
 
 from samebits.plan import Plan
 from samebits.recording.store import Recording
@@ -103,7 +103,7 @@ class Project:
 
 @pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
-    """A project with train.py from training.py, and its recording with ops around the fault, `clean`."""
+    """A project with train.py from recorded_program.py, and its recording with ops around the fault, `clean`."""
     project = Project(tmp_path_factory.mktemp("recorded"))
     project.write("train.py", TRAIN)
     project.final_fingerprint = project.record("clean", *OPS, "train.py").stdout.strip()

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
-from training import OPS, TRAIN
+from recorded_program import OPS, TRAIN
 
 HOSTILE = "<img src=x onerror=alert(1)></td><script>alert(2)</script>{{ 7 * 7 }}"
 

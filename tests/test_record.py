@@ -8,7 +8,7 @@ import signal
 import time
 
 import pytest
-from training import OPS, TRAIN
+from recorded_program import OPS, TRAIN
 
 from samebits.launch.masking import masked
 from samebits.recording.tape.reader import Tape

@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import json_format
 from in_toto_attestation.v1 import statement_pb2
 from in_toto_attestation.v1.statement import Statement
-from training import TRAIN
+from recorded_program import TRAIN
 
 from samebits.recording.tape.reader import Tape
 

@@ -3,7 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from samebits.errors import NotPortableError, NotPortableWarning, ReproducibilityWarning
+from samebits.errors import (
+    CheckpointError,
+    NotPortableError,
+    NotPortableWarning,
+    ReplicaMismatchError,
+    ReproducibilityWarning,
+)
 from samebits.marks import step, watch
 
 if TYPE_CHECKING:
@@ -12,15 +18,25 @@ if TYPE_CHECKING:
     from samebits.kernels.context import portable
     from samebits.recording.fingerprints import fingerprint
     from samebits.seeding import seed
+    from samebits.training.loader import DataLoader
+    from samebits.training.loading import load_checkpoint
+    from samebits.training.parallel import DataParallel
+    from samebits.training.saving import save_checkpoint
 
 __all__ = [
+    "CheckpointError",
+    "DataLoader",
+    "DataParallel",
     "NotPortableError",
     "NotPortableWarning",
+    "ReplicaMismatchError",
     "ReproducibilityWarning",
     "assert_reproducible",
     "exact",
     "fingerprint",
+    "load_checkpoint",
     "portable",
+    "save_checkpoint",
     "seed",
     "step",
     "watch",
@@ -29,9 +45,13 @@ __version__ = "0.1.0"
 
 #: The command line, the probe and the pytest plugin import this package too, and need none of these.
 _HOMES = {
+    "DataLoader": "training.loader",
+    "DataParallel": "training.parallel",
     "assert_reproducible": "assertion",
     "fingerprint": "recording.fingerprints",
+    "load_checkpoint": "training.loading",
     "portable": "kernels.context",
+    "save_checkpoint": "training.saving",
     "seed": "seeding",
 }
 

@@ -13,7 +13,11 @@ from dataclasses import asdict, dataclass, field
 
 HASH_SEED = "hash-seed"
 EVERYWHERE = "*"
-AXES = THREADS, ISA, WORKERS, LISTDIR, BATCH = "threads", "isa", "workers", "listdir", "batch"
+AXES = ("threads", "isa", "workers", "listdir", "batch", "resume", "world-size")
+THREADS, ISA, WORKERS, LISTDIR, BATCH, RESUME, WORLD_SIZE = AXES
+#: The kinds of state that a resumed run may have lost.
+GENERATOR, WEIGHTS, BUFFERS = "generator", "weights", "buffers"
+OPTIMIZER, SETTINGS, DATA = "optimizer", "learning rate", "data"
 #: The axis of --vary-env.
 ENVIRONMENT = "env"
 LAST_STEP = 1 << 62
@@ -48,6 +52,15 @@ class Plan:
     ops: bool = False
     #: Keep the output values of this one op (its `Op.key`), instead of those of the first ops.
     capture: list[str | int] | None = None
+    #: Run this one op many times, and on each core.
+    replay: list[str | int] | None = None
+    #: What is added to the program's command.
+    arguments: list[str] = field(default_factory=list)
+    #: Report the state from this step on. If that is not the first, also keep it in the trial's folder.
+    state_from: int | None = None
+    #: The kinds of state to put back by force (a generator with its name), and the folder in which they were kept.
+    put_back: list[str] = field(default_factory=list)
+    state_folder: str = ""
     #: Keep the files that the trial writes.
     keep_files: bool = False
     #: The axes whose knobs are observed. A setting under an axis's name turns all of its knobs.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import json
 import math
 import pickle
 from pathlib import Path
@@ -12,7 +13,10 @@ from typing import Any
 import torch
 
 from samebits.checkpoints.readers import Entries, flattened, load_safely
+from samebits.training import shelf
 
+#: In place of what is listed among the tensors.
+_TENSOR = object()
 _DESCRIPTIONS = ("torch.distributed.checkpoint.", "pathlib", "torch.serialization._get_layout")
 
 
@@ -47,7 +51,26 @@ def open_folder(folder: Path) -> Entries:
             entries[name] = functools.partial(_tensor, folder, name, description, pieces.get(name, []))
         else:
             entries |= flattened(_piece(folder, pieces[name][0][1]), name)
-    return entries
+    return entries | _plain_values(folder) if (folder / shelf.SUMS).exists() else entries
+
+
+def _plain_values(folder: Path) -> Entries:
+    """What `save_checkpoint` keeps beside the tensors."""
+    head = json.loads((folder / shelf.VALUES).read_bytes())
+    nodes = head["entries"] | {f"{name}@{rank}": each[name] for rank, each in enumerate(head["ranks"]) for name in each}
+    return flattened({name: plain for name, node in nodes.items() if (plain := _plain(node)) is not _TENSOR}, "")
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(node, list):
+        return ["tensor" if (plain := _plain(each)) is _TENSOR else plain for each in node]
+    if not isinstance(node, dict):
+        return node
+    if node["is"] in ("tensor", "object"):
+        return _TENSOR if node["is"] == "tensor" else _plain(node["state"])
+    if "dict" in node["is"].lower():
+        return {str(key): plain for key, each in node["of"] if (plain := _plain(each)) is not _TENSOR} or _TENSOR
+    return _plain(node["of"])
 
 
 def _piece(folder: Path, place: Any) -> Any:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from samebits.errors import SamebitsError
+from samebits.training import shelf
 
 Entries = dict[str, Callable[[], Any]]
 
@@ -54,10 +55,11 @@ def _explained(path: str, read: Callable[[], Any]) -> Any:
 
 def _open(path: str) -> Entries:
     if os.path.isdir(path):
-        if os.path.isfile(os.path.join(path, ".metadata")):
+        folder = next(iter(shelf.newest_first(Path(path))), Path(path))
+        if (folder / ".metadata").is_file():
             from samebits.checkpoints.distributed import open_folder
 
-            return open_folder(Path(path))
+            return open_folder(folder)
         if shards := sorted(Path(path).glob("*.safetensors")):
             return _merged(shards)
         raise SamebitsError(f"{path} is a folder with neither a .metadata file nor .safetensors files")

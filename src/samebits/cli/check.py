@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from samebits.cli import reporting
 from samebits.cli.config import hint
 from samebits.cli.pins import optional_pins, pin_options, pinned_option
 from samebits.cli.target import TargetCommand, as_typed
-from samebits.plan import AXES
+from samebits.plan import AXES, RESUME
 
 if TYPE_CHECKING:
     from samebits.diagnose.findings import Outcome
@@ -37,13 +39,24 @@ class _Assignment(click.ParamType):  # type: ignore[type-arg]
         return str(value)
 
 
+def _resume_arguments(text: str | None, axes: list[str]) -> list[str]:
+    is_typed = click.get_current_context().get_parameter_source("resume_args") == ParameterSource.COMMANDLINE
+    if is_typed and RESUME not in axes:
+        raise click.UsageError("--resume-args needs --vary resume")
+    try:
+        return shlex.split(text or "")
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r}: {error}", param_hint="--resume-args") from error
+
+
 @click.command(cls=TargetCommand, short_help="Run a program more than once, and explain any difference.")
 @click.option("--runs", type=click.IntRange(min=2), default=2, metavar="N", help="Runs that must agree (default 2).")
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop each run after N steps.")
 @reporting.timeout_option
 @reporting.prepare_option
-@click.option("--vary", type=_Axes(), multiple=True, metavar="AXES", help=f"Also change {','.join(AXES)}, or all.")
+@click.option("--vary", type=_Axes(), multiple=True, metavar="AXES", help=f"Also change {', '.join(AXES)}, or all.")
 @click.option("--vary-env", type=_Assignment(), multiple=True, metavar="NAME=VALUE", help="Also change a variable.")
+@click.option("--resume-args", metavar="ARGS", help="With --vary resume: what the program needs to resume.")
 @reporting.json_option
 @reporting.html_option
 @reporting.certificate_option
@@ -57,6 +70,7 @@ def check(
     prepare: str | None,
     vary: tuple[str, ...],
     vary_env: tuple[str, ...],
+    resume_args: str | None,
     as_json: bool,
     html: str | None,
     certificate: str | None,
@@ -71,6 +85,7 @@ def check(
     """
     words = {word.strip() for value in vary for word in value.split(",")}
     axes = [axis for axis in AXES if words & {axis, "all"}]
+    resume_arguments = _resume_arguments(resume_args, axes)
     pins, target = optional_pins(command, pinned, options), as_typed(command)
     report = reporting.Report("check", as_json, html, certificate)
 
@@ -82,7 +97,13 @@ def check(
         with report.trials(command, announcement, pins=pins, prepare=prepare, timeout=timeout) as (runner, _):
             variables = list(dict.fromkeys(vary_env))
             outcome = diagnose(
-                runner, runs=runs, steps=steps, axes=axes, variables=variables, exhibits=report.needs_exhibits
+                runner,
+                runs=runs,
+                steps=steps,
+                axes=axes,
+                variables=variables,
+                resume_arguments=resume_arguments,
+                exhibits=report.needs_exhibits,
             )
         outcome.offer_cures(target, is_pinned=pins is not None, is_portable=pins is not None and pins.portable)
         if pins is not None:

@@ -36,6 +36,10 @@ def proof(change: str) -> str:
     return f"{change} and nothing else, the results change; each of the two settings repeats exactly"
 
 
+def unsteady(change: str) -> str:
+    return f"{change} the results change, but not in the same way each time, which points to a race"
+
+
 def forced(
     culprit: Use, first: FirstDifference, located: Located | None, baseline: Recording, turned: Recording
 ) -> Finding:

@@ -25,6 +25,7 @@ def check(
     steps: int | None = None,
     axes: Sequence[str] = (),
     variables: Sequence[str] = (),
+    resume_arguments: Sequence[str] = (),
     exhibits: bool = False,
 ) -> Outcome:
     """Each of `variables` is a NAME=VALUE, and is varied like an axis."""
@@ -44,7 +45,7 @@ def check(
             break
         # Only timings differed. They are now left out, and the verdict must come from runs with nothing controlled.
     if observed:
-        vary(lab, [*axes, *variables], outcome)
+        vary(lab, [*axes, *variables], list(resume_arguments), outcome)
     if exhibits:
         _gather_exhibits(lab, outcome)
     outcome.runs = len(lab.trials)

@@ -9,9 +9,10 @@ ops of two such runs say what to pin next.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
-from samebits.diagnose import attribute
+from samebits.diagnose import attribute, hardware
 from samebits.diagnose.baseline import AGREEING_RUNS, Baseline, Pin
 from samebits.diagnose.compare import Difference
 from samebits.diagnose.describe import describe, describe_result, site_of
@@ -39,6 +40,7 @@ class Explainer:
         self._baseline = Baseline(lab, divergence, self._suspects)
         self._convictions: list[tuple[Finding, Difference, set[str]]] = []
         self._tried_lines: set[str] = set()
+        self._replayed: set[str] = set()
         #: A sentence for each result that turned out to be a timing.
         self.timings: list[str] = []
 
@@ -194,6 +196,14 @@ class Explainer:
             failed = [pin for pin in self._baseline.pins if pin.located.op.label == located.op.label]
             self._baseline.pins = [pin for pin in self._baseline.pins if pin not in failed]
             reachable = located.op.file is not None and located.op.op != COMPILED_REGION
+            if located.op.op != COMPILED_REGION and located.op.label not in self._replayed:
+                self._replayed.add(located.op.label)
+                described_now = functools.partial(describe, self._lab, first, again, difference, located)
+                if fault := hardware.fault_at(self._lab, first.plan, located, difference, described_now):
+                    self._outcome.findings.append(fault)
+                    self._outcome.not_observed.append("any other cause, since no run on this machine can be trusted")
+                    self._lab.judge.unstable_from = 0
+                    return False
             for choice in [line] * reachable + [f"{EVERYWHERE}{line}"]:
                 if choice not in self._tried_lines:
                     self._tried_lines.add(choice)

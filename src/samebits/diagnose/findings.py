@@ -20,6 +20,7 @@ CATEGORIES = {
     "leftover-state": "arguments",
     "file-order": "arguments",
     "worker-count": "arguments",
+    "lost-state": "arguments",
     "environment": "arguments",
     "code-change": "arguments",
     "data-change": "arguments",
@@ -35,6 +36,7 @@ CATEGORIES = {
     "batch-size": "algorithmic",
     "world-size": "algorithmic",
     "instruction-set": "hardware",
+    "hardware-fault": "hardware",
     "unknown": "none",
 }
 

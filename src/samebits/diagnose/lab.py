@@ -78,6 +78,10 @@ class Lab:
         self.experiments.append(Experiment(len(self.trials), purpose, self._result_words(trial, against, horizon)))
         return trial
 
+    def conclude(self, words: str) -> None:
+        """Say what came of the last run, where the caller has compared it."""
+        self.experiments[-1] = Experiment(len(self.trials), self.experiments[-1].purpose, words)
+
     def _result_words(self, trial: Trial, against: Trial | None, horizon: Difference | None) -> str:
         if trial.broke:
             return "failed"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 from dataclasses import dataclass, field
 
+from samebits.diagnose.verdict import why_unusable
 from samebits.plan import ISA, LISTDIR, THREADS, WORKERS
 from samebits.recording.events import Leak
 from samebits.recording.store import Recording
@@ -35,6 +37,15 @@ class Variant:
 
 class CannotVary(Exception):
     """The axis does not apply to this program or this machine."""
+
+
+def insist_on_usable(recording: Recording, condition: str) -> None:
+    if reason := why_unusable(recording, f"{condition}, the program"):
+        lines = recording.ending.output.splitlines()
+        # torchrun ends with a report of its own, after the rank's error.
+        errors = [line for line in lines if re.search(r"\w(Error|Exception): \S", line) and "ChildFailed" not in line]
+        last_line = "".join((errors or lines)[-1:])[:200]
+        raise CannotVary(f"{reason} ({last_line})" if last_line else reason)
 
 
 def variants(axis: str, control: Recording) -> list[Variant]:

@@ -13,10 +13,11 @@ from samebits.diagnose.describe import describe, describe_result, site_of
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE, AxisVerdict, Finding, Outcome
 from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.locate import Located, first_differing_draw, locate
+from samebits.diagnose.resume.axis import vary_resume
 from samebits.diagnose.suspects import Suspects, bisect, leak_of
-from samebits.diagnose.variants import CannotVary, Variant, variants
-from samebits.diagnose.verdict import why_unusable
-from samebits.plan import BATCH, ENVIRONMENT, THREADS, WORKERS, Plan
+from samebits.diagnose.variants import CannotVary, Variant, insist_on_usable, variants
+from samebits.diagnose.world_size import vary_world_size
+from samebits.plan import BATCH, ENVIRONMENT, RESUME, THREADS, WORKERS, WORLD_SIZE, Plan
 from samebits.recording.events import Use
 
 CONTROL = "control"
@@ -25,7 +26,7 @@ _PATIENCE = 100
 _MOST_LINES = 10
 
 
-def vary(lab: Lab, axes: list[str], outcome: Outcome) -> None:
+def vary(lab: Lab, axes: list[str], resume_arguments: list[str], outcome: Outcome) -> None:
     outcome.axes.append(AxisVerdict(CONTROL, outcome.verdict, "nothing changed"))
     if outcome.verdict != REPRODUCIBLE or lab.control is None:
         outcome.axes += [AxisVerdict(axis, NOT_TESTED, "the control must be reproducible first") for axis in axes]
@@ -34,7 +35,12 @@ def vary(lab: Lab, axes: list[str], outcome: Outcome) -> None:
     for axis in axes:
         before = len(outcome.findings)
         try:
-            detail = vary_batch(lab, lab.control, outcome) if axis == BATCH else _vary(lab, lab.control, axis, outcome)
+            if axis == RESUME:
+                detail = vary_resume(lab, lab.control, resume_arguments, outcome)
+            elif axis in (BATCH, WORLD_SIZE):
+                detail = (vary_batch if axis == BATCH else vary_world_size)(lab, lab.control, outcome)
+            else:
+                detail = _vary(lab, lab.control, axis, outcome)
         except CannotVary as reason:
             outcome.axes.append(AxisVerdict(axis, NOT_TESTED, str(reason)))
             outcome.not_observed.append(f"the axis {axis} was not tested: {reason}")
@@ -57,12 +63,13 @@ def _vary(lab: Lab, control: Trial, axis: str, outcome: Outcome) -> str:
             lab.contrast = lab.contrast if outcome.findings else trial
             outcome.findings += experiment.explain(trial)
             return f"with {variant.words}"
-        if reason := why_unusable(trial.recording, f"with {variant.words}, the program"):
-            last_line = trial.recording.ending.output.rpartition("\n")[2][:200]
-            problem = problem or (f"{reason} ({last_line})" if last_line else reason)
+        try:
+            insist_on_usable(trial.recording, f"with {variant.words}")
+        except CannotVary as reason:
+            problem = problem or reason
         tried[f"with {variant.words}"] = None
     if problem:
-        raise CannotVary(problem)
+        raise problem
     counts = [{fact.value for fact in run.recording.facts("threads")} for run in (control, lab.trials[-1])]
     is_fixed = axis == THREADS and (control.recording.facts("own-threads") or counts[0] == counts[1])
     return "; ".join(tried) + ("; the run sets a count of its own" if is_fixed else "")
@@ -125,9 +132,7 @@ class _Experiment:
             first = describe(lab, usual, other, other.difference, located)
         leak, words = self._variant.leak, f"with {self._variant.words}"
         proved = self._repeats(turned.plan, difference, 1 + other.repeats(difference))
-        evidence = attribute.proof(words)
-        if not proved:
-            evidence = f"{words} the results change, but not in the same way each time, which points to a race"
+        evidence = attribute.proof(words) if proved else attribute.unsteady(words)
         origin = site_of(culprit) if culprit else first.site
         finding = Finding(leak.cause, proved, origin, leak.meaning, evidence, leak.fix, first, leak.cure)
         return self._refined(finding, located, turned)

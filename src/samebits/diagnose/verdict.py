@@ -11,9 +11,10 @@ from samebits.diagnose.compare import Difference, lacks_results, resumed_to_same
 from samebits.diagnose.describe import describe_result, site_of
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, shown_path, shown_site
 from samebits.diagnose.lab import Lab, Trial
+from samebits.diagnose.resume.align import checkpoints
 from samebits.diagnose.suspects import leak_of
-from samebits.plan import Plan
-from samebits.recording.events import DIRECT, FINAL, MAIN, THROUGH_IMPORT
+from samebits.plan import RESUME, Plan
+from samebits.recording.events import DIRECT, FINAL, MAIN, STEP, THROUGH_IMPORT
 from samebits.recording.store import Ending, Recording
 
 #: An experiment may take this many times as long as the first run, and a minute more.
@@ -83,6 +84,9 @@ def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
     """Whether the first run's files kept the second from doing the work that is to be compared."""
     if second.recording.ending.how == "failed":
         return second.difference is None
+    if RESUME in first.plan.axes and second.found_leftovers and _may_have_resumed(first.recording, second.recording):
+        outcome.not_observed.append("a second run over a finished run's files, since --vary resume takes its place")
+        return True
     if second.difference is None and not (second.found_leftovers and lacks_results(first.recording, second.recording)):
         return False
     if second.difference is None or resumed_to_same_end(first.recording, second.recording):
@@ -90,6 +94,13 @@ def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
             outcome.notes.append("a second run resumes from the first one's files, and ends on the same results")
         return True
     return False
+
+
+def _may_have_resumed(first: Recording, second: Recording) -> bool:
+    """Whether the first run has a checkpoint, and the second did not start as it did."""
+    step = next((result for result in second.results() if result.kind == STEP), None)
+    twin = step and first.result(step.key)
+    return bool(checkpoints(first)) and bool(step and twin and twin.digest != step.digest)
 
 
 def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:

@@ -96,6 +96,10 @@ def _observe_torch(session: Session, taper: Taper | None) -> None:
         batches.follow(session)
     results = session.shared["results"] = Results(session, taper)
     models.observe(session, results)
+    if session.plan.state_from is not None:
+        from samebits.probe import resuming
+
+        resuming.observe(session)
     readouts.observe(session, results)
     ops.observe(session, taper)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from samebits import __version__
 from samebits.recording import hashing
+from samebits.runtime.portability import is_portable
 
 #: Only these are recorded, since any other variable may hold a secret.
 VARIABLES = """
@@ -30,7 +31,7 @@ def settings() -> dict[str, str]:
     backends: Any = torch.backends
     values = {
         "threads/PyTorch": torch.get_num_threads(),
-        "switch/portable": bool(getattr(sys.modules.get("samebits.kernels.refusal"), "strictness", ())),
+        "switch/portable": is_portable(),
         "switch/deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "switch/default dtype": torch.get_default_dtype(),
         "switch/mkldnn.enabled": backends.mkldnn.enabled,

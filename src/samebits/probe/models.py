@@ -84,7 +84,8 @@ class _Models:
         lane.in_optimizer = True
         # After the step, a weight that was changed from outside is one among all whose gradients it changed.
         if self._results.wanted(BEFORE) and not (internals.is_building_graph() or _within_another_step()):
-            lane.survey = names, _ = _survey(lane)
+            lane.survey = _survey(lane)
+            names = lane.survey[0]
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             parts = [part for each in parameters for part in tensor_part(_name(names, each), each)]
             self._results.add(BEFORE, parts, sites.user_site(sites.caller()), label="")

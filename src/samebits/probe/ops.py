@@ -20,6 +20,7 @@ from samebits.probe.kept_values import KeptValues
 from samebits.probe.op_digests import OpDigests
 from samebits.probe.op_kinds import COMPILED, OpKind, kind_of
 from samebits.probe.op_places import Places
+from samebits.probe.replay import replay
 from samebits.probe.taping import Taper
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
 from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, SHARED, TASK, VIEW, Op
@@ -91,7 +92,7 @@ class _Recorder:
         self._recording = session.plan.ops or taper is not None
         self._deterministic = reductions.lines(session.plan)
         self._kept = KeptValues(session)
-        self._places = Places()
+        self._places, self._replay = Places(), session.plan.replay
         self._digests = OpDigests(trusting="libraries" not in session.plan.control)
 
     def is_on(self, lane: Lane) -> bool:
@@ -128,6 +129,13 @@ class _Recorder:
         if not (self._recording and kind.is_recorded):
             return op(*args, **kwargs)
 
+        if self._replay and self._replay == [
+            lane.name,
+            lane.step,
+            *(at := (kind.name, label)),
+            lane.counted_in_step(at),
+        ]:
+            self.session.fact("replays", replay(kind, op, args, kwargs))
         digest = self._digests.digest
         inputs: list[Any] = []
         written: list[torch.Tensor] = []

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import marshal
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 # The roles of a lane, which decide what counts as a result there.
@@ -174,6 +174,21 @@ class RowTest(NamedTuple):
     module: str | None = None
     #: Where that row of the op's output is kept, from the batch and alone.
     values: Any = None
+
+
+class Replays(NamedTuple):
+    """The value of a "replays" fact: the `signature` of each replay of one op."""
+
+    #: 0 for an op on a device.
+    threads: int
+    #: As the program runs it, and on one thread on each core.
+    together: list[str]
+    by_core: dict[str, list[str]]
+
+
+def signature(digests: Iterable[str]) -> str:
+    """Of the outputs of an op."""
+    return "".join(sorted(set(digests)))
 
 
 TABLES: dict[str, Any] = {

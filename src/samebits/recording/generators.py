@@ -1,37 +1,108 @@
-"""The states of the global generators. Import this only once torch is imported."""
+"""The states of generators, global and private. Import this only once torch is imported."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
 import random
-from collections.abc import Iterator
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy.random
 import torch
 
-from samebits.recording.digest import digest_tensor
+from samebits.recording.digest import Quiet, digest_tensor
 from samebits.recording.hashing import hash_text
 
+_KINDS = (torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState)
+_NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, torch.Tensor)
+#: A longer container holds data, and not parts of the program.
+_MOST_MEMBERS = 200
 
-def _of_torch() -> list[torch.Generator]:
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+def global_ones() -> dict[str, Any]:
+    """The modules `random` and `numpy.random` stand for theirs."""
+    of_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    found = {"random": random, "numpy": numpy.random, "torch": torch.default_generator}
+    return found | {f"cuda:{index}": generator for index, generator in enumerate(of_devices)}
+
+
+def is_generator(value: object) -> bool:
+    return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        with Quiet():
+            return generator.get_state()
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def digest_of(generator: Any) -> str:
+    state = state_of(generator)
+    found = digest_tensor(state) if isinstance(state, torch.Tensor) else None
+    return found[1] if found else hash_text(pickle.dumps(_plain(state), 2).hex())
+
+
+def _plain(state: Any) -> Any:
+    """Pickles of equal values differ by which of their parts are one object."""
+    if isinstance(state, dict):
+        return repr([(key, _plain(each)) for key, each in state.items()])
+    return state.tobytes().hex() if isinstance(state, numpy.ndarray) else state
 
 
 def digest() -> str:
-    tensors = [digest_tensor(generator.get_state()) for generator in _of_torch()]
-    of_numpy = pickle.dumps(numpy.random.get_state(legacy=False))
-    return hash_text(repr([[found and found[1] for found in tensors], random.getstate(), of_numpy]))
+    return hash_text("".join(map(digest_of, global_ones().values())))
 
 
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), numpy.random.get_state(legacy=False)
-    of_torch = [(generator, generator.get_state()) for generator in _of_torch()]
+    states = [(generator, state_of(generator)) for generator in global_ones().values()]
     try:
         yield
     finally:
-        random.setstate(of_python)
-        numpy.random.set_state(of_numpy)
-        for generator, state in of_torch:
-            generator.set_state(state)
+        for generator, state in states:
+            set_state(generator, state)
+
+
+def within(roots: Mapping[str, object], *, depth: int) -> dict[str, Any]:
+    """The private generators that attributes and short containers lead to, each under its shortest path."""
+    found: dict[str, Any] = {}
+    seen = {
+        id(getattr(each, "__self__", each))
+        for each in (torch.default_generator, random.getstate, numpy.random.get_state)
+    }
+    level = list(roots.items())
+    for _ in range(depth + 1):
+        level, current = [], level
+        for path, value in current:
+            if id(value) not in seen:
+                seen.add(id(value))
+                if is_generator(value):
+                    found[path] = value
+                else:
+                    level += _members(path, value)
+    return found
+
+
+def _members(path: str, value: Any) -> list[tuple[str, object]]:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        pairs = () if len(value) > _MOST_MEMBERS else value.items() if kind is dict else enumerate(value)
+        return [(f"{path}[{key!r}]", member) for key, member in pairs if type(key) in (str, int)]
+    if not issubclass(kind, _NOT_SEARCHED):
+        with contextlib.suppress(AttributeError, TypeError):  # Without running a `__getattr__` of the program's.
+            return [(f"{path}.{key}", member) for key, member in object.__getattribute__(value, "__dict__").items()]
+    return []

@@ -69,6 +69,9 @@ class Lane:
         self._step_counts[what] = seen + 1
         return seen
 
+    def counted_in_step(self, what: Hashable) -> int:
+        return self._step_counts.get(what, 0)
+
     def end_step(self) -> None:
         self.step, self.is_training = self.step + 1, False
         self._step_counts.clear()
@@ -93,6 +96,8 @@ class Session:
         self.listener: Listener | None = None
         #: Called on a lane's own thread once it has ended a step.
         self.after_step: list[Callable[[], None]] = []
+        #: Called before the program saves tensors.
+        self.before_save: list[Callable[[], None]] = []
         #: Called when the process ends, before the end marker is written.
         self.at_end: list[Callable[[], None]] = []
         #: Called in each new thread, before the program's code.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 #: Those that can be varied in a process that is already running, and let go of again.
 IN_PROCESS = ("clock", "completion", "entropy", "memory", "numpy_random", "python_random", "reductions", "torch_random")
 _ALL = sorted(
-    (*IN_PROCESS, "environment", "hashes", "leftovers", "listings", "processor", "sets", "threads", "workers")
+    (*IN_PROCESS, "environment", "hashes", "leftovers", "listings", "processor", "ranks", "sets", "threads", "workers")
 )
 _PINNED = (
     "completion",

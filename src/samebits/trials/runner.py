@@ -112,7 +112,7 @@ class Runner:
             taping = tapes.begin(str(folder / TAPE), self._command, self._pins, self._taping)
             environment[variables.TAPE] = taping.to_json()
         job = Job(
-            command=self._command,
+            command=self._command + plan.arguments,
             environment=environment,
             prepare=self._prepare,
             stdin=self._stdin.open(),

@@ -1,0 +1,1 @@
+"""The resume axis: stop the program after a checkpoint, start it again, and compare with the unbroken run."""

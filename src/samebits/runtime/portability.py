@@ -1,0 +1,7 @@
+"""Whether the portable kernels are in use, for those who must not import them to ask."""
+
+import sys
+
+
+def is_portable() -> bool:
+    return bool(getattr(sys.modules.get("samebits.kernels.refusal"), "strictness", ()))

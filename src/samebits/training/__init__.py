@@ -1,0 +1,1 @@
+"""Training that ends on the same weights with any number of workers and ranks, and after any crash."""

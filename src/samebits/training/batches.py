@@ -1,0 +1,131 @@
+"""Which samples make up each batch of an epoch, and loading them, in a worker or in the main process."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from samebits.recording import generators
+from samebits.training import private, streams, tree
+
+#: An index, and how often the epoch has had it before.
+Draw = tuple[Any, int]
+
+
+class Task(NamedTuple):
+    """What one rank loads for one batch."""
+
+    seed: int
+    epoch: int
+    samples: int
+    groups: list[list[Draw]]
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalBatch(Sequence[Any]):
+    """One batch of all ranks together. As a sequence, it is the micro-batches that fall to this rank."""
+
+    _micro_batches: list[Any]
+    #: The samples in the batch, over all ranks.
+    size: int
+    _micro_batch_size: int
+    #: The seed, the epoch and the number of the batch.
+    _name: tuple[int, int, int]
+    _world: tuple[int, int]
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._micro_batches[at]
+
+    def __len__(self) -> int:
+        return len(self._micro_batches)
+
+    def __repr__(self) -> str:
+        return f"<batch {self._name[2]} of epoch {self._name[1]}: {self.size} samples, {len(self)} micro-batches here>"
+
+
+def cut(draws: Iterator[Any], size: int, *, drop_last: bool) -> Iterator[list[Any]]:
+    while (batch := list(itertools.islice(draws, size))) and not (drop_last and len(batch) < size):
+        yield batch
+
+
+def sampled(make: Callable[[], Iterable[Iterable[Any]]], seed: int, epoch: int) -> Iterator[list[Draw]]:
+    """The batches of a sampler of the user's, which may draw from the global generators at any time."""
+    seen: Counter[object] = Counter()
+    batches = None
+    for number in itertools.count():
+        with generators.restored():
+            streams.enter("sampler", seed, epoch, number)
+            batches = batches or iter(make())
+            if (batch := next(batches, None)) is None:
+                return
+            indices = list(batch)
+        draws = []
+        for index in indices:
+            draws.append((index, seen[name := _name_of(index)]))
+            seen[name] += 1
+        yield draws
+
+
+def share_of(draws: list[Draw], micro_batch_size: int, rank: int, ranks: int) -> list[list[Draw]]:
+    micro_batches = range(*tree.share(-(-len(draws) // micro_batch_size), rank, ranks))
+    return [draws[at * micro_batch_size : (at + 1) * micro_batch_size] for at in micro_batches]
+
+
+def _name_of(index: Any) -> object:
+    """The same for 3 as an int, a NumPy integer or a tensor, and free of addresses."""
+    if type(index) is int or isinstance(index, str):
+        return index
+    with contextlib.suppress(TypeError):
+        return operator.index(index)
+    if isinstance(index, Iterable):
+        return tuple(map(_name_of, index.items() if isinstance(index, dict) else index))
+    if " at 0x" in repr(index):
+        raise TypeError(f"cannot seed a sample by its index, a {type(index).__name__} without a repr of its own")
+    return repr(index)
+
+
+class Loading(Dataset[Any]):
+    """The data set that PyTorch's loader is given. Its indices are tasks."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool, start: Any) -> None:
+        self._dataset, self._collate, self._is_batched, self._start = dataset, collate, is_batched, start
+        self._has_looked = False
+
+    def start_worker(self, worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        if self._start is not None:
+            self._start(worker)
+
+    def __getitem__(self, task: Task) -> tuple[int, list[Any]]:
+        with contextlib.ExitStack() as stack:
+            if get_worker_info() is None:
+                stack.enter_context(generators.restored())
+                if (threads := torch.get_num_threads()) > 1:  # A worker has one, and rounding depends on the count.
+                    stack.callback(torch.set_num_threads, threads)
+                    torch.set_num_threads(1)
+            if task.groups and not self._has_looked:
+                self._has_looked = True
+                stack.enter_context(private.warning_of_draws({"dataset": self._dataset, "collate_fn": self._collate}))
+            return task.samples, [self._load(task, group) for group in task.groups]
+
+    def _load(self, task: Task, draws: list[Draw]) -> Any:
+        dataset, samples, names = self._dataset, [], []
+        loads_only_lists = type(dataset).__getitem__ is Dataset.__getitem__ and hasattr(dataset, "__getitems__")
+        for index, repeat in draws:
+            names.append((_name_of(index), repeat))
+            streams.enter("sample", task.seed, task.epoch, *names[-1])
+            samples.append(dataset.__getitems__([index])[0] if loads_only_lists else dataset[index])
+        streams.enter("collate", task.seed, task.epoch, *names)
+        return self._collate(samples if self._is_batched else samples[0])
+
+
+def unchanged(loaded: Any) -> Any:
+    return loaded

@@ -1,0 +1,233 @@
+"""`samebits.DataLoader`. It decides what is loaded and under which seeds; PyTorch's loader runs the workers."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from samebits.training import batches, order, streams
+from samebits.training.batches import Draw, GlobalBatch, Task
+from samebits.training.ranks import world
+
+_STATE_VERSION = 1
+
+
+class DataLoader:
+    """PyTorch's loader for map-style data sets, with batches that depend only on `seed` and the epoch.
+
+    Each sample is loaded with the global generators seeded from the seed, the epoch and its index, and those of the
+    main process are left alone. `state_dict` and `load_state_dict` resume in mid-epoch.
+
+    With `micro_batch_size`, `batch_size` is that of all ranks together, and each batch is for `DataParallel.backward`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        _refuse_iterable(dataset, needs_length=sampler is None and batch_sampler is None)
+        if not in_order:
+            raise ValueError("in_order=False lets timings decide the order of batches; leave it out")
+        # PyTorch checks these arguments against each other.
+        one: Any = range(1)
+        usual = data.DataLoader(one, batch_size, shuffle, sampler, batch_sampler, 0, collate_fn, drop_last=drop_last)
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.batch_size, self.drop_last, self.collate_fn = usual.batch_size, drop_last, usual.collate_fn
+        self.num_workers, self.pin_memory = num_workers, pin_memory
+        self._shuffle, self._is_batched = bool(shuffle), usual.batch_sampler is not None
+        self._seed = _integer("seed", (generator.initial_seed() if generator else 0) if seed is None else seed)
+        self._micro_batch_size = None if micro_batch_size is None else self._checked(micro_batch_size)
+        self._epoch = self._done = 0
+        #: Whether a pass has begun and not ended, and whether all that has happened so far may be a look at one batch.
+        self._is_in_pass, self._may_be_a_look = False, True
+        self._start = (0, 0)
+        self._tasks = _Tasks()
+        loading = batches.Loading(dataset, self.collate_fn, self._is_batched, worker_init_fn)
+        self._workers = data.DataLoader(
+            loading,
+            batch_size=None,
+            sampler=self._tasks,
+            num_workers=num_workers,
+            collate_fn=batches.unchanged,
+            pin_memory=pin_memory,
+            timeout=timeout,
+            worker_init_fn=loading.start_worker,
+            multiprocessing_context=multiprocessing_context,
+            generator=torch.Generator().manual_seed(self._seed % 2**63),  # Or each pass would draw from the global one.
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+
+    def _checked(self, micro_batch_size: int) -> int:
+        if (size := _integer("micro_batch_size", micro_batch_size)) < 1:
+            raise ValueError(f"micro_batch_size must be at least 1, but is {size}")
+        if not self._is_batched:
+            raise ValueError("micro_batch_size needs a batch_size, which is that of all ranks together")
+        if any(isinstance(each, data.DistributedSampler) for each in self._samplers()):
+            raise ValueError(
+                "with micro_batch_size the loader shares each batch among the ranks itself; "
+                "leave out the DistributedSampler, and give the batch_size of all ranks together"
+            )
+        return size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or else the next. It advances when a pass ends."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Have the next pass be this epoch, from its start, or from the loaded position if that lies in it."""
+        if (epoch := _integer("epoch", epoch)) != self._epoch:
+            self._done = 0
+        elif self._is_in_pass:
+            self._done = self._start[1] if self._may_be_a_look else 0
+        self._epoch, self._is_in_pass, self._may_be_a_look = epoch, False, False
+
+    def __len__(self) -> int:
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)  # type: ignore[arg-type]
+        samples, size = len(self.dataset if self.sampler is None else self.sampler), self.batch_size or 1  # type: ignore[arg-type]
+        return samples // size if self.drop_last else -(-samples // size)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._is_in_pass:  # The last one was left early.
+            self._epoch, self._done = self._start if self._may_be_a_look else (self._epoch + 1, 0)
+            self._may_be_a_look = False
+        self._is_in_pass, self._start = True, (self._epoch, self._done)
+        # Setting the count stops MKL from choosing its own. Loading without workers sets it, so all loaders must.
+        torch.set_num_threads(torch.get_num_threads())
+        name, ranks = (self._seed, *self._start), world()
+        self._tasks.make = lambda: self._tasks_of(*name, ranks)
+        return _Pass(self, iter(self._workers), name, ranks)
+
+    def _samplers(self) -> Iterator[Any]:
+        sampler: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
+        while sampler is not None:
+            yield sampler
+            sampler = getattr(sampler, "sampler", None)
+
+    def _draws(self, seed: int, epoch: int, done: int) -> Iterator[list[Draw]]:
+        size = self.batch_size or 1
+        if self.sampler is None and self.batch_sampler is None:
+            count, start = len(self.dataset), done * size
+            indices = order.shuffled(count, seed, epoch, start) if self._shuffle else range(start, count)
+            return batches.cut(zip(indices, itertools.repeat(0)), size, drop_last=self.drop_last)
+
+        def of_sampler() -> Iterable[Iterable[Any]]:
+            for sampler in self._samplers():
+                if hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(epoch)
+                if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+                    generator.manual_seed(int.from_bytes(streams.words(("sampler", seed, epoch), 8), "little"))
+            if self.batch_sampler is not None:
+                return self.batch_sampler
+            return batches.cut(iter(self.sampler), size, drop_last=self.drop_last)  # type: ignore[arg-type]
+
+        return itertools.islice(batches.sampled(of_sampler, seed, epoch), done, None)
+
+    def _tasks_of(self, seed: int, epoch: int, done: int, ranks: tuple[int, int]) -> Iterator[Task]:
+        for draws in self._draws(seed, epoch, done):
+            size = self._micro_batch_size
+            yield Task(seed, epoch, len(draws), batches.share_of(draws, size, *ranks) if size else [draws])
+
+    def _layout(self) -> dict[str, Any]:
+        """What gives a position in an epoch its meaning."""
+        samples = len(self.dataset) if hasattr(self.dataset, "__len__") else None
+        return {"samples": samples, "batch_size": self.batch_size, "shuffle": self._shuffle}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed out. It is the same on all ranks."""
+        self._may_be_a_look &= not self._is_in_pass
+        position = {"seed": self._seed, "epoch": self._epoch, "batches": self._done}
+        return {"version": _STATE_VERSION, **position, **self._layout()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next pass go on from there, with the seed that was saved."""
+        if not isinstance(state_dict, Mapping) or not self.state_dict().keys() <= state_dict.keys():
+            raise ValueError("this is not the state of a samebits.DataLoader")
+        if state_dict["version"] != _STATE_VERSION:
+            raise ValueError(f"the loader's state has version {state_dict['version']}; upgrade samebits to read it")
+        for name, value in self._layout().items():
+            if state_dict["batches"] and state_dict[name] != value:
+                raise ValueError(
+                    f"the loader was saved in mid-epoch with {name}={state_dict[name]}, and now has {name}={value}; "
+                    "that can change only between epochs"
+                )
+        self._seed, self._epoch, self._done = (int(state_dict[name]) for name in ("seed", "epoch", "batches"))
+        self._is_in_pass, self._may_be_a_look = False, True
+
+
+class _Tasks:
+    """The sampler that PyTorch's loader is given."""
+
+    make: Callable[[], Iterator[Task]]
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.make()
+
+
+class _Pass(Iterator[Any]):
+    def __init__(self, loader: DataLoader, loaded: Any, name: tuple[int, int, int], ranks: tuple[int, int]) -> None:
+        self._loader, self._loaded, self._ranks = loader, loaded, ranks
+        self._seed, self._epoch, self._first = name
+        self._done = self._first
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader, number = self._loader, self._done
+        if self._loaded is None:
+            raise StopIteration
+        try:
+            self._done += 1  # A batch that fails to load is used up too.
+            samples, groups = next(self._loaded)
+        except StopIteration:
+            self._loaded = None
+            loader._epoch, loader._done, loader._is_in_pass, loader._may_be_a_look = self._epoch + 1, 0, False, False
+            raise
+        loader._epoch, loader._done, loader._is_in_pass = self._epoch, self._done, True
+        loader._may_be_a_look &= number == self._first
+        if loader._micro_batch_size is None:
+            return groups[0]
+        return GlobalBatch(groups, samples, loader._micro_batch_size, (self._seed, self._epoch, number), self._ranks)
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but is {value!r}")
+    return operator.index(value)
+
+
+def _refuse_iterable(dataset: Any, *, needs_length: bool) -> None:
+    has_methods = hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or not needs_length)
+    if isinstance(dataset, data.IterableDataset) or not has_methods:
+        raise TypeError(
+            f"samebits.DataLoader needs a map-style data set, with __getitem__ and __len__, but has "
+            f"{type(dataset).__name__}: an iterable one has no index by which to seed a sample, share it out or resume"
+        )

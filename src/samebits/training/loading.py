@@ -1,0 +1,171 @@
+"""`samebits.load_checkpoint`"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samebits.errors import CheckpointError, ReproducibilityWarning
+from samebits.recording import generators
+from samebits.training import saving, shelf, streams, tensors, values
+from samebits.training.ranks import from_each, from_first, world
+from samebits.training.saving import FORMAT_VERSION, GENERATORS
+from samebits.training.shelf import VALUES
+
+
+def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
+    """Load the newest whole checkpoint in `folder` into `state` and the global generators. False if there is none.
+
+    Every rank must call it. A damaged checkpoint is passed over with a warning. If all are, or the newest does not fit
+    `state`, it raises CheckpointError. `folder` may also be one checkpoint.
+    """
+    saving.check_names(state)
+    problems: list[str] = []
+    for checkpoint in from_first(lambda: _candidates(Path(folder).absolute())):
+        try:
+            loaded = _read(checkpoint, state)
+        except shelf.Damaged as problem:
+            saving.damaged.add(checkpoint)
+            problems.append(f"{checkpoint} is damaged: {problem}")
+            continue
+        notes = [f"{problem}; using {checkpoint.name} instead" for problem in problems] + loaded.notes()
+        for note in notes:
+            warnings.warn(f"samebits.load_checkpoint: {note}", ReproducibilityWarning, stacklevel=2)
+        from_each(functools.partial(loaded.restore, state))
+        return True
+    if problems:
+        raise CheckpointError(f"no checkpoint is whole; to start anew, move {folder} away\n" + "\n".join(problems))
+    return False
+
+
+def _candidates(folder: Path) -> list[Path]:
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, and not a folder that save_checkpoint wrote")
+    if not (found := shelf.newest_first(folder)) and (folder / tensors.METADATA).exists():
+        if not any((folder / name).exists() for name in (VALUES, shelf.SUMS)):
+            raise CheckpointError(f"{folder} was written by torch.distributed.checkpoint, and not by save_checkpoint")
+        return [folder]
+    return found
+
+
+@dataclass
+class _Loaded:
+    checkpoint: Path
+    head: dict[str, Any]
+    entries: dict[str, Any]
+
+    def notes(self) -> list[str]:
+        """Why the run may not go on as an unbroken one would."""
+        found, own, now = [], self.head["ranks"], saving.conditions()
+        names = sorted({name for each in own for name in each} & self.entries.keys())
+        if names and len(own) != world()[1]:
+            found.append(
+                f"{', '.join(names)} differed between the {len(own)} ranks that saved, so {world()[1]} cannot go on "
+                "exactly; each rank that existed gets its own, and a new one that of rank 0, with new generators"
+            )
+        if now["threads"] != self.head["threads"] and not (now["portable"] or self.head["portable"]):
+            found.append(
+                f"the thread count was {self.head['threads']} and is {now['threads']}, and PyTorch's kernels round "
+                "differently with another count; call torch.set_num_threads first, or use samebits.portable()"
+            )
+        return found
+
+    def restore(self, state: MutableMapping[str, Any]) -> None:
+        states = self.entries.pop(GENERATORS)
+        for name, saved in self.entries.items():
+            try:
+                state[name] = values.restore(state.get(name), saved, name)
+            except (RuntimeError, ValueError, KeyError, TypeError) as error:
+                raise CheckpointError(f"{name!r} in {self.checkpoint} does not fit: {error}") from error
+        if torch.cuda.is_available() and "cuda:0" in states:
+            torch.cuda.init()
+        for name, generator in generators.global_ones().items():
+            if name in states:
+                generators.set_state(generator, states[name])
+        rank, own = world()[0], self.head["ranks"]
+        if rank >= len(own) and any(GENERATORS in each for each in own):
+            streams.enter("new rank", generators.digest(), rank, devices=True)
+
+
+def _read(checkpoint: Path, state: Mapping[str, Any]) -> _Loaded:
+    """Nothing of the program's is changed before all of it has been read."""
+    rank, ranks = world()
+    sums = from_first(lambda: shelf.listed_sums(checkpoint))
+    if missing := {VALUES, tensors.METADATA} - sums.keys():
+        raise shelf.Damaged(f"{min(missing)} has no checksum")
+    from_each(lambda: shelf.verify(checkpoint, sorted(sums.items())[rank::ranks]))
+    # These may wait for other ranks, so every rank asks, in one order.
+    forms = {path: form for name, value in state.items() for path, form in _sharded(value, name)}
+    box = []
+
+    def read() -> None:
+        with _explained(checkpoint):
+            box.append(_read_entries(checkpoint, set(sums), state, forms))
+
+    from_each(read)
+    return box[0]
+
+
+@contextlib.contextmanager
+def _explained(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, shelf.Damaged, MemoryError):
+        raise
+    except Exception as error:  # Its checksums are right, so nothing suggests that an older one would do better.
+        raise CheckpointError(f"cannot read {checkpoint}: {type(error).__name__}: {error}") from error
+
+
+def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], forms: dict[str, Any]) -> _Loaded:
+    head = json.loads((checkpoint / VALUES).read_bytes())
+    if head["format"] != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{checkpoint} has format version {head['format']}, and this samebits reads {FORMAT_VERSION}; upgrade it"
+        )
+    rank, own = world()[0], head["ranks"]
+    nodes = head.pop("entries") | (own[rank] if rank < len(own) else {})
+    if missing := [name for name in state if name not in nodes]:
+        saved = ", ".join(name for name in nodes if name != GENERATORS)
+        raise CheckpointError(f"{checkpoint} has no {missing[0]!r}; it has {saved or 'nothing'}")
+    metadata = tensors.read_metadata(checkpoint, files)
+    into: dict[str, torch.Tensor] = {}
+
+    def make(node: dict[str, Any]) -> torch.Tensor:
+        saved = metadata.state_dict_metadata[key := node["key"]]
+        shape, dtype = saved.size, saved.properties.dtype
+        # An optimizer makes its state at the first step, sharded like the parameter.
+        form = forms.get(key, forms.get(key.rpartition(".")[0]))
+        if form is not None and form.shape == shape:
+            into[key] = torch.zeros_like(form, dtype=dtype, requires_grad=False)
+        else:
+            strides = node.get("strides") or torch.empty(shape, device="meta").stride()
+            into[key] = torch.empty_strided(shape, strides, dtype=dtype, device="cpu").zero_()
+        return into[key]
+
+    wanted = {name: node for name, node in nodes.items() if name in state or not values.holds_object(node)}
+    entries = values.decoded(wanted, make, lambda: tensors.read(checkpoint, metadata, into))
+    return _Loaded(checkpoint, head, entries)
+
+
+def _sharded(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    """The DTensors in the program's state, which say how their saved values are to be shared out now."""
+    if saving.is_sharded(value):
+        yield path, value
+    elif isinstance(value, torch.optim.Optimizer):
+        parameters = [each for group in value.param_groups for each in group["params"]]
+        yield from _sharded(parameters, f"{path}.state")
+    elif values.has_state(value):
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            yield from _sharded(value.state_dict(), path)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _sharded(member, f"{path}.{key}")

@@ -1,0 +1,126 @@
+"""`samebits.save_checkpoint`"""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samebits.errors import CheckpointError
+from samebits.recording import generators
+from samebits.recording.digest import digest_tensor
+from samebits.runtime.portability import is_portable
+from samebits.training import shelf, tensors, values
+from samebits.training.ranks import from_each, from_first, world
+
+FORMAT_VERSION = 1
+#: The entry that holds the global generators.
+GENERATORS = "(generators)"
+#: The checkpoints that this process has had to pass over.
+damaged: set[Path] = set()
+
+
+def save_checkpoint(folder: str | os.PathLike[str], state: Mapping[str, Any], *, keep: int | None = 3) -> None:
+    """Add a checkpoint of `state` and of the global generators to `folder`, and remove all but the last `keep`.
+
+    Every rank must call it. If it fails, as with an OSError for a full disk, the earlier checkpoints are untouched.
+    """
+    check_names(state)
+    if keep is not None and operator.index(keep) < 1:
+        raise ValueError(f"keep must be at least 1, or None for all, but is {keep}")
+    folder, contents = Path(folder).absolute(), _Contents()
+    from_each(lambda: contents.take(state))
+    contents.set_apart(from_first(contents.digests))
+    staging = None
+    try:
+        staging = from_first(lambda: shelf.begin(folder))
+        _write(staging, contents)
+    except BaseException as error:
+        if staging is not None and world()[0] == 0:
+            shelf.discard(staging)
+        if isinstance(error, OSError):
+            message = f"cannot save a checkpoint, and the earlier ones are untouched: {error.strerror or error}"
+            raise OSError(error.errno, message, str(folder)) from error
+        raise
+    if keep is not None:
+        from_first(lambda: shelf.prune(folder, keep, damaged))
+
+
+def check_names(state: Any) -> None:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) and name != GENERATORS for name in state):
+        raise TypeError(f'the state must be a dict by names, such as {{"model": model}}, not {state!r:.60}')
+
+
+def conditions() -> dict[str, Any]:
+    return {"threads": torch.get_num_threads(), "portable": is_portable()}
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "placements")
+
+
+class _Contents:
+    """What this rank has to save."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Any] = {}
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._nodes: dict[str, dict[str, Any]] = {}
+
+    def take(self, state: Mapping[str, Any]) -> None:
+        states = {name: generators.state_of(each) for name, each in generators.global_ones().items()}
+        for name, value in {**state, GENERATORS: states}.items():
+            self.entries[name] = values.encode(value, name, self._keep)
+
+    def _keep(self, key: str, tensor: torch.Tensor) -> dict[str, Any]:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        if not (is_plain or is_sharded(tensor)) or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
+            raise TypeError(f"cannot save {key}: a checkpoint holds only dense tensors that have values, and DTensors")
+        while key in self.tensors:  # A name with a dot in it can spell the path of another.
+            key += "'"
+        self.tensors[key] = tensor.detach().resolve_conj().resolve_neg()
+        node = self._nodes.setdefault(key, {"is": "tensor", "key": key})
+        if is_plain and not tensor.is_contiguous():  # Kernels round differently in another memory format.
+            node["strides"] = list(torch.empty_like(tensor, device="meta").stride())
+        return node
+
+    def digests(self) -> dict[str, str | None]:
+        plain = {key: tensor for key, tensor in self.tensors.items() if world()[1] > 1 and not is_sharded(tensor)}
+        return {key: (found := digest_tensor(tensor)) and found[1] for key, tensor in plain.items()}
+
+    def set_apart(self, of_first: dict[str, str | None]) -> None:
+        """PyTorch would take tensors of one name for copies, and keep any one of them."""
+        rank = world()[0]
+        for key, digest in self.digests().items() if rank else ():
+            if digest != of_first.get(key):
+                self._nodes[key]["key"] = own = f"{key}@{rank}"
+                self.tensors[own] = self.tensors.pop(key)
+
+
+def _write(staging: Path, contents: _Contents) -> None:
+    rank, ranks = world()
+    shared = from_first(lambda: contents.entries)
+
+    def own_entries() -> dict[str, Any]:
+        if not staging.is_dir():
+            raise CheckpointError(f"rank {rank} cannot see {staging.parent}; all ranks must share that file system")
+        if names := contents.entries.keys() ^ shared.keys():
+            raise CheckpointError(f"only one of the ranks 0 and {rank} has {min(names)!r} in its state")
+        return {name: node for name, node in contents.entries.items() if json.dumps(node) != json.dumps(shared[name])}
+
+    own = from_each(own_entries)
+    tensors.write(staging, contents.tensors)
+
+    def write_values() -> list[str]:
+        head = {"format": FORMAT_VERSION, **conditions()}
+        shelf.write(staging / shelf.VALUES, json.dumps({**head, "entries": shared, "ranks": own}))
+        return sorted(os.listdir(staging))
+
+    names = from_first(write_values)[rank::ranks]
+    sums = from_each(lambda: {name: shelf.sum_of(staging / name) for name in names})
+    from_first(lambda: shelf.commit(staging, {name: digest for each in sums for name, digest in each.items()}))

@@ -1,0 +1,112 @@
+"""The folder of checkpoints: which are there, whether one is whole, and adding one without risk to the others.
+
+A checkpoint is written under a hidden name, listed with its SHA-256 sums, synced, and then renamed. Only after that are
+old ones removed, each by way of a hidden name too. So whatever has a checkpoint's name is complete.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+SUMS, VALUES = "SHA256SUMS", "values.json"
+_NAME = re.compile(r"checkpoint-(\d{8,})")
+_HIDDEN = ".samebits-partial-"
+_SUM_LINE = re.compile(r"([0-9a-f]{64}) [ *]([^/]+)")
+_CHUNK_BYTES = 1 << 20
+
+
+class Damaged(Exception):
+    """Says what is wrong with one checkpoint."""
+
+
+def newest_first(folder: Path) -> list[Path]:
+    try:
+        numbered = [(int(found[1]), name) for name in os.listdir(folder) if (found := _NAME.fullmatch(name))]
+    except FileNotFoundError:
+        return []
+    return [folder / name for _, name in sorted(numbered, reverse=True)]
+
+
+def begin(folder: Path) -> Path:
+    """A place to write. What interrupted saves have left is removed first, since it may fill the disk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in folder.glob(f"{_HIDDEN}*"):
+        discard(stale)
+    staging = Path(tempfile.mkdtemp(prefix=_HIDDEN, dir=folder))
+    staging.chmod(folder.stat().st_mode & 0o7777)
+    return staging
+
+
+def discard(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def commit(staging: Path, sums: dict[str, str]) -> Path:
+    write(staging / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
+    _sync(staging)
+    newest = newest_first(staging.parent)[:1]
+    number = int(newest[0].name.partition("-")[2]) + 1 if newest else 1
+    final = staging.rename(staging.with_name(f"checkpoint-{number:08d}"))
+    _sync(final.parent)
+    return final
+
+
+def prune(folder: Path, keep: int, damaged: set[Path]) -> None:
+    """One that is known to be damaged does not count among those that are kept."""
+    for path in newest_first(folder):
+        if keep:
+            keep -= path not in damaged
+        else:
+            with contextlib.suppress(OSError):  # The save has succeeded, and the next will try again.
+                discard(path.rename(path.with_name(_HIDDEN + path.name)))
+
+
+def write(path: Path, text: str) -> None:
+    with open(path, "w", encoding="ascii") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sum_of(path: Path) -> str:
+    state = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            state.update(chunk)
+    return state.hexdigest()
+
+
+def listed_sums(checkpoint: Path) -> dict[str, str]:
+    try:
+        lines = (checkpoint / SUMS).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise Damaged(f"cannot read {SUMS}: {error.strerror}") from error
+    found = [_SUM_LINE.fullmatch(line) for line in lines if line.strip()]
+    if not all(found):
+        raise Damaged(f"{SUMS} is garbled")
+    return {each[2]: each[1] for each in found if each}
+
+
+def verify(checkpoint: Path, sums: list[tuple[str, str]]) -> None:
+    for name, digest in sums:
+        try:
+            is_whole = sum_of(checkpoint / name) == digest
+        except (OSError, ValueError) as error:
+            raise Damaged(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
+        if not is_whole:
+            raise Damaged(f"{name} does not match its checksum")

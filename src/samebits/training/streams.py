@@ -1,0 +1,31 @@
+"""Random streams that are named by what they are for, and so are the same in whichever process draws from them.
+
+People resume old runs and compare old results, so the stream of a name must never change between releases.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import struct
+
+import numpy.random
+import torch
+
+_WORDS = struct.Struct("<QQI")
+
+
+def words(name: tuple[object, ...], size: int) -> bytes:
+    """The name holds integers, strings and tuples of them."""
+    return hashlib.blake2b(repr(name).encode(), digest_size=size).digest()
+
+
+def enter(*name: object, devices: bool = False) -> None:
+    """Seed the global generators of `random`, NumPy and PyTorch, each differently."""
+    of_python, of_torch, of_numpy = _WORDS.unpack(words(name, _WORDS.size))
+    random.seed(of_python)
+    numpy.random.seed(of_numpy)
+    torch.default_generator.manual_seed(of_torch)
+    if devices and torch.cuda.is_initialized():
+        for generator in torch.cuda.default_generators:
+            generator.manual_seed(of_torch)

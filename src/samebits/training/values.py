@@ -1,0 +1,221 @@
+"""A saved value as JSON, with its tensors taken out. Reading builds only the types that are listed here.
+
+None, booleans, strings, integers, finite floats and lists stand for themselves. Anything else is an object whose "is"
+names its kind.
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import math
+import random
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits.recording import generators
+
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+_DEFAULTS: dict[str, Any] = {each.__name__: each for each in (list, dict, set, int, float)}
+_GENERATORS: dict[str, Any] = {
+    "torch": torch.Generator,
+    "random": random.Random,
+    "numpy": np.random.Generator,
+    "RandomState": np.random.RandomState,
+}
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_MAX_DEPTH, _MOST_INLINE_BYTES = 64, 4096
+_ADVICE = "a checkpoint holds tensors, arrays, generators, plain values, containers and objects with a state_dict"
+
+
+@dataclass
+class Stateful:
+    """The state of an object, which is loaded into one that the program makes."""
+
+    state: Any
+
+
+def has_state(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def holds_object(node: Any) -> bool:
+    if isinstance(node, dict):
+        return node["is"] == "object" or holds_object(node.get("of"))
+    return isinstance(node, list) and any(map(holds_object, node))
+
+
+def encode(value: Any, path: str, keep: Callable[[str, torch.Tensor], Any], depth: int = 0) -> Any:
+    """`keep` takes each tensor, and gives what stands for it."""
+
+    def member(each: Any, key: object) -> Any:
+        return encode(each, f"{path}.{key}", keep, depth + 1)
+
+    def members(each: Any) -> list[Any]:
+        return [member(one, at) for at, one in enumerate(each)]
+
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if depth > _MAX_DEPTH:
+        raise TypeError(f"cannot save {path[:80]}..., which contains itself")
+    if isinstance(value, torch.Tensor):
+        return keep(path, value)
+    if has_state(value):
+        if holds_object(state := encode(value.state_dict(), path, keep, depth + 1)):
+            raise TypeError(f"cannot save {path}, whose state_dict holds an object in place of that object's state")
+        return {"is": "object", "state": state}
+    if generators.is_generator(value):
+        name = next(name for name, each in _GENERATORS.items() if isinstance(value, each))
+        device = {"device": str(value.device)} if name == "torch" else {}
+        return {"is": "generator", "kind": name, **device, "of": member(generators.state_of(value), "state")}
+    if kind is list:
+        return members(value)
+    if kind in _SEQUENCES.values():
+        return {"is": kind.__name__, "of": members(sorted(value, key=repr) if kind in (set, frozenset) else value)}
+    if kind is deque:
+        return {"is": "deque", "of": members(value), "most": value.maxlen}
+    if kind is argparse.Namespace:
+        return {"is": "Namespace", "of": encode(vars(value), path, keep, depth + 1)}
+    if kind in _MAPPINGS.values() or (kind is defaultdict and value.default_factory in _DEFAULTS.values()):
+        found = {"is": kind.__name__, "of": [[member(key, "key"), member(each, key)] for key, each in value.items()]}
+        found |= {"default": value.default_factory.__name__} if kind is defaultdict else {}
+        # A module's state_dict carries the version of each layer beside its entries.
+        return found | ({"versions": member(value._metadata, "versions")} if hasattr(value, "_metadata") else {})
+    return _encode_leaf(value, path, keep)
+
+
+def _encode_leaf(value: Any, path: str, keep: Callable[[str, torch.Tensor], Any]) -> Any:
+    kind = type(value)
+    if (kind is np.ndarray or isinstance(value, np.generic)) and not (value.dtype.hasobject or value.dtype.names):
+        raw: Any = value.tobytes()
+        raw = torch.frombuffer(bytearray(raw), dtype=torch.uint8) if len(raw) > _MOST_INLINE_BYTES else raw
+        shape = list(value.shape) if kind is np.ndarray else None
+        return {"is": "array", "dtype": value.dtype.str, "shape": shape, "of": encode(raw, path, keep)}
+    if kind in (float, complex):
+        return {"is": kind.__name__, "of": struct.pack("<dd", value.real, value.imag).hex()}
+    if kind is bytes:
+        return {"is": "bytes", "of": base64.b64encode(value).decode()}
+    if isinstance(value, PurePath):
+        return {"is": "Path", "of": str(value)}
+    if kind in (torch.dtype, torch.device):
+        return {"is": kind.__name__, "of": str(value)}
+    raise TypeError(f"cannot save {path}, which is a {kind.__name__}: {_ADVICE}, since loading it runs no code")
+
+
+def decoded(
+    nodes: dict[str, Any], make: Callable[[dict[str, Any]], torch.Tensor], fill: Callable[[], None]
+) -> dict[str, Any]:
+    """`make` gives room for a tensor, and `fill` reads all of them at once."""
+    made = {node["key"]: make(node) for node in _tensor_nodes(list(nodes.values()))}
+    fill()
+    return {name: _decode(node, lambda each: made[each["key"]]) for name, node in nodes.items()}
+
+
+def _tensor_nodes(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict) and node["is"] == "tensor":
+        yield node
+    elif isinstance(node, dict | list):
+        for each in node.values() if isinstance(node, dict) else node:
+            yield from _tensor_nodes(each)
+
+
+def _decode(node: Any, tensor_of: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
+    if isinstance(node, list):
+        return [_decode(each, tensor_of) for each in node]
+    if not isinstance(node, dict):
+        return node
+    kind, of = node["is"], _decode(node.get("of"), tensor_of)
+    if kind == "tensor":
+        return tensor_of(node)
+    if kind == "object":
+        return Stateful(_decode(node["state"], tensor_of))
+    if kind in _MAPPINGS or kind == "defaultdict":
+        found: Any = _MAPPINGS[kind](dict(of)) if kind in _MAPPINGS else defaultdict(_DEFAULTS[node["default"]], of)
+        if "versions" in node:
+            found._metadata = _decode(node["versions"], tensor_of)
+        return found
+    if kind == "array":
+        raw = bytearray(of) if isinstance(of, bytes) else of.numpy()
+        array = np.ndarray(node["shape"] or (), _without_objects(np.dtype(node["dtype"])), raw)
+        return array[()] if node["shape"] is None else array
+    if kind == "generator":
+        generators.set_state(generator := _new_generator(node, of), of)
+        return generator
+    if kind == "deque":
+        return deque(of, node["most"])
+    return (_SEQUENCES | _LEAVES)[kind](of)
+
+
+def _new_generator(node: dict[str, Any], state: Any) -> Any:
+    if node["kind"] in ("torch", "random"):
+        return torch.Generator(node["device"]) if "device" in node else random.Random(0)
+    name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
+    return _GENERATORS[node["kind"]](getattr(np.random, name)(0))
+
+
+def _without_objects(dtype: Any) -> Any:
+    if dtype.hasobject:
+        raise ValueError("it has an array of objects")
+    return dtype
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name.removeprefix("torch.")), torch.dtype):
+        raise ValueError(f"this PyTorch has no {name}")
+    return dtype
+
+
+_LEAVES: dict[str, Any] = {
+    "float": lambda text: struct.unpack("<dd", bytes.fromhex(text))[0],
+    "complex": lambda text: complex(*struct.unpack("<dd", bytes.fromhex(text))),
+    "bytes": base64.b64decode,
+    "Path": Path,
+    "Namespace": lambda members: argparse.Namespace(**members),
+    "dtype": _dtype_named,
+    "device": torch.device,
+}
+
+
+def restore(live: Any, saved: Any, path: str) -> Any:
+    """Put `saved` into `live` where that can hold it, so that other names for it see it too. Returns the value."""
+    if isinstance(saved, Stateful):
+        if not has_state(live):
+            raise ValueError(f"{path} was saved from an object, and now is a {type(live).__name__}")
+        live.load_state_dict(saved.state)
+        return live
+    if generators.is_generator(live) and generators.is_generator(saved):
+        generators.set_state(live, generators.state_of(saved))
+        return live
+    if has_state(live):
+        raise ValueError(f"{path} was saved as a plain {type(saved).__name__}, and now is a {type(live).__name__}")
+    if isinstance(live, dict) and isinstance(saved, dict):
+        members = {key: restore(live.get(key), each, f"{path}.{key}") for key, each in saved.items()}
+        live.clear()
+        for key, each in members.items():
+            live[key] = each
+        return live
+    if isinstance(live, list | tuple | deque) and type(live) is type(saved):
+        items = [restore(live[at] if at < len(live) else None, each, f"{path}.{at}") for at, each in enumerate(saved)]
+        if isinstance(live, tuple):
+            return type(live)(items)
+        live.clear()
+        live.extend(items)
+        return live
+    if isinstance(live, torch.Tensor | np.ndarray) and isinstance(saved, torch.Tensor) == isinstance(
+        live, torch.Tensor
+    ):
+        if (live.shape, live.dtype) == (getattr(saved, "shape", None), getattr(saved, "dtype", None)):
+            with torch.no_grad():
+                live[...] = saved
+            return live
+        return saved.to(live.device) if isinstance(saved, torch.Tensor) else saved
+    return saved

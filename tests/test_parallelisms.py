@@ -1,0 +1,76 @@
+"""`check` and `record` on PyTorch's own ways of spreading a model, with a fault on rank 1 alone."""
+
+import pytest
+
+TORCHRUN = ("--", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py")
+
+PROGRAM = """
+    import os, sys
+    import numpy as np
+    import torch, torch.distributed as dist
+    from torch import nn
+
+    kind = sys.argv[1]
+    dist.init_process_group("gloo")
+    rank, step = dist.get_rank(), 0
+
+    class Middle(nn.Module):
+        def forward(self, x):
+            if rank == 1 and step == 2 and "FAULT" in os.environ:
+                x = x * np.random.default_rng().random()  # origin
+            return x.tanh()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), Middle(), nn.Linear(8, 4))
+    if kind == "ddp":
+        model = nn.parallel.DistributedDataParallel(model)
+    elif kind == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+        for part in (model[0], model[2], model):
+            fully_shard(part)
+    elif kind == "tensor":
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+        parallelize_module(model, dist.init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    else:
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        model = model[1:] if rank else model[:1]
+        schedule = ScheduleGPipe(PipelineStage(model, rank, 2, torch.device("cpu")), 2, nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    for step in range(4):
+        x = torch.randn(6, 4) + rank * (kind in ("ddp", "fsdp"))
+        optimizer.zero_grad()
+        if kind == "pipeline":
+            schedule.step(target=x) if rank else schedule.step(x)
+        else:
+            model(x).square().mean().backward()
+        optimizer.step()
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+KINDS = ["ddp", "fsdp", "tensor", "pipeline"]
+
+
+def assert_blames_rank_1(project, finding):
+    first = finding["first_difference"]
+    assert (first["rank"], first["step"], first["op"]) == (1, 2, "aten.mul.Tensor")
+    assert first["line"] == project.line("train.py", "# origin")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", KINDS)
+def test_check(project, kind):
+    project.write("train.py", PROGRAM)
+    assert project.check(*TORCHRUN, kind)["verdict"] == "reproducible"
+    [finding] = project.check(*TORCHRUN, kind, env={"FAULT": "1"})["findings"]
+    assert (finding["cause"], finding["proved"]) == ("unseeded-rng", True)
+    assert finding["origin"]["line"] == project.line("train.py", "# origin")
+    assert_blames_rank_1(project, finding)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.sweep] * (kind != "fsdp")) for kind in KINDS])
+def test_record(project, kind):
+    project.write("train.py", PROGRAM)
+    for name in "ab":
+        project.record(name, "--detail=ops", *TORCHRUN, kind, FAULT="1")
+    assert_blames_rank_1(project, project.report("diff", "a", "b")["findings"][0])
+    assert project.report("diff", "--steps=2", "a", "b")["verdict"] == "reproducible"

@@ -1,0 +1,223 @@
+"""`check --vary resume` and `--vary world-size`, on programs with checkpoint code of their own."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+sweep = pytest.mark.sweep
+EXAMPLE = Path(__file__).parents[1] / "examples/adding_gpt.py"
+TORCHRUN = ("--", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+
+PROGRAM = """
+    import os, random, sys
+    import numpy as np
+    import torch
+    from torch import nn
+
+    lost = set(sys.argv[1:])
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    x, y, noise = torch.randn(40, 4), torch.randn(40, 1), np.random.default_rng(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+    step, position, average = 0, 0, torch.zeros(1, 8)
+    if "--resume" in lost or (os.path.exists("last.pt") and "--on-request" not in lost):
+        saved = torch.load("last.pt", weights_only=False)  # origin
+        step = saved["step"]
+        if "buffer" in lost:
+            del saved["model"]["1.running_mean"]
+        model.load_state_dict(saved["model"], strict=False)
+        if "optimizer" not in lost:
+            optimizer.load_state_dict(saved["optimizer"])
+        if "schedule" not in lost:
+            schedule.load_state_dict(saved["schedule"])
+        if "torch" not in lost:
+            torch.set_rng_state(saved["torch"])
+        if "random" not in lost:
+            random.setstate(saved["random"])
+        if "private" not in lost:
+            noise.bit_generator.state = saved["noise"]
+        if "position" not in lost:
+            position = saved["position"]
+        if "average" not in lost:
+            average = saved["average"]
+    while step < 9:
+        rows = slice(position % 40, position % 40 + 8)
+        np.random.rand()  # Never restored, and of no consequence.
+        optimizer.zero_grad()
+        (model(x[rows] * random.random() + noise.random()) - y[rows]).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+        step, position, average = step + 1, position + 8, 0.9 * average + model[3].weight.detach()
+        if step == 1:
+            np.save("curve.npy", np.zeros(3))
+        if step % 4 == 0:
+            state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+            state = {name: each.state_dict() for name, each in state.items()}
+            state.update(step=step, position=position, average=average, noise=noise.bit_generator.state)
+            torch.save({**state, "torch": torch.get_rng_state(), "random": random.getstate()}, "last.pt")
+"""
+
+
+def axis(report):
+    return report["axes"][-1]["verdict"], report["axes"][-1]["detail"]
+
+
+def test_a_correct_program_passes_and_its_files_are_left_alone(project):
+    project.write("train.py", PROGRAM)
+    before = project.snapshot()
+    report = project.check("--vary", "resume", "--resume-args", "--resume", "train.py", "--on-request")
+    assert axis(report) == ("reproducible", "stopped and resumed at step 4 of 9")
+    assert project.snapshot() == before
+
+
+def test_a_program_that_starts_anew_is_not_tested(project):
+    project.write("train.py", PROGRAM.replace("np.save", "print"))
+    report = project.check("--vary", "resume,world-size", "train.py", "--on-request")
+    assert report["verdict"] == "inconclusive" and "--resume-args" in report["axes"][1]["detail"]
+    assert axis(report) == ("not tested", "the program is not started by torchrun, on one machine")
+
+
+NAMES = {
+    "torch": "PyTorch's global generator is not",
+    "random": "the global generator of Python's random is not",
+    "private": "the generator `noise` is not",
+    "optimizer": "the optimizer's state is not restored: its momentum_buffer is missing",
+    "schedule": "the learning rate is not restored: at step 6 it is 0.005 in place of 0.0025",
+    "buffer": "a buffer is not restored: 1.running_mean",
+    "position": "the position in the data is not restored: step 4",
+    "average": "something is not",
+}
+
+
+@pytest.mark.parametrize(
+    "lost",
+    ["torch schedule", "buffer optimizer position", *(pytest.param(name, marks=sweep) for name in NAMES)],
+)
+def test_what_is_lost_is_named_and_nothing_else(project, lost):
+    project.write("train.py", PROGRAM)
+    findings = project.check("--vary", "resume", "train.py", *lost.split())["findings"]
+    assert len(findings) == len(lost.split())
+    for name, finding in zip(lost.split(), findings, strict=True):
+        assert finding["cause"] == "lost-state" and finding["explanation"].startswith(NAMES[name])
+        assert finding["proved"] == ("position" not in lost and name != "average")
+        assert finding["origin"] == {"file": "train.py", "line": project.line("train.py", "# origin")}
+
+
+BY_EPOCH = """
+    import os, sys
+    from concurrent.futures import ThreadPoolExecutor
+    import copy, time, torch
+
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(torch.randn(12, 4), 4, shuffle=True)
+    model, first, pool = torch.nn.Linear(4, 1), 0, ThreadPoolExecutor(1)
+    optimizer = torch.optim.Adam(model.parameters())
+    if os.path.exists("last.pt"):
+        first, weights, moments, generator = torch.load("last.pt")
+        model.load_state_dict(weights), optimizer.load_state_dict(moments)
+        if "careless" not in sys.argv:
+            torch.set_rng_state(generator)
+    for epoch in range(first, 3):
+        for batch in loader:
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+        state = epoch + 1, model.state_dict(), optimizer.state_dict(), torch.get_rng_state()
+        pool.submit(torch.save, state, "last.pt").result() if "thread" in sys.argv else torch.save(state, "last.pt")
+"""
+
+
+@sweep
+@pytest.mark.parametrize("arguments", [["--steps=5", "train.py"], ["train.py", "thread"], ["train.py", "careless"]])
+def test_a_shuffling_loader(project, arguments):
+    project.write("train.py", BY_EPOCH)
+    report = project.check("--vary", "resume", *arguments)
+    found = [(each["explanation"].partition(" is not")[0], each["proved"]) for each in report["findings"]]
+    assert found == [("PyTorch's global generator", True)] * ("careless" in arguments)
+    assert axis(report)[1].startswith("stopped and resumed at step 3")
+
+
+TRAINER = """
+    import glob, torch, transformers
+
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(vocab_size=20, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (16, 8))]
+    options = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=4, num_train_epochs=2, save_steps=2, report_to=[], use_cpu=True, OPTIONS
+    )
+    trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), options, train_dataset=rows)
+    trainer.train(resume_from_checkpoint=bool(glob.glob("out/checkpoint-*")))
+"""
+
+LIGHTNING = """
+    import sys, lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(RATE), torch.nn.Linear(8, 1))
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    lightning.seed_everything(0)
+    saving = lightning.pytorch.callbacks.ModelCheckpoint("out", save_last=True)
+    trainer = lightning.Trainer(max_epochs=3, logger=False, callbacks=[saving], accelerator="cpu")
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(12, 4), 4), ckpt_path=(sys.argv[1:] or [None])[0])
+"""
+
+
+@sweep
+@pytest.mark.parametrize(
+    ("source", "lost"),
+    [
+        (TRAINER.replace("OPTIONS", ""), []),
+        (TRAINER.replace("OPTIONS", "ignore_data_skip=True"), ["the position in the data"]),
+        (LIGHTNING.replace("RATE", "0.0"), []),
+        (LIGHTNING.replace("RATE", "0.5"), ["PyTorch's global generator"]),
+    ],
+    ids=["trainer", "trainer without skipping", "lightning", "lightning with dropout"],
+)
+def test_frameworks(project, source, lost):
+    project.write("train.py", source)
+    report = project.check("--vary", "resume", "--resume-args", "out/last.ckpt", "train.py")
+    assert [each["explanation"].partition(" is not")[0] for each in report["findings"]] == lost
+    assert axis(report)[0] == ("diverges" if lost else "reproducible")
+
+
+@sweep
+def test_the_example_passes_on_every_axis_that_it_promises(project):
+    shutil.copy(EXAMPLE, project.folder)
+    report = project.check("--vary", "workers,resume,world-size", *TORCHRUN, EXAMPLE.name, "--epochs=1", "--folder=c")
+    assert [row["verdict"] for row in report["axes"]] == ["reproducible"] * 4
+
+
+def test_stock_ddp_depends_on_the_number_of_ranks(project):
+    source = """
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(40, 3))  # origin
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in torch.randn(3, 12, 40):
+            model(batch[dist.get_rank() :: dist.get_world_size()]).square().mean().backward()
+            optimizer.step()
+        dist.destroy_process_group()
+    """
+    project.write("train.py", source)
+    [finding] = project.check("--vary", "world-size", *TORCHRUN, "train.py")["findings"]
+    assert (finding["cause"], finding["proved"], finding["first_difference"]["step"]) == ("world-size", True, 0)
+    assert finding["origin"]["line"] == project.line("train.py", "# origin")
+
+
+def test_resume_args_need_the_axis(project):
+    project.write("train.py", "")
+    done = project.samebits("check", "--resume-args", "--resume", "train.py")
+    assert done.returncode == 2 and "needs --vary resume" in done.stderr
