@@ -146,3 +146,26 @@ def test_shards_of_two_ranks_equal_the_whole(project):
     )
     project.python("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "save.py")
     assert project.report("diff", "sharded", "whole.pt")["verdict"] == "reproducible"
+
+
+@pytest.mark.parametrize("changed", ["unet/model.safetensors", "optimizer.pt", None])
+def test_every_file_of_a_folder_is_compared_or_listed(tmp_path, changed):
+    for side in "ab":
+        (tmp_path / side / "unet").mkdir(parents=True)
+        for name in ("model.safetensors", "unet/model.safetensors", "optimizer.pt"):
+            tensors = {"weight": torch.ones(2) + (side == "b" and name == changed)}
+            (torch.save if name.endswith("pt") else save_file)(tensors, tmp_path / side / name)
+        torch.save(Payload("x"), tmp_path / side / "training_args.bin")
+        (tmp_path / side / "config.json").write_text(side)
+    outcome = compare(str(tmp_path / "a"), str(tmp_path / "b"))
+    names = {"unet/model.safetensors": ["unet/weight"], "optimizer.pt": ["optimizer.pt: weight"], None: []}
+    assert [row.name for row in outcome.tensors if not row.is_same] == names[changed]
+    assert outcome.not_observed == ["files without tensors, or with code: config.json, training_args.bin"]
+
+
+def test_saved_secrets_are_not_shown(tmp_path):
+    for side in "ab":
+        options = argparse.Namespace(password=f"hunter-{side}", argv=["--token", f"hunter-{side}"], name=side)
+        torch.save({"options": options, **state()}, tmp_path / side)
+    details = [row.detail for row in compare(str(tmp_path / "a"), str(tmp_path / "b")).tensors if not row.is_same]
+    assert len(details) == 3 and "hunter" not in str(details) and details[2] == "'a' and 'b'"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from samebits.diagnose.magnitude import measure
 from samebits.probe.contents import parts_of
 from samebits.recording import digest as digest_module
-from samebits.recording.digest import digest_array, digest_tensor
+from samebits.recording.digest import digest_array, digest_tensor, digest_tensors
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.complex64]
 quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -120,3 +120,11 @@ def test_what_has_no_ulp_distance(tmp_path):
     assert magnitude(tmp_path, torch.tensor([torch.nan]), torch.tensor([1.0])) == (1, 1, None)
     assert magnitude(tmp_path, torch.tensor([0.0]), torch.tensor([-0.0])) == (1, 1, 0)
     assert magnitude(tmp_path, torch.ones(2), torch.ones(3)) is None
+
+
+def test_many_at_once_are_digested_as_each_alone():
+    usual = [torch.randn(3, 2), torch.nn.Parameter(torch.ones(())), torch.arange(9)[2:]]
+    (freed := torch.ones(3)).untyped_storage().resize_(0)
+    odd = [torch.randn(3, 2).T, torch.randn(2, dtype=torch.cfloat).conj(), torch.ones(3)[1:1], torch.eye(2).to_sparse()]
+    for tensors in ([], usual, *([*usual, each] for each in (*odd, freed, torch.ones(1, device="meta")))):
+        assert list(digest_tensors(tensors)) == [digest_tensor(each) for each in tensors]

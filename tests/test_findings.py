@@ -23,6 +23,7 @@ def only_finding(project, source, cause, *, proved=True, arguments=("train.py",)
     return finding
 
 
+@sweep
 def test_three_faults_get_three_findings(project):
     project.write(
         "train.py",
@@ -73,6 +74,7 @@ def test_a_fault_on_one_torchrun_rank_is_blamed_on_that_rank(project):
     assert (first["rank"], first["step"], first["op"]) == (1, 2, "aten.mul.Tensor")
 
 
+@sweep
 def test_sampling_after_the_last_model_call(project):
     source = """
         import torch
@@ -107,6 +109,7 @@ def test_a_model_that_is_local_to_main_and_changes_after_its_last_use(project, e
     assert (first["step"], "saved" in first["result"]) == (1, ending != "pass")
 
 
+@sweep
 def test_a_set_of_two_labels(project):
     source = (
         MODEL
@@ -118,6 +121,7 @@ print(model(x)[:, labels.index("yes")].sum().item())
     only_finding(project, source, "hash-order")
 
 
+@sweep
 def test_an_innocent_set_before_the_guilty_one(project):
     source = (
         MODEL
@@ -133,6 +137,7 @@ print(model(x * column["red"] / longest).sum().item())
     only_finding(project, source, "hash-order")
 
 
+@sweep
 def test_a_set_built_in_another_file(project):
     project.write("data/words.py", "def vocabulary(text):\n    return set(text.split())\n")
     source = """

@@ -95,5 +95,7 @@ def test_what_replays_mean(name, runs, words):
         fields = {"scalars": "", "generator": None, "inputs": [["self", 0, "x"]], "outputs": [[0, output]]}
         return SimpleNamespace(op=f"aten.{name}.default", key=(), **fields)
 
-    found = fault_at(Scripted(runs, op("a")), Plan(), SimpleNamespace(op=op("a"), twin=op("b")), None, lambda: None)
+    found = fault_at(
+        Scripted(runs, op("a")), [Plan()] * 2, SimpleNamespace(op=op("a"), twin=op("b")), None, lambda: None
+    )
     assert (found is None) if words is None else words in found.meaning

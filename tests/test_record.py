@@ -219,6 +219,9 @@ def test_what_goes_into_the_file_and_what_never_does(project):
         ("https://me:abc@host/x https://host/x?sig=abc", "https://***@host/x https://host/x?***"),
         ("-c 'run --secret abc; x' 'Authorization: Bearer abc'", "-c 'run --secret ***; x' 'Authorization: ***'"),
         (json.dumps(json.dumps({"apiKey": "abc"})), """'{"apiKey": ***}'"""),
+        ("--accesstoken x mysql://u:p/q@h/db", "--accesstoken *** mysql://***@h/db"),
+        (f"--aws {'abXYZ/cd1+' * 4}", "--aws ***"),
+        ("--model Qwen2ForSequenceClassification", None),
         ("--max-tokens 9 --tokenizer gpt2 --auth --fast runs/2026-01-01_12-00-00 Qwen/Qwen2.5-0.5B-Instruct", None),
     ],
 )
@@ -265,3 +268,20 @@ def test_recording_changes_no_bit_and_seeds_nothing(recorded):
     for file in ("u1", "u2"):
         recorded.record(file, recorded.copy("tile_segmenter.py"))
     assert causes(recorded.report("diff", "u1", "u2")) == ["unknown"]
+
+
+def test_a_loop_without_steps_that_ends_early_and_a_renamed_layer(project):
+    source = """
+        import os, torch
+        torch.manual_seed(0)
+        model, x = torch.nn.Sequential(), torch.ones(3)
+        model.add_module(os.environ.get("NAME", "old"), torch.nn.Linear(3, 3))
+        for _ in range(int(os.environ.get("TURNS", 3))):
+            x = model(x * float(os.environ.get("FACTOR", 1)))  # here
+    """
+    project.write("train.py", source)
+    for name, env in {"a": {}, "short": {"TURNS": "1"}, "renamed": {"NAME": "new", "FACTOR": "2"}}.items():
+        project.record(name, "--detail=ops", "train.py", **env)
+    assert "has 3 such results, and the other 1" in first(project.report("diff", "a", "short"))["result"]
+    found = first(project.report("diff", "a", "renamed"))
+    assert found["op"] == "aten.mul.Tensor" and "([1.0] and [2.0])" in found["detail"]

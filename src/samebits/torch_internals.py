@@ -16,6 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 
 _C: Any = torch._C
 
+#: A pipeline stage learns its shapes here, by running its model on memory that holds anything.
+SHAPE_REHEARSAL = (
+    "torch.distributed.pipelining.stage",
+    "PipelineStage",
+    ("_prepare_forward_infra", "_prepare_backward_infra"),
+)
 COMPILED_GRAPH_MODULE = "torch._inductor.output_code"
 
 no_dispatch_modes = _C._DisableTorchDispatch

@@ -111,7 +111,8 @@ def saved(folder, count, **options):
 
 
 def loaded_step(folder):
-    assert load_checkpoint(folder, state := {"step": None, "weights": None})
+    state = {"step": None, "weights": None}
+    assert load_checkpoint(folder, state)
     assert (state["weights"] == state["step"]).all()
     return state["step"]
 

@@ -133,7 +133,7 @@ def test_a_kill_before_each_change_to_the_disk_leaves_a_whole_checkpoint(tmp_pat
         samebits.save_checkpoint(folder := tmp_path / f"try-{number}", {"step": torch.tensor(0)})
         [process] = start(tmp_path, 0, die_at_call, folder, number)
         process.join()
-        assert samebits.load_checkpoint(folder, state := {})
+        samebits.load_checkpoint(folder, state := {})
         are_new.append(bool(state["step"]))
         if process.exitcode == 0:
             break

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -14,20 +15,29 @@ import torch
 from samebits.checkpoints.readers import open_checkpoint
 from samebits.diagnose.findings import DIVERGES, ENTRIES, REPRODUCIBLE, Finding, FirstDifference, Outcome, TensorRow
 from samebits.diagnose.magnitude import measure_bytes
+from samebits.launch.masking import masked
 from samebits.recording.fingerprints import fingerprint
 from samebits.recording.tape.shapes import printable
 
-_CHUNK = 1 << 20
+_CHUNK, _MOST_LISTED = 1 << 20, 10
+_NO_DATA = "tensors on the meta device, which hold no data"
 
 
 def compare(path_a: str, path_b: str) -> Outcome:
-    a, b = open_checkpoint(path_a), open_checkpoint(path_b)
+    skipped: list[str] = []
+    a, b = open_checkpoint(path_a, skipped), open_checkpoint(path_b, skipped)
     outcome = Outcome(compared={ENTRIES: len(a.keys() & b.keys())}, quotable=set())
+    if files := sorted(set(map(printable, skipped))):
+        more = f" and {len(files) - _MOST_LISTED} more" if files[_MOST_LISTED:] else ""
+        outcome.not_observed.append(f"files without tensors, or with code: {', '.join(files[:_MOST_LISTED])}{more}")
     has_tensor = False
     for name in a | b:
         if name in a and name in b:
             values = _as_tensor(a[name]()), _as_tensor(b[name]())
-            has_tensor |= isinstance(values[0], torch.Tensor)
+            is_meta = getattr(values[0], "is_meta", False)
+            has_tensor |= isinstance(values[0], torch.Tensor | np.ndarray) and not is_meta
+            if is_meta and _NO_DATA not in outcome.not_observed:
+                outcome.not_observed.append(_NO_DATA)
             outcome.tensors.append(_row(printable(name), *values))
         else:
             outcome.tensors.append(
@@ -36,7 +46,8 @@ def compare(path_a: str, path_b: str) -> Outcome:
     differing = [row for row in outcome.tensors if not row.is_same]
     if not has_tensor:
         first_names = " and ".join(repr(next(iter(entries), "")) for entries in (a, b))
-        outcome.reason = f"the two have no tensor of the same name; their first entries are {first_names}"
+        outcome.reason = "the two have no tensor of the same name that holds data"
+        outcome.reason += f"; their first entries are {first_names}" if a.keys() != b.keys() else ""
     elif differing:
         outcome.verdict, outcome.findings = DIVERGES, [_finding(differing[0])]
     else:
@@ -62,15 +73,21 @@ def _row(name: str, a: Any, b: Any) -> TensorRow:
             is_same = fingerprint(a) == fingerprint(b)
         except (TypeError, ValueError):
             is_same = repr(a) == repr(b)
-        return TensorRow(name, is_same, detail=None if is_same else printable(f"{_words(a)} and {_words(b)}"))
+        words = _words(name, a), _words(name, b)
+        detail = f"{words[0]}, with other values" if words[0] == words[1] else " and ".join(words)
+        return TensorRow(name, is_same, detail=None if is_same else printable(detail))
     raw = ((x.view(torch.uint8).numpy(), y.view(torch.uint8).numpy()) for x, y in _chunks(a, b))
     magnitude = measure_bytes(str(a.dtype).removeprefix("torch."), a.numel(), raw)
     return TensorRow(name, not magnitude.differing, magnitude, _mean_relative(a, b) if magnitude.differing else 0.0)
 
 
-def _words(value: Any) -> str:
+def _words(name: str, value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{'' if value.is_nested else list(value.shape)}"
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):  # A saved command line.
+        return reprlib.repr(masked(list(value)))
+    if isinstance(value, str | bytes):
+        return reprlib.repr(masked([f"--{name.rpartition('.')[2]}", os.fsdecode(value)])[1])
     return reprlib.repr(value)
 
 

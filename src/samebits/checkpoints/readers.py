@@ -22,14 +22,21 @@ from samebits.training import shelf
 Entries = dict[str, Callable[[], Any]]
 
 _MAX_DEPTH, _MOST_ENTRIES = 32, 1_000_000
+_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
 _UNKNOWN = "is neither a samebits recording nor a checkpoint (.pt, .safetensors, .npz, torch.distributed.checkpoint)"
 
 
-def open_checkpoint(path: str) -> Entries:
-    """The kind is told by the content. Raises SamebitsError, and so may reading an entry."""
-    return {
-        name: functools.partial(_explained, path, read) for name, read in _explained(path, lambda: _open(path)).items()
-    }
+class _HoldsCode(SamebitsError):
+    pass
+
+
+def open_checkpoint(path: str, skipped: list[str]) -> Entries:
+    """The kind is told by the content. Raises SamebitsError, and so may reading an entry.
+
+    The files of a folder that are not read are added to `skipped`.
+    """
+    entries = _explained(path, lambda: _open(path, skipped))
+    return {name: functools.partial(_explained, path, read) for name, read in entries.items()}
 
 
 def _explained(path: str, read: Callable[[], Any]) -> Any:
@@ -42,27 +49,31 @@ def _explained(path: str, read: Callable[[], Any]) -> Any:
     except Exception as error:  # Each library has errors of its own for a damaged file.
         text = str(getattr(error, "strerror", None) or error)
         if named := re.search(r"GLOBAL (\S+)", text):
-            raise SamebitsError(
+            raise _HoldsCode(
                 f"{path} holds a pickled {named[1]}, and reading that could run code; save a state_dict instead"
             ) from error
         if "TorchScript" in text:
+            raise _HoldsCode(f"{path} is a TorchScript program, and holds code; save a state_dict instead") from error
+        if "Weights only" in text:
             raise SamebitsError(
-                f"{path} is a TorchScript program, and holds code; save a state_dict instead"
+                f"cannot read {path} without running code: it is damaged, or was not written by torch.save with the "
+                "default pickle_protocol"
             ) from error
-        summary = "its pickle is not one of tensors" if "Weights only" in text else text.split(". ")[0].strip()[:200]
+        file = getattr(error, "filename", None)
+        summary = text.split(". ")[0].strip()[:200] + (f": {file}" if file and str(file) != path else "")
         raise SamebitsError(f"cannot read {path}, which may be truncated or damaged: {summary}") from error
 
 
-def _open(path: str) -> Entries:
+def _open(path: str, skipped: list[str]) -> Entries:
     if os.path.isdir(path):
         folder = next(iter(shelf.newest_first(Path(path))), Path(path))
         if (folder / ".metadata").is_file():
             from samebits.checkpoints.distributed import open_folder
 
             return open_folder(folder)
-        if shards := sorted(Path(path).glob("*.safetensors")):
-            return _merged(shards)
-        raise SamebitsError(f"{path} is a folder with neither a .metadata file nor .safetensors files")
+        if entries := _folder(folder, "", skipped):
+            return entries
+        raise SamebitsError(f"{path} is a folder with neither a .metadata file nor files of tensors")
     if not os.path.isfile(path):
         raise SamebitsError(f"{path} {_UNKNOWN}" if os.path.exists(path) else f"there is no file {path}")
     with open(path, "rb") as file:
@@ -130,8 +141,21 @@ def _safetensors(path: Path) -> Entries:
     return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
 
 
-def _merged(shards: list[Path]) -> Entries:
+def _folder(folder: Path, prefix: str, skipped: list[str]) -> Entries:
+    """The safetensors files of one folder are shards of one model. Any other file's entries come under its name."""
     entries: Entries = {}
-    for shard in shards:
-        entries |= {f"{shard.name}: {name}" if name in entries else name: x for name, x in _safetensors(shard).items()}
+    for path in sorted(folder.iterdir()):
+        name = prefix + path.name
+        if path.suffix == ".safetensors" and path.is_file():
+            for key, read in open_checkpoint(str(path), skipped).items():
+                entries[f"{name}: {key}" if prefix + key in entries else prefix + key] = read
+        elif path.suffix in _SUFFIXES or (path / ".metadata").is_file():
+            try:
+                entries |= {f"{name}: {key}": read for key, read in open_checkpoint(str(path), skipped).items()}
+            except _HoldsCode:
+                skipped.append(name)
+        elif path.is_dir() and not path.name.startswith(".") and not folder.resolve().is_relative_to(path.resolve()):
+            entries |= _folder(path, f"{name}/", skipped)
+        else:
+            skipped.append(name)
     return entries

@@ -38,7 +38,9 @@ def diff(a: str, b: str, steps: int | None, ignore_readouts: bool, as_json: bool
         if not (is_tape(a) or is_tape(b)):
             from samebits.checkpoints.compare import compare
 
-            return compare(a, b)
+            outcome = compare(a, b)
+            outcome.notes += ["--steps has no effect on checkpoints"] * (steps is not None)
+            return outcome
         with contextlib.closing(Tape(a)) as first, contextlib.closing(Tape(b)) as second:
             return compare_tapes(
                 first, second, steps=steps, ignore_readouts=ignore_readouts, exhibits=report.needs_exhibits

@@ -73,6 +73,10 @@ class Report:
     _kept: str | None = None
     _runs: int = 0
 
+    def __post_init__(self) -> None:
+        if self.html and self.certificate and os.path.realpath(self.html) == os.path.realpath(self.certificate):
+            raise click.UsageError("--html and --certificate name the same file")
+
     @property
     def needs_exhibits(self) -> bool:
         return self.html is not None or self.certificate is not None

@@ -18,7 +18,7 @@ from samebits.diagnose.compare import Difference
 from samebits.diagnose.describe import describe, describe_result, site_of
 from samebits.diagnose.findings import Finding, Outcome
 from samebits.diagnose.lab import Lab, Trial
-from samebits.diagnose.locate import locate
+from samebits.diagnose.locate import Located, locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
 from samebits.diagnose.timings import is_timing
 from samebits.diagnose.verdict import Divergence
@@ -130,6 +130,10 @@ class Explainer:
         for culprits in [line, family] if line else [family]:
             turned = record(culprits)
             if turned.difference is not None:
+                located = locate(pinned.recording, turned.recording, turned.difference) if pinned.plan.ops else None
+                # A fault may fall in with a setting by luck, and few sources can change an op whose inputs are equal.
+                if self._blame_hardware(pinned, turned, turned.difference, located):
+                    return False
                 if not self._repeats(turned, turned.difference, culprits):
                     break
                 culprit = max(culprits, key=lambda use: use.odds)
@@ -137,7 +141,7 @@ class Explainer:
                     self._lab.judge.timings.add((turned.difference.result.kind, turned.difference.result.label))
                     self.timings.append(attribute.timing_note(turned.difference))
                 else:
-                    self._convict(culprit, family, pinned, turned, turned.difference)
+                    self._convict(culprit, family, pinned, turned, located)
                 return True
         return self._catch_in_the_act()
 
@@ -154,8 +158,9 @@ class Explainer:
         missing = AGREEING_RUNS - sum(trial.repeats(difference) for trial in alike)
         return all(self._lab.run(plan, purpose, horizon=difference).repeats(difference) for _ in range(missing))
 
-    def _convict(self, culprit: Use, family: Family, pinned: Trial, turned: Trial, difference: Difference) -> None:
-        located = locate(pinned.recording, turned.recording, difference) if pinned.plan.ops else None
+    def _convict(self, culprit: Use, family: Family, pinned: Trial, turned: Trial, located: Located | None) -> None:
+        difference = turned.difference
+        assert difference is not None
         first = describe(self._lab, pinned, turned, difference, located)
         finding = attribute.forced(culprit, first, located, self._baseline.trial.recording, turned.recording)
         known = [(other.cause, other.origin, other.meaning) for other in self._outcome.findings]
@@ -196,14 +201,8 @@ class Explainer:
             failed = [pin for pin in self._baseline.pins if pin.located.op.label == located.op.label]
             self._baseline.pins = [pin for pin in self._baseline.pins if pin not in failed]
             reachable = located.op.file is not None and located.op.op != COMPILED_REGION
-            if located.op.op != COMPILED_REGION and located.op.label not in self._replayed:
-                self._replayed.add(located.op.label)
-                described_now = functools.partial(describe, self._lab, first, again, difference, located)
-                if fault := hardware.fault_at(self._lab, first.plan, located, difference, described_now):
-                    self._outcome.findings.append(fault)
-                    self._outcome.not_observed.append("any other cause, since no run on this machine can be trusted")
-                    self._lab.judge.unstable_from = 0
-                    return False
+            if self._blame_hardware(first, again, difference, located):
+                return False
             for choice in [line] * reachable + [f"{EVERYWHERE}{line}"]:
                 if choice not in self._tried_lines:
                     self._tried_lines.add(choice)
@@ -217,6 +216,19 @@ class Explainer:
         self._outcome.not_observed.append(f"any other cause from step {described.step} on, which that one hides")
         self._lab.judge.unstable_from = difference.result.step
         return difference.result.step > 0 and self._baseline.renew()
+
+    def _blame_hardware(self, first: Trial, other: Trial, difference: Difference, located: Located | None) -> bool:
+        if located is None or not located.same_arguments or located.op.op == COMPILED_REGION:
+            return False
+        if located.op.label in self._replayed:
+            return False
+        self._replayed.add(located.op.label)
+        described = functools.partial(describe, self._lab, first, other, difference, located)
+        if fault := hardware.fault_at(self._lab, [first.plan, other.plan], located, difference, described):
+            self._outcome.findings.append(fault)
+            self._outcome.not_observed.append("any other cause, since no run on this machine can be trusted")
+            self._lab.judge.unstable_from = 0
+        return fault is not None
 
     def _conclude_pins(self) -> None:
         comparable = self._lab.judge.unstable_from

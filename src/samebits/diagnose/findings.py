@@ -144,6 +144,8 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     #: How many results of each kind the first run had.
     compared: dict[str, int] = field(default_factory=dict)
+    #: Whether one of two recorded runs has results that the other lacks.
+    has_unmatched: bool = False
     notes: list[str] = field(default_factory=list)
     not_observed: list[str] = field(default_factory=list)
     #: With --vary: the control, and then each axis.

@@ -28,15 +28,16 @@ _FIX = (
 
 
 def fault_at(
-    lab: Lab, plan: Plan, located: Located, difference: Difference, describe: Callable[[], FirstDifference]
+    lab: Lab, plans: list[Plan], located: Located, difference: Difference, describe: Callable[[], FirstDifference]
 ) -> Finding | None:
-    """None if the op varies by nature, or if the replays say nothing."""
+    """`plans` are those of the two runs. None if the op varies by nature or by plan, or if replays say nothing."""
     op, twin = located.op, located.twin
     assert twin is not None
     recorded = {signature(digest for _, digest in each.outputs) for each in (op, twin)}
     confirming: list[list[str]] = []
     for _ in range(_MOST_TRIALS):
-        trial = lab.run(dataclasses.replace(plan, replay=list(op.key)), "replaying the op", horizon=difference)
+        plan = dataclasses.replace(plans[len(confirming)], replay=list(op.key))
+        trial = lab.run(plan, "replaying the op", horizon=difference)
         if not (facts := trial.recording.facts("replays")):
             return None
         replays = Replays(*facts[0].value)

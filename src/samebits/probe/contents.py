@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.recording.digest import digest_array, digest_tensor
+from samebits.recording.digest import digest_array, digest_tensor, digest_tensors
 from samebits.recording.hashing import hash_text
 from samebits.torch_internals import module_state
 
@@ -30,7 +30,12 @@ class Part(NamedTuple):
 
 def tensor_part(name: str, tensor: torch.Tensor) -> list[Part]:
     found = digest_tensor(tensor)
-    return [] if found is None else [tuple.__new__(Part, (name, found[1], found[0]))]  # Saves a Python frame.
+    return [] if found is None else [Part(name, found[1], found[0])]
+
+
+def tensor_parts(named: list[tuple[str, torch.Tensor]]) -> list[Part]:
+    pairs = zip(named, digest_tensors([tensor for _, tensor in named]), strict=True)
+    return [tuple.__new__(Part, (name, found[1], found[0])) for (name, _), found in pairs if found]  # Saves a frame.
 
 
 def parts_of(value: object, *, objects: bool = False, scalars: bool = False) -> list[Part]:

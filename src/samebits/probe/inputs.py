@@ -102,6 +102,8 @@ def _is_data(path: str, taping: Taping) -> bool:
     is_system = path.startswith(_SYSTEM) and (taping.root == os.sep or not is_within(path, taping.root))
     if is_system or _CODE.search(path) or _PRIVATE.search(path) or path == taping.path:
         return False
+    if sys.argv and path == os.path.abspath(sys.argv[0]):  # A launcher, such as torchrun.
+        return False
     status = os.stat(path)
     # What the run wrote itself is no input. Nor is what a library reads as it is imported.
     is_old = stat.S_ISREG(status.st_mode) and status.st_ctime_ns <= taping.started

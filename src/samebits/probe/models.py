@@ -11,11 +11,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from samebits import marks
 from samebits import torch_internals as internals
-from samebits.probe.contents import Part, parts_of, tensor_part
+from samebits.probe.contents import Part, parts_of, tensor_part, tensor_parts
 from samebits.probe.results import Results, label_of
 from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, STEP, TASK, WORKER
 from samebits.recording.tape.layout import BEFORE
 from samebits.runtime import patching, sites
+from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
 
@@ -31,6 +32,8 @@ def observe(session: Session, results: Results) -> None:
     wrap(torch.optim.Optimizer, "add_param_group", models.optimize)
     on_undo(register_optimizer_step_pre_hook(models.before_optimizer_step).remove)
     on_undo(register_optimizer_step_post_hook(models.after_optimizer_step).remove)
+    module, cls, methods = internals.SHAPE_REHEARSAL
+    when_imported(module, lambda found: [wrap(getattr(found, cls), name, models.rehearse) for name in methods])
     session.at_end.append(models.finish)
     replace(marks, "on_step", models.mark_step)
 
@@ -38,7 +41,7 @@ def observe(session: Session, results: Results) -> None:
 class _Models:
     def __init__(self, session: Session, results: Results) -> None:
         self._session, self._results = session, results
-        self._has_optimizer = False
+        self._has_optimizer = self._is_rehearsing = False
         self._fingerprints_left = _MOST_FINGERPRINTS
         self._stop_releasing = replace(torch.nn.Module, "__del__", lambda module: self.release(module))
 
@@ -57,9 +60,17 @@ class _Models:
             self._called(lane, module, output)
         return output
 
+    @transparent
+    def rehearse(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._is_rehearsing = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._is_rehearsing = False
+
     def _called(self, lane: Lane, module: torch.nn.Module, output: object) -> None:
         recomputing = internals.running_backward_node() is not None
-        if recomputing or internals.is_building_graph() or lane.role == WORKER:
+        if recomputing or self._is_rehearsing or internals.is_building_graph() or lane.role == WORKER:
             return
         site, route = sites.trace_back()
         if route == sites.THROUGH_IMPORT:
@@ -87,7 +98,7 @@ class _Models:
             lane.survey = _survey(lane)
             names = lane.survey[0]
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            parts = [part for each in parameters for part in tensor_part(_name(names, each), each)]
+            parts = tensor_parts([(_name(names, each), each) for each in parameters])
             self._results.add(BEFORE, parts, sites.user_site(sites.caller()), label="")
 
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -98,18 +109,19 @@ class _Models:
         lane.in_optimizer = False
         if not self._results.wanted(STEP):
             return self._end_step(lane, [])
-        names, parts = _trained_state(lane)
+        names, buffers = lane.survey or _survey(lane)
+        tensors, parts = list(buffers), []
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 # Not by position, which may differ between runs whose weights do not.
                 name = _name(names, parameter)
-                parts += tensor_part(name, parameter)
+                tensors.append((name, parameter))
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if isinstance(value, torch.Tensor):
-                        parts += tensor_part(f"{name} ({key})", value)
+                        tensors.append((f"{name} ({key})", value))
                     else:
                         parts += parts_of({f"{name} ({key})": value})
-        self._end_step(lane, parts)
+        self._end_step(lane, parts + tensor_parts(tensors))
 
     def _end_step(self, lane: Lane, parts: list[Part]) -> None:
         lane.trained.clear()
@@ -134,8 +146,8 @@ class _Models:
     def _end_step_at_backward(self, lane: Lane, tensors: Any) -> None:
         if not self._results.wanted(STEP):
             return self._end_step(lane, [])
-        names, parts = _trained_state(lane)
-        parts += parts_of({"loss": tensors})
+        names, buffers = _survey(lane)
+        parts = tensor_parts(buffers) + parts_of({"loss": tensors})
         for leaf in internals.leaves_of([tensors] if isinstance(tensors, torch.Tensor) else tensors):
             name = _name(names, leaf)
             parts += tensor_part(name, leaf)
@@ -189,11 +201,6 @@ def _survey(lane: Lane) -> tuple[dict[int, str], list[tuple[str, torch.Tensor]]]
             if known is None or name < known:
                 names[id(tensor)] = name
     return names, buffers
-
-
-def _trained_state(lane: Lane) -> tuple[dict[int, str], list[Part]]:
-    names, buffers = lane.survey or _survey(lane)
-    return names, [part for name, tensor in buffers for part in tensor_part(name, tensor)]
 
 
 def _name(names: dict[int, str], parameter: torch.Tensor) -> str:

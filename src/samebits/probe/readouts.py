@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +48,9 @@ def observe(session: Session, results: Results) -> None:
         @transparent
         def read(original: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
             value = original(tensor, *args, **kwargs)
-            record(name, tensor, value)
+            # An optimizer reads each parameter's step count. The frame between is that of the wrapper.
+            if sys._getframe(2).f_globals.get("__package__") != "torch.optim":
+                record(name, tensor, value)
             return value
 
         return read

@@ -14,7 +14,8 @@ from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session, sleep
 
 _USER = (sites.USER,)
-_USER_OR_LIBRARY = (sites.USER, sites.LIBRARY)
+#: The standard library calls a saver that is a thread's target, or a pool's task.
+_USER_OR_LIBRARY = (sites.USER, sites.LIBRARY, sites.STDLIB)
 #: The module, the function, which of its positional arguments hold data, and whose calls count.
 _SAVERS = [
     ("torch", "save", slice(0, 1), _USER_OR_LIBRARY),

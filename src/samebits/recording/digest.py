@@ -5,11 +5,14 @@ Strides, memory format and device don't matter. Every bit and every position doe
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import mmap
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +28,9 @@ _spare_buffers: list[mmap.mmap] = []
 # mark the storage as unresizable.
 MEMORY = memoryview((ctypes.c_char * (sys.maxsize - 1)).from_address(1)).cast("B")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_Tensor = torch.Tensor
+_PLACE, _TYPE = operator.attrgetter("is_cpu", "is_quantized"), operator.attrgetter("dtype", "shape")
+_BYTES = operator.attrgetter("nbytes")
 
 
 class Quiet:
@@ -62,6 +68,23 @@ def digest_tensor(tensor: torch.Tensor) -> tuple[int, str] | None:
             return (found[-1][0], hash_text("".join(digest for _, digest in found))) if found else None
     with Quiet():
         return _digest_strided(tensor)
+
+
+def digest_tensors(tensors: list[torch.Tensor]) -> Sequence[tuple[int, str] | None]:
+    """`digest_tensor` of each. After a training step the caches are cold, and a loop for each question is quicker."""
+    if set(map(type, tensors)).issubset(PLAIN_TYPES):
+        with contextlib.suppress(RuntimeError):
+            are_usual = all(map(_Tensor.is_contiguous, tensors)) and set(map(_PLACE, tensors)) == {(True, False)}
+            if are_usual and not any(map(_Tensor.is_conj, tensors)) and not any(map(_Tensor.is_neg, tensors)):
+                storages, sizes = list(map(_Tensor.untyped_storage, tensors)), list(map(_BYTES, tensors))
+                starts = list(map(_Tensor.data_ptr, tensors))
+                if all(starts) and all(map(operator.le, sizes, map(torch.UntypedStorage.nbytes, storages))):
+                    views = [MEMORY[start - 1 : start - 1 + size] for start, size in zip(starts, sizes, strict=True)]
+                    types = itertools.starmap(_hash_of_type, map(_TYPE, tensors))
+                    digests = map("{:016x}".format, map(operator.xor, map(hash_number, views), types))
+                    if all(sizes):
+                        return list(zip(map(internals.storage_identity, storages), digests, strict=True))
+    return list(map(digest_tensor, tensors))
 
 
 def _digest_strided(tensor: torch.Tensor) -> tuple[int, str] | None:

@@ -41,7 +41,8 @@ def headline(outcome: Outcome) -> str:
         counts = [
             count(outcome.compared[kind], *nouns) for kind, nouns in _COUNTED.items() if outcome.compared.get(kind)
         ]
-        return f"every {'entry' if outcome.tensors else 'result'} has the same bits ({', '.join(counts)})"
+        what = "entry" if outcome.tensors else "result" + " that both runs have" * outcome.has_unmatched
+        return f"every {what} has the same bits ({', '.join(counts)})"
     if outcome.verdict != DIVERGES:
         return str(outcome.reason)
     if outcome.tensors:

@@ -17,8 +17,8 @@ COUNT = Leak(
     "worker-count",
     meaning="what this loader yields depends on its number of workers",
     pin="that number",
-    fix="draw each sample's random numbers from a generator seeded by the epoch and the index, "
-    "and let an iterable data set yield the same order for any number of workers",
+    fix="draw each sample's random numbers from a generator seeded by the epoch and the index, as samebits.DataLoader "
+    "does, and let an iterable data set yield the same order for any number of workers",
     axis=WORKERS,
 )
 

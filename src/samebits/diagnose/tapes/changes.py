@@ -51,6 +51,8 @@ def pins(tape: Tape) -> str | None:
 
 def changes(tapes: tuple[Tape, Tape], complete: list[bool]) -> list[Change]:
     """The likeliest first."""
+    if not all(tape.conditions for tape in tapes):  # That run ended before it could note anything.
+        return []
     found = [*_files(tapes, complete, "source", "code-change"), *_files(tapes, complete, "data", "data-change")]
     a, b = map(conditions, tapes)
     others = []

@@ -40,7 +40,7 @@ def conclude(comparison: Comparison, *, exhibits: bool) -> Outcome:
     elif (reason := _why_inconclusive(comparison)) is not None:
         outcome.reason = reason
     else:
-        outcome.verdict = REPRODUCIBLE
+        outcome.verdict, outcome.has_unmatched = REPRODUCIBLE, bool(comparison.unmatched)
     if exhibits:
         gather.from_tapes(comparison, outcome.exhibits)
     return outcome
@@ -88,7 +88,7 @@ def _explain(comparison: Comparison, parting: Parting, outcome: Outcome) -> None
     parting, culprit = min(located, key=lambda pair: not (pair[1] and pair[1].is_source))
     first = _described(parting)
     if culprit is not None:
-        first = culprit.described(first)
+        first = culprit.described(first, is_of_b=culprit.tape is tapes[1])
         outcome.quotable = _unchanged_sources(culprit.tape)
     outcome.verdict, outcome.step = DIVERGES, parting.step
     outcome.findings = suspects(tapes, outcome.changes, first, culprit.kind if culprit else None)

@@ -77,7 +77,7 @@ def saved_files(outcome: Outcome, endings: list[Ending]) -> None:
     others = [other for other in later if other]  # A run that finds its work done writes nothing.
     left_out = []
     for path, copy in sorted(first.items()):
-        if not others and copy.suffix not in _SAVED:
+        if not others and copy.suffix not in _SAVED and copy.name != ".metadata":
             continue
         sha256 = sha256_of(copy)
         if all(path in other and _was_written_alike(copy, other[path], sha256) for other in others):

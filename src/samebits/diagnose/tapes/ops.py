@@ -54,9 +54,11 @@ class Culprit:
             return "code"
         return "machine" if same_arguments(self.op, self.twin) else "input" if self.op.flags & IMPORTED else None
 
-    def described(self, first: FirstDifference) -> FirstDifference:
+    def described(self, first: FirstDifference, *, is_of_b: bool) -> FirstDifference:
         op = self.op
-        detail = op_detail(op, self.twin, _UNSEEN) if self.twin else f"only {self.tape.label} makes this call"
+        detail = f"only {self.tape.label} makes this call"
+        if self.twin:
+            detail = op_detail(self.twin, op, _UNSEEN) if is_of_b else op_detail(op, self.twin, _UNSEEN)
         around = tuple(map(self._nearby, range(max(0, self.at - NEARBY), min(len(self.ops), self.at + NEARBY + 1))))
         place = {"site": site_of(op), "module": op.module, "phase": op.phase, "step": self.step}
         return dataclasses.replace(first, op=op.op, detail=detail, around=around, **place)  # type: ignore[arg-type]
@@ -90,11 +92,15 @@ def _made(op: TapedOp) -> tuple[str, ...]:
 
 
 def _twins(ours: list[TapedOp], theirs: list[TapedOp]) -> list[TapedOp | None]:
-    """A line whose text the other run lacks was edited, so its ops are matched with those of such lines there."""
+    """A line whose text the other run lacks was edited, so its ops are matched with those of such lines there.
+
+    So it is with a module that the other run lacks, which was renamed.
+    """
     shared = {op.text for op in ours} & {op.text for op in theirs}
+    modules = {op.module for op in ours} & {op.module for op in theirs}
 
     def key(op: TapedOp) -> Hashable:
-        return op.op, op.module, op.phase, op.text if op.text in shared else None
+        return op.op, op.module if op.module in modules else "renamed", op.phase, op.text if op.text in shared else None
 
     waiting: dict[Hashable, deque[TapedOp]] = defaultdict(deque)
     for op in theirs:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from samebits.diagnose.describe import result_words, site_of
 from samebits.plan import LAST_STEP
-from samebits.recording.events import FINAL, READOUT, STEP, WATCH
+from samebits.recording.events import FINAL, OUTPUT, READOUT, STEP, WATCH
 from samebits.recording.tape.layout import BEFORE, KEY
 from samebits.recording.tape.reader import Tape, TapedResult, Track
 
@@ -101,7 +101,28 @@ class Comparison:
             frames = [_frames_of(track, i, step) for track, i in zip(tracks, at, strict=True)]
             a, b = (tape.results(*place) for tape, *place in zip(self.tapes, tracks, frames, strict=True))  # type: ignore[arg-type]
             self._compare_step(name, tracks[0].rank, step, a, b)
+            if tracks[0].is_main and not any(lengths) and name not in self.partings:
+                self._compare_loops(name, tracks)
             at = frames[0].stop, frames[1].stop
+
+    def _compare_loops(self, name: str, tracks: tuple[Track, Track]) -> None:
+        """Without steps, a loop that ends early shows only in how often its line has a result."""
+        counts = [
+            Counter(
+                (result.entry.kind, result.entry.name, site_of(result.entry))
+                for result in tape.results(track, range(len(track)))
+                if result.entry.kind in (OUTPUT, WATCH)
+            )
+            for tape, track in zip(self.tapes, tracks, strict=True)
+        ]
+        for (kind, label, site), ours in counts[0].items():
+            lines = [[n for key, n in side.items() if key[:2] == (kind, label)] for side in counts]
+            totals = list(map(sum, lines))
+            # Lines move between commits, so they are matched by order. A run with more of them does more besides.
+            if len(lines[0]) == len(lines[1]) and totals[0] != totals[1] and ours not in lines[1]:
+                what = result_words(kind, 0, label, site)
+                words = f"{what}: {self.tapes[0].label} has {totals[0]:,} such results, and the other {totals[1]:,}"
+                self.partings.setdefault(name, Parting(name, tracks[0].rank, 0, words=words))
 
     def _skip_equal(self, name: str, tracks: tuple[Track, Track], at: tuple[int, int], most: int) -> tuple[int, int]:
         def keys(side: int, start: int, count: int) -> bytearray:
