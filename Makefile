@@ -21,6 +21,8 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/record_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
 	$(BIN)/python benchmarks/training_speed.py
+	$(BIN)/python benchmarks/llm_speed.py
+	$(BIN)/python benchmarks/llm_agreement.py
 
 docs: .venv/dev-installed
 	$(BIN)/python tools/list_ops.py > docs/ops.md

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from samebits import exact
     from samebits.assertion import assert_reproducible
     from samebits.kernels.context import portable
+    from samebits.llm.sampler import Sampler
     from samebits.recording.fingerprints import fingerprint
     from samebits.seeding import seed
     from samebits.training.loader import DataLoader
@@ -31,6 +32,7 @@ __all__ = [
     "NotPortableWarning",
     "ReplicaMismatchError",
     "ReproducibilityWarning",
+    "Sampler",
     "assert_reproducible",
     "exact",
     "fingerprint",
@@ -47,6 +49,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "DataLoader": "training.loader",
     "DataParallel": "training.parallel",
+    "Sampler": "llm.sampler",
     "assert_reproducible": "assertion",
     "fingerprint": "recording.fingerprints",
     "load_checkpoint": "training.loading",

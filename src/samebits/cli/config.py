@@ -33,7 +33,9 @@ def _defaults(ctx: click.Context) -> dict[str, Any]:
         option.opts[-1].removeprefix("--"): option
         for command in commands
         for option in command.params
-        if isinstance(option, click.Option) and option.opts[-1] not in _NEVER_DEFAULTS
+        if isinstance(command, ConfiguredCommand)
+        and isinstance(option, click.Option)
+        and option.opts[-1] not in _NEVER_DEFAULTS
     }
     found = {}
     for key, value in table.items():

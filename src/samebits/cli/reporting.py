@@ -62,6 +62,36 @@ certificate_option = click.option(
 )
 
 
+def exit_with(work: Callable[[], int], if_interrupted: str, could_not_tell: int = COULD_NOT_TELL) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stands
+            signal.signal(number, signal.default_int_handler)
+    try:
+        status = work()
+    except KeyboardInterrupt:
+        click.echo(f"interrupted{if_interrupted}", err=True)
+        status = _INTERRUPTED
+    except Exception:  # A bug of ours. Python's own status, 1, would say that the runs differ.
+        sys.excepthook(*sys.exc_info())
+        status = could_not_tell
+    sys.exit(status)
+
+
+def status_of(verdict: str, could_not_tell: int = COULD_NOT_TELL) -> int:
+    from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE
+
+    return {REPRODUCIBLE: 0, DIVERGES: 1}.get(verdict, could_not_tell)
+
+
+def after_writing(write_files: Callable[[], object], status: int, could_not_tell: int = COULD_NOT_TELL) -> int:
+    try:
+        write_files()
+    except OSError as error:
+        click.echo(f"samebits: cannot write {error.filename or 'the report'}: {error.strerror}", err=True)
+        return status or could_not_tell
+    return status
+
+
 @dataclass
 class Report:
     command: str
@@ -82,19 +112,8 @@ class Report:
         return self.html is not None or self.certificate is not None
 
     def deliver(self, work: Callable[[], Outcome]) -> NoReturn:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stands
-                signal.signal(number, signal.default_int_handler)
-        try:
-            status = self._deliver(work)
-        except KeyboardInterrupt:
-            restored = "; the program is stopped and its files are restored" * (self.command != "diff")
-            click.echo(f"interrupted{restored}", err=True)
-            status = _INTERRUPTED
-        except Exception:  # A bug of ours. Python's own status, 1, would say that the runs differ.
-            sys.excepthook(*sys.exc_info())
-            status = self.could_not_tell
-        sys.exit(status)
+        restored = "; the program is stopped and its files are restored" * (self.command != "diff")
+        exit_with(lambda: self._deliver(work), restored, self.could_not_tell)
 
     @contextlib.contextmanager
     def trials(self, command: list[str], announcement: str, **options: Any) -> Iterator[tuple[Runner, Progress]]:
@@ -115,20 +134,15 @@ class Report:
     def _deliver(self, work: Callable[[], Outcome]) -> int:
         import sqlite3
 
-        from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, Outcome
+        from samebits.diagnose.findings import Outcome
 
         try:
             outcome = work()
         except (SamebitsError, OSError, sqlite3.OperationalError) as error:
             outcome = Outcome(reason=str(error), runs=self._runs)
         self._print(outcome)
-        status = {REPRODUCIBLE: 0, DIVERGES: 1}.get(outcome.verdict, self.could_not_tell)
-        try:
-            self._write_files(outcome, has_passed=status == 0)
-        except OSError as error:
-            click.echo(f"samebits: cannot write {error.filename or 'the report'}: {error.strerror}", err=True)
-            return status or self.could_not_tell
-        return status
+        status = status_of(outcome.verdict, self.could_not_tell)
+        return after_writing(lambda: self._write_files(outcome, has_passed=status == 0), status, self.could_not_tell)
 
     def _print(self, outcome: Outcome) -> None:
         if self.as_json:
@@ -145,16 +159,16 @@ class Report:
         if self.html is not None:
             from samebits.report import page
 
-            _write(self.html, page.render(outcome, self.command))
+            write(self.html, page.render(outcome, self.command))
         if self.certificate is not None and has_passed:
             from samebits.report.certificate import statement
 
-            _write(self.certificate, json.dumps(statement(outcome, self.command), indent=2) + "\n")
+            write(self.certificate, json.dumps(statement(outcome, self.command), indent=2) + "\n")
         elif self.certificate is not None:
             stale = f"; {self.certificate} is from an earlier run" * os.path.isfile(self.certificate)
             click.echo(f"samebits: no certificate, since the verdict is {outcome.verdict}{stale}", err=True)
 
 
-def _write(path: str, text: str) -> None:
+def write(path: str, text: str) -> None:
     with open(path, "w", encoding="utf-8", errors="replace") as file:
         file.write(text)

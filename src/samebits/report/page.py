@@ -14,21 +14,25 @@ from samebits.report import certificate, charts, wording
 _MOST_ROWS = 500
 
 
-def render(outcome: Outcome, command: str) -> str:
+def filled(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    files, exhibits = resources.files(__package__), outcome.exhibits
+    text, style = (resources.files(__package__).joinpath(name).read_text("utf-8") for name in (template, "page.css"))
+    return environment.from_string(text).render(style=style, version=__version__, **values)
+
+
+def render(outcome: Outcome, command: str) -> str:
+    exhibits = outcome.exhibits
     sides = exhibits.sides
     parted = min(
         (f.first_difference.step for f in outcome.findings if f.first_difference.step is not None), default=None
     )
     is_certifiable = outcome.verdict == REPRODUCIBLE and command != "diff" and bool(sides)
-    return environment.from_string(files.joinpath("page.html").read_text("utf-8")).render(
-        style=files.joinpath("page.css").read_text("utf-8"),
+    return filled(
+        "page.html",
         outcome=outcome,
         command=command,
-        version=__version__,
         exhibits=exhibits,
         sides=sides,
         statement=certificate.statement(outcome, command) if is_certifiable else None,

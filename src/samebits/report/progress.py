@@ -24,21 +24,28 @@ class Progress:
     def __init__(self) -> None:
         self._console = console(stderr=True)
         self._status: Status | None = None
-        self._run = 0
+        self._line = ""
 
     def tell(self, message: str) -> None:
         self._console.print(Text(message, "dim"))
 
     def __call__(self, run: int, purpose: str, steps: int) -> None:
         line = f"run {run}, {purpose}"
+        self.show(line, f"{line}: step {steps:,}" if steps else line)
+
+    def count(self, done: int, total: int) -> None:
+        self.show(f"{done * 10 // total * 10}% of {total:,} requests", f"{done:,} of {total:,} requests")
+
+    def show(self, line: str, live: str | None = None) -> None:
+        """`live` is a form that changes too often for a log."""
         if self._console.is_terminal and not self._console.is_dumb_terminal:
             if self._status is None:
                 self._status = self._console.status("", refresh_per_second=5)
                 self._status.start()
-            self._status.update(Text(f"{line}: step {steps:,}" if steps else line))
-        elif run != self._run:
+            self._status.update(Text(live or line))
+        elif line != self._line:
             self.tell(line)
-        self._run = run
+        self._line = line
 
     def close(self) -> None:
         if self._status is not None:

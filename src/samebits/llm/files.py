@@ -1,0 +1,111 @@
+"""Files of prompts, and files of responses that were collected elsewhere."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samebits.errors import SamebitsError
+from samebits.llm import tables
+from samebits.llm.responses import Collection, Failure, Prompt, Response, Run
+from samebits.llm.tables import Row
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that the user gave. Without one, the column is looked for under the field's own name."""
+
+    id: str | None = None
+    run: str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    expected: str | None = None
+
+    def name(self, field: str) -> str:
+        return getattr(self, field) or field
+
+    def has(self, row: Row, field: str) -> bool:
+        return tables.column_key(self.name(field)) in row.cells
+
+    def required(self, row: Row, field: str) -> str | None:
+        if not self.has(row, field):
+            raise tables.lacks_column(row.place + ",", self.name(field), list(row.cells), f"--{field}-column")
+        return row.cells[tables.column_key(self.name(field))]
+
+    def label(self, row: Row, field: str) -> str:
+        if not (label := (self.required(row, field) or "").strip()):
+            raise SamebitsError(f"{row.place}, has nothing in the column {self.name(field)!r}")
+        return label
+
+    def optional(self, row: Row, field: str) -> str | None:
+        return (self.required(row, field) or "").strip() or None if self.has(row, field) else None
+
+    def table(self, path: str, text: str, field: str) -> list[Row]:
+        rows = tables.rows(path, text, [self.name(field)], f"--{field}-column")
+        if self.expected and not any(self.has(row, "expected") for row in rows):
+            self.required(rows[0], "expected")
+        return rows
+
+
+def read_prompts(path: str, columns: Columns, notes: list[str]) -> list[Prompt]:
+    text = tables.read_text(path, notes)
+    if not (tables.is_table(path, text) or columns.prompt):
+        lines = [line.rstrip("\n") for line in io.StringIO(text, newline=None) if line.strip().strip("\x1a")]
+        return [Prompt(str(number), line) for number, line in enumerate(lines, 1)]
+    prompts: dict[str, Prompt] = {}
+    rows = columns.table(path, text, "prompt")
+    for number, row in enumerate(rows, 1):
+        name = columns.label(row, "id") if columns.id or columns.has(rows[0], "id") else str(number)
+        if name in prompts:
+            raise SamebitsError(f"{row.place}, repeats the id {name!r}")
+        columns.label(row, "prompt")
+        words = str(columns.required(row, "prompt")).replace("\r\n", "\n")
+        prompts[name] = Prompt(name, words, columns.optional(row, "expected"))
+    return list(prompts.values())
+
+
+def read_responses(paths: Sequence[str], columns: Columns) -> Collection:
+    """A file without a column of runs is one run."""
+    notes: list[str] = []
+    prompts: dict[str, Prompt] = {}
+    found: dict[tuple[str, str], tuple[str, Response | Failure]] = {}
+    for path in paths:
+        rows = columns.table(path, tables.read_text(path, notes), "response")
+        has_runs = bool(columns.run) or len(paths) == 1 or columns.has(rows[0], "run")
+        by_text = not (columns.id or columns.has(rows[0], "id")) and columns.has(rows[0], "prompt")
+        for row in rows:
+            text = columns.required(row, "response")
+            name = columns.label(row, "prompt" if by_text else "id")
+            run = columns.label(row, "run") if has_runs else path
+            if (name, run) in found:
+                raise SamebitsError(f"prompt {name!r:.80} has run {run} twice: {found[name, run][0]}, and {row.place}")
+            found[name, run] = row.place, Failure("the response is null") if text is None else Response(str(text))
+            prompts[name] = _merged(prompts.get(name), name, row, columns)
+    runs = _common_runs(list(prompts), found)
+    responses = [[found[name, run][1] for run in runs] for name in prompts]
+    return Collection(", ".join(paths), list(prompts.values()), list(map(Run, runs)), responses, notes)
+
+
+def _merged(known: Prompt | None, name: str, row: Row, columns: Columns) -> Prompt:
+    known, expected = known or Prompt(name, columns.optional(row, "prompt")), columns.optional(row, "expected")
+    if expected and known.expected and expected != known.expected:
+        raise SamebitsError(f"{row.place}: prompt {name!r:.80} expects {expected!r}, and earlier {known.expected!r}")
+    return Prompt(name, known.text, known.expected or expected)
+
+
+def _common_runs(names: list[str], found: dict[tuple[str, str], tuple[str, Response | Failure]]) -> list[str]:
+    counts = Counter(run for _, run in found)
+    runs = sorted(counts, key=int) if all(run.isdecimal() and len(run) < 99 for run in counts) else list(counts)
+    for run in runs:
+        if lacking := [name for name in names if (name, run) not in found]:
+            if 2 * counts[run] < len(names):
+                name = next(name for name in names if (name, run) in found)
+                others = f"which {len(lacking):,} of the {len(names):,} prompts lack, such as {lacking[0]!r:.80}"
+                raise SamebitsError(f"{found[name, run][0]}: prompt {name!r:.80} has run {run}, {others}")
+            more = f", and so do {len(lacking) - 1:,} more" if lacking[1:] else ""
+            raise SamebitsError(f"prompt {lacking[0]!r:.80} lacks run {run}{more}")
+    if len(runs) < 2:
+        raise SamebitsError(f"there is only run {runs[0]}, and agreement takes at least two")
+    return runs

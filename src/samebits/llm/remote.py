@@ -1,0 +1,167 @@
+"""Responses from an OpenAI-compatible server. The client retries, with backoff and as `Retry-After` says."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import openai
+
+from samebits.errors import SamebitsError
+from samebits.files.home import home
+from samebits.launch.masking import MASK, masked
+from samebits.llm.journal import Journal
+from samebits.llm.responses import Collection, Decoding, Failure, Prompt, Response, Run
+
+_RUNS = 5
+_NO_QUOTA = "insufficient_quota"
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str
+    #: The name of the environment variable that holds the key.
+    key_variable: str
+    concurrency: int
+    retries: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class _Refusal(Failure):
+    """A failure that every other request would meet too."""
+
+
+def collect(
+    server: Server,
+    prompts: list[Prompt],
+    decoding: Decoding,
+    runs: int | None,
+    output: str | None,
+    progress: Callable[[int, int], None],
+) -> Collection:
+    runs, client, shown = runs or _RUNS, _Client(server, decoding), masked([server.url])[0]
+    requests = {prompt.id: _digest(shown, server.model, decoding, prompt.text) for prompt in prompts}
+    path = Path(output) if output else Path(home(), "responses", f"unfinished-{_digest(requests)}.jsonl")
+    if not output:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+    failures: dict[tuple[str, int], Failure] = {}
+    with contextlib.closing(Journal(path, requests)) as journal:
+        # Each run has another order, so that a prompt meets other neighbours.
+        jobs = [(each, run) for run in range(runs) for each in random.Random(run).sample(prompts, len(prompts))]
+        waiting = [(prompt, run) for prompt, run in jobs if (prompt.id, run) not in journal.saved]
+        reused = len(jobs) - len(waiting)
+        for done, ((prompt, run), result) in enumerate(_as_they_come(client, waiting, server.concurrency), reused + 1):
+            if isinstance(result, Response):
+                journal.add(prompt, run, result.text)
+            elif isinstance(result, _Refusal):
+                kept = f"; the same command goes on from {len(journal.saved):,} saved responses" * bool(journal.saved)
+                raise SamebitsError(f"{shown}: {result.reason}{kept}")
+            else:
+                failures[prompt.id, run] = result
+            progress(done, len(jobs))
+        if not (output or failures):  # The same command must measure anew.
+            path = path.rename(path.with_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"))
+    notes = [f"{reused:,} of the responses were saved by an earlier job"] * bool(reused)
+    notes.append(f"the responses are in {path}" + "; the same command retries those that failed" * bool(failures))
+    responses: list[list[Response | Failure]] = [
+        [failures.get((each.id, run)) or Response(journal.saved[each.id, run]) for run in range(runs)]
+        for each in prompts
+    ]
+    return Collection(f"{server.model} at {shown}", prompts, [Run(str(run)) for run in range(runs)], responses, notes)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+
+
+def _as_they_come(
+    client: _Client, jobs: list[tuple[Prompt, int]], concurrency: int
+) -> Iterator[tuple[tuple[Prompt, int], Response | Failure]]:
+    """On daemon threads, since an executor would hold Ctrl-C back until every request had ended."""
+    results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def ask(job: tuple[Prompt, int]) -> None:
+        results.put((job, client.ask(str(job[0].text))))
+
+    for at in range(len(jobs) + concurrency):
+        if at >= concurrency:
+            yield results.get()
+        if at < len(jobs):
+            threading.Thread(target=ask, args=(jobs[at],), daemon=True).start()
+
+
+class _Client:
+    def __init__(self, server: Server, decoding: Decoding) -> None:
+        self._server, self._decoding = server, decoding
+        self._key = os.environ.get(server.key_variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise SamebitsError(f"the key in {server.key_variable} has characters that a header cannot carry")
+        self._client = openai.OpenAI(
+            base_url=server.url,
+            api_key=self._key or "none",
+            max_retries=server.retries,
+            timeout=server.timeout,
+            http_client=openai.DefaultHttpxClient(event_hooks={"response": [_never_retry_for_quota]}),
+        )
+        self._limit_name, self._has_connected = "max_tokens", False
+
+    def ask(self, text: str) -> Response | Failure:
+        try:
+            return self._ask(text)
+        except openai.APIStatusError as error:
+            self._has_connected = True
+            is_for_all = error.status_code in (401, 403, 404, 405) or _NO_QUOTA in (error.type, error.code)
+            body = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+            hints = {401: f"the key comes from {self._server.key_variable}", 404: "check --model, and the URL's /v1"}
+            hint = f" ({hints[error.status_code]})" if error.status_code in hints else ""
+            return (_Refusal if is_for_all else Failure)(f"status {error.status_code}: {self._safe(body)}{hint}")
+        except openai.APITimeoutError:
+            return Failure(f"no response within {self._server.timeout:g} s")
+        except openai.APIConnectionError as error:
+            return (Failure if self._has_connected else _Refusal)(f"cannot connect: {self._safe(error.__cause__)}")
+        except Exception as error:  # The client hands on whatever the server sent, in any shape.
+            return Failure(f"the reply is no completion: {self._safe(error)}")
+
+    def _ask(self, text: str) -> Response | Failure:
+        decoding, limit_name = self._decoding, self._limit_name
+        options: dict[str, Any] = {"model": self._server.model, "temperature": decoding.temperature}
+        options |= {limit_name: decoding.max_new_tokens} | ({} if decoding.seed is None else {"seed": decoding.seed})
+        try:
+            if decoding.chat:
+                reply = self._client.chat.completions.create(messages=[{"role": "user", "content": text}], **options)
+            else:
+                reply = self._client.completions.create(prompt=text, **options)
+        except openai.BadRequestError as error:
+            # Many servers know only the old name, and some of OpenAI's models only the new one.
+            if limit_name != "max_tokens" or error.param != limit_name or "max_completion_tokens" not in error.message:
+                raise
+            self._limit_name = "max_completion_tokens"
+            return self._ask(text)
+        self._has_connected, choice = True, reply.choices[0]
+        found = choice.text if not decoding.chat else choice.message.content
+        found = choice.message.refusal if found is None and decoding.chat else found
+        if not isinstance(found, str) or (not found and choice.finish_reason == "length"):
+            return Failure("the reply has no text; a model that reasons first needs more --max-new-tokens")
+        return Response(found.replace(self._key, MASK) if len(self._key) > 11 else found)
+
+    def _safe(self, message: object) -> str:
+        """A server may quote the key."""
+        text = " ".join(str(message).split())
+        return masked([text.replace(self._key, MASK) if self._key else text])[0][:200]
+
+
+def _never_retry_for_quota(response: Any) -> None:
+    """It has the status of a rate limit, but waiting does not help."""
+    if response.status_code == 429 and _NO_QUOTA.encode() in response.read():
+        response.headers["x-should-retry"] = "false"

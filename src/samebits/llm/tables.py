@@ -1,0 +1,142 @@
+"""Reads CSV and JSON Lines as people save them. Every cell stays the text that it was written as."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from samebits.errors import SamebitsError
+
+_JSON, _CSV = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_MOST_TITLE_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    #: By the column's name in lower case. None is JSON's null.
+    cells: dict[str, str | None]
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff").strip()).casefold()
+
+
+def read_text(path: str, notes: list[str]) -> str:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise SamebitsError(f"cannot read {path}: {error.strerror}") from error
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+        raise SamebitsError(f"{path} is a workbook, an archive or a Parquet file; save it as CSV or JSON Lines")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        notes.append(f"{path} is not Unicode, and was read as Windows-1252")
+        text = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
+        text = data.decode("latin-1").translate(text)
+    if not text.strip() or "\0" in text[:100]:
+        raise SamebitsError(f"{path} is {'not text' if text.strip() else 'empty'}")
+    return text
+
+
+def is_table(path: str, text: str) -> bool:
+    suffix = Path(path).suffix.lower()
+    return suffix in _JSON + _CSV or (suffix != ".txt" and text.lstrip().startswith('{"'))
+
+
+def rows(path: str, text: str, wanted: Sequence[str], option: str) -> list[Row]:
+    """`wanted` are the names of the column that the table must have, which `option` sets."""
+    suffix = Path(path).suffix.lower()
+    is_json = suffix in _JSON or (suffix not in _CSV and text.lstrip()[0] in "{[")
+    found = list(_json_rows(path, text, wanted[0])) if is_json else _csv_rows(path, text, wanted, option)
+    if not found:
+        raise SamebitsError(f"{path} has no rows")
+    return found
+
+
+def lacks_column(place: str, name: str, columns: Sequence[str], option: str) -> SamebitsError:
+    known = ", ".join(repr(each[:30]) for each in columns[:20])
+    return SamebitsError(f"{place} has no column {name!r}, only {known}; name it with {option}")
+
+
+class _Number(str):
+    """As it was written, so that 1.0 and 1.00 differ."""
+
+
+def _json_rows(path: str, text: str, only_column: str) -> Iterator[Row]:
+    decoder, space = json.JSONDecoder(parse_int=_Number, parse_float=_Number), re.compile(r"[\s\ufeff]*")
+    at, line = 0, 1
+    while (start := space.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", at, start)
+        try:
+            value, at = decoder.raw_decode(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise SamebitsError(f"{path}, line {line}, is not JSON: {getattr(error, 'msg', error)}") from error
+        for number, each in enumerate(value if isinstance(value, list) else [value], 1):
+            place = f"{path}, {f'item {number}' if isinstance(value, list) else f'line {line}'}"
+            if not (isinstance(each, dict) or type(each) is str):
+                raise SamebitsError(f"{place}, is not a JSON object")
+            members = each.items() if isinstance(each, dict) else [(only_column, each)]
+            yield Row(place, {column_key(name): _cell(member) for name, member in members})
+        line += text.count("\n", start, at)
+
+
+def _cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else _as_json(value)
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(key)}: {_as_json(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
+
+
+def _csv_rows(path: str, text: str, wanted: Sequence[str], option: str) -> list[Row]:
+    """The header is the first line that has the wanted column, with whichever delimiter that takes."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines, keys = list(io.StringIO(text, newline="")), set(map(column_key, wanted))
+    headers = [
+        (at, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        for (at, line), delimiter in itertools.product(enumerate(lines[:_MOST_TITLE_ROWS]), ",;\t|")
+    ]
+    fitting = [header for header in headers if keys & set(map(column_key, header[2]))]
+    if not fitting:
+        widest = max((cells for _, _, cells in headers), key=lambda cells: sum(map(bool, cells)))
+        raise lacks_column(path, wanted[0], widest, option)
+    problem = None
+    for at, delimiter, cells in sorted(fitting, key=lambda header: (header[0], -len(header[2]))):
+        if at == fitting[0][0]:  # With one column, any delimiter fits the header, and only the rows can tell.
+            try:
+                return list(_body(path, lines, at, delimiter, list(map(column_key, cells))))
+            except SamebitsError as error:
+                problem = problem or error
+    raise problem or AssertionError
+
+
+def _body(path: str, lines: list[str], at: int, delimiter: str, header: list[str]) -> Iterator[Row]:
+    if twice := next((name for name in header if name and header.count(name) > 1), None):
+        raise SamebitsError(f"{path} has two columns named {twice!r}")
+    is_spaced = 0 < lines[at].count(f"{delimiter} ") == lines[at].count(delimiter)
+    reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    while True:
+        place = f"{path}, line {at + reader.line_num + 2}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise SamebitsError(f"{place}, has a quotation mark that is not closed, or not doubled") from error
+        if any(map(str.strip, cells[len(header) :])):
+            raise SamebitsError(f"{place}, has more cells than the header; put quotes around text with {delimiter!r}")
+        if "".join(cells).strip().strip("\x1a") and list(map(column_key, cells)) != header:
+            yield Row(place, dict(zip(header, cells, strict=False)))

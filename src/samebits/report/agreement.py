@@ -1,0 +1,177 @@
+"""The agreement of a language model's responses, as text, as JSON and as a page."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE
+from samebits.llm.metrics import Agreement, Effect, Parting, Share
+from samebits.report import page
+from samebits.report.wording import count
+
+_MOST_IN_TERMINAL = 20
+_COLOURS = {REPRODUCIBLE: "green", DIVERGES: "red", INCONCLUSIVE: "yellow"}
+
+#: A heading, and rows of which the first names the columns.
+Table = tuple[str, list[list[str]]]
+
+
+def as_json(found: Agreement | None, reason: str | None = None) -> str:
+    """Without an agreement, the same keys say that nothing is known."""
+    shares = [found.raw, found.answers, found.logits] if found else [None] * 3
+    accuracy, collection = found and found.accuracy, found and found.collection
+    result = {
+        "schema": 1,
+        "verdict": found.verdict if found else INCONCLUSIVE,
+        "reason": headline(found) if found and found.verdict == INCONCLUSIVE else reason,
+        "prompts": len(collection.prompts) if collection else None,
+        "runs": len(collection.runs) if collection else None,
+        "scored_prompts": found.raw.whole if found else 0,
+        "failed_requests": found.failures.total() if found else 0,
+        "unparsed_responses": found.unparsed if found and found.answers else None,
+        **{
+            key: share and share.value
+            for key, share in zip(("tar_raw", "tar_answer", "logits_identical"), shares, strict=True)
+        },
+        "accuracy": accuracy
+        and {
+            "runs": [each.value for each in accuracy.by_run],
+            "best": accuracy.best.value,
+            "worst": accuracy.worst.value,
+        },
+        "conditions": [_effect_as_json(effect) for effect in found.effects] if found else [],
+        "unstable": [_parting_as_json(parting) for parting in found.unstable] if found else [],
+        "notes": notes(found) if found else [],
+    }
+    return json.dumps(result, indent=2)
+
+
+def _effect_as_json(effect: Effect) -> dict[str, Any]:
+    run = effect.run
+    return {
+        "run": run.name,
+        "condition": run.condition,
+        "detail": run.detail,
+        "logits_changed": effect.logits.value if run.is_tested else None,
+        "responses_changed": effect.responses.value if run.is_tested else None,
+    }
+
+
+def _parting_as_json(parting: Parting) -> dict[str, Any]:
+    fields = ("position", "runs", "tokens", "responses", "logits_agree", "margins")
+    found = {name: getattr(parting, name) for name in fields}
+    return {"id": parting.prompt.id, "distinct_responses": parting.distinct, **found}
+
+
+def headline(found: Agreement) -> str:
+    prompts, runs = count(len(found.collection.prompts), "prompt"), len(found.collection.runs)
+    if found.verdict == DIVERGES:
+        return f"the responses to {len(found.unstable):,} of {prompts} differ between {runs} runs"
+    if found.verdict == INCONCLUSIVE:
+        return f"{count(found.failures.total(), 'request')} failed, and no responses that came differ"
+    despite = ", though their logits do not" if found.logits and found.logits.value != 1 else ""
+    return f"the responses to {prompts} agree in all {runs} runs{despite}"
+
+
+def notes(found: Agreement) -> list[str]:
+    lines = [f"{count(number, 'request')} failed: {reason}" for reason, number in found.failures.most_common(5)]
+    if left_out := len(found.collection.prompts) - found.raw.whole:
+        lines.append(f"the shares leave out {count(left_out, 'prompt')} with a failed request")
+    if found.unparsed:
+        lines.append(f"--answer finds nothing in {count(found.unparsed, 'response')}")
+    if found.collection.left_out:
+        lines.append(f"too few --runs to try these on their own: {', '.join(found.collection.left_out)}")
+    if found.logits and found.logits.value != 1 and "stock kernels" in found.collection.source:
+        lines.append("with --portable, the logits do not depend on these conditions")
+    return lines + found.collection.notes
+
+
+def _cells(share: Share) -> list[str]:
+    if share.value is None:
+        return ["unknown", ""]
+    percent = min(100 * share.value, 99.9) if share.part < share.whole else 100  # Nearly all is never shown as all.
+    return [f"{percent:.1f}%", f"{share.part:,} of {share.whole:,}"]
+
+
+def _quoted(text: str | None, most: int = 24, *, from_end: bool = False) -> str:
+    if text is None:
+        return "(the end)"
+    return repr(text if len(text) <= most else "..." + text[-most:] if from_end else text[:most] + "...")
+
+
+def tables(found: Agreement) -> Iterator[Table]:
+    runs = found.collection.runs
+    shares = {
+        f"identical responses (TARr@{len(runs)})": found.raw,
+        f"identical answers (TARa@{len(runs)})": found.answers,
+        "identical logits": found.logits,
+    }
+    if accuracy := found.accuracy:
+        shares |= {f"accuracy of run {run.name}": share for run, share in zip(runs, accuracy.by_run, strict=True)}
+        shares |= {"best possible accuracy": accuracy.best, "worst possible accuracy": accuracy.worst}
+    yield "Agreement", [["", "share", "prompts"], *([name, *_cells(each)] for name, each in shares.items() if each)]
+    if found.effects:
+        header = ["run", "condition", "changes logits", "changes responses", "against run 0, each prompt alone"]
+        yield "Conditions", [header, *map(_effect_row, found.effects)]
+    if found.unstable:
+        header = [
+            "prompt",
+            "responses",
+            "runs",
+            "at token" if found.logits else "at word",
+            "after",
+            "one has",
+            "the other",
+        ]
+        header += ["logits there", "margins"] if found.logits else []
+        yield "Unstable prompts", [header, *(_parting_row(each)[: len(header)] for each in found.unstable)]
+
+
+def _effect_row(effect: Effect) -> list[str]:
+    run = effect.run
+    changes = [_cells(each)[1] if run.is_tested else NOT_TESTED for each in (effect.logits, effect.responses)]
+    return [run.name, str(run.condition), *changes, run.detail]
+
+
+def _parting_row(parting: Parting) -> list[str]:
+    return [
+        parting.prompt.id[:40],
+        str(parting.distinct),
+        ", ".join(parting.runs),
+        str(parting.position),
+        _quoted(parting.before, from_end=True),
+        *map(_quoted, parting.tokens),
+        {True: "same bits", False: "differ", None: ""}[parting.logits_agree],
+        ", ".join(f"{margin:.2g}" for margin in parting.margins or () if margin is not None),
+    ]
+
+
+def as_text(found: Agreement) -> Text:
+    lines = [Text.assemble((found.verdict, f"bold {_COLOURS[found.verdict]}"), (f": {headline(found)}", "bold"))]
+    lines.append(Text(_printable(found.collection.source), "dim"))
+    for heading, rows in tables(found):
+        more = len(rows) - 1 - _MOST_IN_TERMINAL if heading == "Unstable prompts" else 0
+        rows = [list(map(_printable, row)) for row in (rows[:-more] if more > 0 else rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines.append(Text())
+        for row in rows:
+            cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+            lines.append(Text(f"  {'  '.join(cells)}".rstrip(), "dim" if row is rows[0] else ""))
+        lines += [Text(f"  and {more:,} more, which --json and --html list")] * (more > 0)
+    if remarks := notes(found):
+        lines += [Text(), *(Text(f"note: {_printable(remark)}") for remark in remarks)]
+    return Text("\n").join(lines)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def as_page(found: Agreement) -> str:
+    return page.filled(
+        "agreement.html", found=found, headline=headline(found), tables=tables(found), notes=notes(found)
+    )
