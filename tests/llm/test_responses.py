@@ -90,6 +90,7 @@ def test_each_file_may_be_a_run_and_numbers_stay_as_written(llm):
         ('id,run,response\n1,1,"open\n1,2,x\n', "line 2, has a quotation mark"),
         ("id,run,response\n1,1,yes, it is\n", "line 2, has more cells"),
         ("id,run,response\n", "no rows"),
+        ("id,run,response\n1,1,\n1,2,\n", "every response of r.csv is empty"),
         ("", "is empty"),
         (b"PK\3\4", "workbook"),
     ],

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE
+from samebits.errors import SamebitsError
 from samebits.llm.responses import Collection, Failure, Prompt, Response, Run
 
 _WORD = re.compile(r"\w+|\W")
@@ -85,6 +86,9 @@ def parse(pattern: re.Pattern[str], text: str) -> str | None:
 def score(collection: Collection, pattern: re.Pattern[str] | None) -> Agreement:
     pairs = list(zip(collection.prompts, collection.responses, strict=True))
     answered = [(prompt, [each for each in row if isinstance(each, Response)]) for prompt, row in pairs]
+    texts = [each.text for _, row in answered for each in row]
+    if texts and not any(texts):
+        raise SamebitsError(f"every response of {collection.source} is empty, so agreement would mean nothing")
     whole = [(prompt, row) for prompt, row in answered if len(row) == len(collection.runs)]
     rows = [row for _, row in whole]
     answers = [[parse(pattern, each.text) if pattern else each.text for each in row] for row in rows]

@@ -15,7 +15,7 @@ from typing import Any
 from samebits.errors import SamebitsError
 
 _JSON, _CSV = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-_MOST_TITLE_ROWS = 30
+_MOST_TITLE_ROWS, _MOST_STRAY_ZEROS = 30, 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def read_text(path: str, notes: list[str]) -> str:
         notes.append(f"{path} is not Unicode, and was read as Windows-1252")
         text = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
         text = data.decode("latin-1").translate(text)
-    if not text.strip() or "\0" in text[:100]:
+    if not text.strip() or text[:1000].count("\0") > _MOST_STRAY_ZEROS:
         raise SamebitsError(f"{path} is {'not text' if text.strip() else 'empty'}")
     return text
 
