@@ -139,6 +139,17 @@ def test_a_shuffling_loader(project, arguments):
     assert axis(report)[1].startswith("stopped and resumed at step 3")
 
 
+@sweep
+def test_a_forgotten_best_loss_shows_in_a_save_that_only_one_run_makes(project):
+    source = BY_EPOCH.replace("    for epoch in", "    best = 9\n    for epoch in")
+    project.write(
+        "train.py",
+        source + "        if epoch < best:\n            best = epoch\n            torch.save(state[1], 'best.pt')",
+    )
+    [finding] = project.check("--vary", "resume", "train.py")["findings"]
+    assert finding["cause"] == "lost-state" and "only the resumed run saves" in finding["first_difference"]["result"]
+
+
 TRAINER = """
     import glob, torch, transformers
 

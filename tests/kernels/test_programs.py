@@ -12,9 +12,10 @@ import torch
 from bits import HERE, run_python
 
 import samebits
+from samebits.doctor import known_answers
 
 sweep = pytest.mark.sweep
-COMMITTED = json.loads((HERE / "numerics-1.json").read_text())
+COMMITTED = json.loads((HERE / "numerics-1.json").read_text()) | known_answers.committed()
 #: A new release of their library may compute otherwise, so these are only compared with themselves.
 FROM_LIBRARIES = ["gcn", "gpt2", "llama"]
 

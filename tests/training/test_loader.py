@@ -228,3 +228,17 @@ def test_a_position_is_refused_where_it_would_mean_something_else():
     list(loader)
     (larger := DataLoader(Noisy(24), 8)).load_state_dict(loader.state_dict())
     assert larger.epoch == loader.epoch == 2
+
+
+@pytest.mark.parametrize("make", [lambda: None, lambda: data.DistributedSampler(range(23), 1, 0)])
+def test_the_epoch_may_be_set_through_the_sampler_even_after_iter(make):
+    usual, told = (DataLoader(Noisy(), 4, sampler=make()) for _ in range(2))
+    iterator = iter(told)
+    told.sampler.set_epoch(2)
+    assert fingerprint([*iterator, *told]) == fingerprint(epochs(usual, 4)[12:]) and len(told.sampler) == 23
+
+
+def test_a_samplers_own_seed_counts():
+    samplers = (data.RandomSampler(range(23), generator=torch.Generator().manual_seed(seed)) for seed in (1, 1, 2))
+    first, again, other = (list(DataLoader(range(23), None, sampler=each)) for each in samplers)
+    assert first == again != other

@@ -251,3 +251,22 @@ def test_refusals_and_a_parameter_outside_the_model():
     [batch] = DataLoader(torch.ones(2, 1), 2, micro_batch_size=1)
     with pytest.warns(samebits.ReproducibilityWarning, match=r"shape \[7\] outside"):
         DataParallel(model).backward(batch, lambda micro: (model(micro) * outside).sum())
+
+
+def out_of_step(folder):
+    torch.manual_seed(0)
+    model = nn.Linear(1, 1)
+    parallel, [batch] = DataParallel(model), DataLoader(torch.ones(2, 1), 2, micro_batch_size=1)
+    with pytest.raises(samebits.ReplicaMismatchError, match="rank 0 is in save_checkpoint, and rank 1 in backward"):
+        parallel.backward(batch, model) if rank() else samebits.save_checkpoint(folder, {})
+    [batch] = DataLoader(torch.ones(2, 1), 2, micro_batch_size=1)
+    with torch.set_grad_enabled(rank() == 1), pytest.raises(samebits.ReplicaMismatchError, match="under no_grad"):
+        parallel.backward(batch, model)
+    with pytest.raises(Exception, match="division by zero" if rank() else "failed on rank 1: ZeroDivisionError"):
+        parallel.backward(batch, lambda micro: model(micro) * (1 / (1 - rank())))
+    parallel.backward(batch, model)
+    return model.bias.grad.item()
+
+
+def test_a_rank_that_is_out_of_step_leaves_none_waiting(tmp_path):
+    assert agreed(2, out_of_step, tmp_path) == 1

@@ -263,3 +263,19 @@ def test_another_thread_count_is_reported(tmp_path):
     with pytest.warns(samebits.ReproducibilityWarning, match="thread count was 1 and is 2"):
         loaded_step(tmp_path)
     torch.set_num_threads(threads)
+
+
+def test_entries_that_are_one_thing_now_and_two_in_the_checkpoint(tmp_path):
+    model, placeholder, empty = nn.Linear(1, 1), torch.zeros(1), []
+    kept = {"model": nn.Linear(1, 1), "best": nn.Linear(1, 1).state_dict(), "two": list(torch.eye(2)[:, :1])}
+    save_checkpoint(tmp_path, kept := kept | {"a": [1], "b": [2]})
+    state = {"model": model, "best": model.state_dict(), "two": [placeholder] * 2, "a": empty, "b": empty}
+    load_checkpoint(tmp_path, state)
+    assert fingerprint(state) == fingerprint(kept) and placeholder == 1
+
+
+def test_another_programs_folder_stays_and_a_named_checkpoint_must_exist(tmp_path):
+    (foreign := tmp_path / "checkpoint-00001000").mkdir()
+    assert saved(tmp_path, 3, keep=1) == [foreign, tmp_path / "checkpoint-00001003"]
+    with pytest.raises(CheckpointError, match="there is no checkpoint"):
+        load_checkpoint(tmp_path / "checkpoint-00001001", {})

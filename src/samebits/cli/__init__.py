@@ -5,6 +5,7 @@ import click
 from samebits import __version__
 from samebits.cli.check import check
 from samebits.cli.diff import diff
+from samebits.cli.doctor import doctor
 from samebits.cli.llm import llm
 from samebits.cli.record import record
 from samebits.cli.run import run
@@ -17,5 +18,5 @@ def main() -> None:
     """Make PyTorch runs reproducible, bit for bit."""
 
 
-for command in (check, run, record, diff, verify, llm):
+for command in (check, run, record, diff, verify, llm, doctor):
     main.add_command(command)

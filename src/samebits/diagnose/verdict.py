@@ -84,7 +84,8 @@ def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
     """Whether the first run's files kept the second from doing the work that is to be compared."""
     if second.recording.ending.how == "failed":
         return second.difference is None
-    if RESUME in first.plan.axes and second.found_leftovers and _may_have_resumed(first.recording, second.recording):
+    is_for_resume = RESUME in first.plan.axes and second.found_leftovers and second.difference is not None
+    if is_for_resume and _may_have_resumed(first.recording, second.recording):
         outcome.not_observed.append("a second run over a finished run's files, since --vary resume takes its place")
         return True
     if second.difference is None and not (second.found_leftovers and lacks_results(first.recording, second.recording)):
@@ -100,7 +101,7 @@ def _may_have_resumed(first: Recording, second: Recording) -> bool:
     """Whether the first run has a checkpoint, and the second did not start as it did."""
     step = next((result for result in second.results() if result.kind == STEP), None)
     twin = step and first.result(step.key)
-    return bool(checkpoints(first)) and bool(step and twin and twin.digest != step.digest)
+    return bool(checkpoints(first)) and not (step and twin and twin.digest == step.digest)
 
 
 def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from samebits.llm.engine import Batch, Engine, Request
+from samebits.runtime.processors import using_threads
 
 Condition = Callable[[Engine, list[Request], int], str]
 
@@ -123,11 +124,8 @@ def _continuous(engine: Engine, requests: list[Request], turn: int) -> str:
 def _other_threads(turn: int) -> Iterator[str]:
     usual = torch.get_num_threads()
     others = {1: (2, 3), 2: (1, 3)}.get(usual, (usual - 1, 1))
-    torch.set_num_threads(count := others[turn % 2])
-    try:
+    with using_threads(count := others[turn % 2]):
         yield f"{count} thread{'s' * (count > 1)} in place of {usual}"
-    finally:
-        torch.set_num_threads(usual)
 
 
 def _threads(engine: Engine, requests: list[Request], turn: int) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from samebits.probe.contents import parts_of
 from samebits.probe.op_kinds import OpKind
 from samebits.recording import generators
 from samebits.recording.events import Replays, signature
+from samebits.runtime import processors
 from samebits.runtime.session import now
 
 _LEAST, _MOST = 8, 100
@@ -24,7 +24,7 @@ def replay(kind: OpKind, op: Callable[..., Any], args: tuple[Any, ...], kwargs: 
     arguments = (*args, *kwargs.values())
     own = [(each, each.get_state()) for each in arguments if isinstance(each, torch.Generator)]
     is_on_cpu = all(each.is_cpu for each in arguments if isinstance(each, torch.Tensor))
-    cores = sorted(os.sched_getaffinity(0)) if is_on_cpu and hasattr(os, "sched_getaffinity") else []
+    cores = processors.cores() if is_on_cpu else []
 
     def once() -> str:
         named = dict(zip(kind.arguments, args, strict=False)) | kwargs
@@ -45,7 +45,7 @@ def replay(kind: OpKind, op: Callable[..., Any], args: tuple[Any, ...], kwargs: 
 
     together, by_core = many(), {}
     for core in cores:
-        with contextlib.suppress(OSError), _alone_on(core, cores):
+        with contextlib.suppress(OSError), processors.alone_on(core):
             by_core[str(core)] = many()
     return Replays(torch.get_num_threads() if is_on_cpu else 0, together, by_core)
 
@@ -54,15 +54,3 @@ def _copied(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_copied(each) for each in value]
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
-
-
-@contextlib.contextmanager
-def _alone_on(core: int, cores: list[int]) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    os.sched_setaffinity(0, {core})
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-        torch.set_num_threads(threads)

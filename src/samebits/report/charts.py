@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from samebits.diagnose.exhibits import DIFFERS, Side, Stretch
+from samebits.doctor.results import Plot, Points
 
 WIDTH, HEIGHT = 460, 220
 LEFT, RIGHT, TOP, BOTTOM = 58, 448, 10, 184
@@ -41,9 +42,32 @@ def growth(sides: list[Side], parted: int | None) -> Chart | None:
     gaps = {step: math.log10(gap) for step in a if step in b and (gap := abs(a[step] - b[step])) > 0}
     if not (series := _thinned(gaps, max)):
         return None
-    low, high = math.floor(min(series.values())), math.floor(max(series.values())) + 1
-    powers = range(low, high + 1, -(-(high - low) // 5))
-    return _chart([series], _last(sides), (low, high), [(power, f"1e{power}") for power in powers], parted)
+    low, high, ticks = _powers(min(series.values()), max(series.values()))
+    return _chart([series], _last(sides), (low, high), ticks, parted)
+
+
+def plotted(plot: Plot) -> Chart | None:
+    """On a logarithmic scale, a zero has no point."""
+    series = [
+        [(x, math.log10(y) if plot.is_logarithmic else y) for x, y in points if y > 0 or not plot.is_logarithmic]
+        for points in plot.series.values()
+    ]
+    if not any(series):
+        return None
+    xs, ys = zip(*(point for points in series for point in points), strict=True)
+    left, right, low, high = min(xs), max(xs), min(ys), max(ys)
+    right, high = right + (right == left), high + (high == low)
+    if plot.is_logarithmic:
+        low, high, y_ticks = _powers(low, high)
+    else:
+        y_ticks = [(at, f"{at:.3g}") for at in _ticks(low, high)]
+    x_ticks = [(at, f"{at:.4g}") for at in _ticks(left, right)]
+    return _placed(series, (left, right), (low, high), x_ticks, y_ticks, None)
+
+
+def _powers(least: float, greatest: float) -> tuple[float, float, list[tuple[float, str]]]:
+    low, high = math.floor(least), math.floor(greatest) + 1
+    return low, high, [(power, f"1e{power}") for power in range(low, high + 1, -(-(high - low) // 5))]
 
 
 def bars(stretches: list[Stretch], steps: int) -> list[tuple[float, float, Stretch]]:
@@ -78,17 +102,28 @@ def _ticks(low: float, high: float) -> list[float]:
 def _chart(
     series: list[Series], last: int, span: tuple[float, float], y_ticks: list[tuple[float, str]], parted: int | None
 ) -> Chart:
-    def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * min(step, last) / last, 1)
+    x_ticks = [(step, f"{step:,.0f}") for step in _ticks(0, last) if step == int(step)]
+    return _placed([list(each.items()) for each in series], (0, last), span, x_ticks, y_ticks, parted)
+
+
+def _placed(
+    series: list[Points],
+    across: tuple[float, float],
+    up: tuple[float, float],
+    x_ticks: list[tuple[float, str]],
+    y_ticks: list[tuple[float, str]],
+    marker: float | None,
+) -> Chart:
+    def x(value: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (min(value, across[1]) - across[0]) / (across[1] - across[0]), 1)
 
     def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - span[0]) / (span[1] - span[0]), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (value - up[0]) / (up[1] - up[0]), 1)
 
     # The stroke of no length makes a lone point show.
-    paths = [each and "M" + "L".join(f"{x(step)} {y(value)}" for step, value in each.items()) + "h0" for each in series]
     return Chart(
-        [path or "" for path in paths],
-        [(x(step), f"{step:,.0f}") for step in _ticks(0, last) if step == int(step)],
+        ["M" + "L".join(f"{x(a)} {y(b)}" for a, b in points) + "h0" if points else "" for points in series],
+        [(x(value), label) for value, label in x_ticks],
         [(y(value), label) for value, label in y_ticks],
-        None if parted is None else x(parted),
+        None if marker is None else x(marker),
     )

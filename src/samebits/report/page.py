@@ -15,11 +15,17 @@ _MOST_ROWS = 500
 
 
 def filled(template: str, **values: object) -> str:
+    def read(name: str) -> str:
+        return resources.files(__package__).joinpath(name).read_text("utf-8")
+
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FunctionLoader(read),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    text, style = (resources.files(__package__).joinpath(name).read_text("utf-8") for name in (template, "page.css"))
-    return environment.from_string(text).render(style=style, version=__version__, **values)
+    return environment.get_template(template).render(style=read("page.css"), version=__version__, **values)
 
 
 def render(outcome: Outcome, command: str) -> str:

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from samebits.recording import generators
+from samebits.runtime.processors import using_threads
 from samebits.training import private, streams, tree
 
 #: An index, and how often the epoch has had it before.
@@ -108,9 +108,7 @@ class Loading(Dataset[Any]):
         with contextlib.ExitStack() as stack:
             if get_worker_info() is None:
                 stack.enter_context(generators.restored())
-                if (threads := torch.get_num_threads()) > 1:  # A worker has one, and rounding depends on the count.
-                    stack.callback(torch.set_num_threads, threads)
-                    torch.set_num_threads(1)
+                stack.enter_context(using_threads(1))  # A worker has one, and rounding depends on the count.
             if task.groups and not self._has_looked:
                 self._has_looked = True
                 stack.enter_context(private.warning_of_draws({"dataset": self._dataset, "collate_fn": self._collate}))

@@ -55,7 +55,11 @@ class DataLoader:
         # PyTorch checks these arguments against each other.
         one: Any = range(1)
         usual = data.DataLoader(one, batch_size, shuffle, sampler, batch_sampler, 0, collate_fn, drop_last=drop_last)
-        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.dataset, self.batch_sampler = dataset, batch_sampler
+        self._sampler = sampler if batch_sampler is None else batch_sampler
+        #: The epoch that each of the user's samplers was last seen to have, and the seed that its generator came with.
+        self._told = [getattr(each, "epoch", None) for each in self._samplers()]
+        self._own_seeds = [(found := _generator_of(each)) and found.initial_seed() for each in self._samplers()]
         self.batch_size, self.drop_last, self.collate_fn = usual.batch_size, drop_last, usual.collate_fn
         self.num_workers, self.pin_memory = num_workers, pin_memory
         self._shuffle, self._is_batched = bool(shuffle), usual.batch_sampler is not None
@@ -100,6 +104,11 @@ class DataLoader:
         """The epoch that is under way, or else the next. It advances when a pass ends."""
         return self._epoch
 
+    @property
+    def sampler(self) -> Any:
+        """The one that was given, or else the loader's own order."""
+        return _Order(self) if self._sampler is None or self.batch_sampler is not None else self._sampler
+
     def set_epoch(self, epoch: int) -> None:
         """Have the next pass be this epoch, from its start, or from the loaded position if that lies in it."""
         if (epoch := _integer("epoch", epoch)) != self._epoch:
@@ -111,10 +120,17 @@ class DataLoader:
     def __len__(self) -> int:
         if self.batch_sampler is not None:
             return len(self.batch_sampler)  # type: ignore[arg-type]
-        samples, size = len(self.dataset if self.sampler is None else self.sampler), self.batch_size or 1  # type: ignore[arg-type]
+        samples, size = len(self.dataset if self._sampler is None else self._sampler), self.batch_size or 1  # type: ignore[arg-type]
         return samples // size if self.drop_last else -(-samples // size)
 
     def __iter__(self) -> Iterator[Any]:
+        return _Pass(self)
+
+    def _begin(self) -> tuple[Any, tuple[int, int, int], tuple[int, int]]:
+        """At the first `next`, since a framework may make an iterator before it loads a state or sets the epoch."""
+        for at, sampler in enumerate(self._samplers()):
+            if isinstance(epoch := getattr(sampler, "epoch", None), int) and epoch != self._told[at]:
+                self.set_epoch(epoch)
         if self._is_in_pass:  # The last one was left early.
             self._epoch, self._done = self._start if self._may_be_a_look else (self._epoch + 1, 0)
             self._may_be_a_look = False
@@ -122,31 +138,33 @@ class DataLoader:
         # Setting the count stops MKL from choosing its own. Loading without workers sets it, so all loaders must.
         torch.set_num_threads(torch.get_num_threads())
         name, ranks = (self._seed, *self._start), world()
+        for at, sampler in enumerate(self._samplers()):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self._epoch)
+            self._told[at] = getattr(sampler, "epoch", None)
         self._tasks.make = lambda: self._tasks_of(*name, ranks)
-        return _Pass(self, iter(self._workers), name, ranks)
+        return iter(self._workers), name, ranks
 
     def _samplers(self) -> Iterator[Any]:
-        sampler: Any = self.sampler if self.batch_sampler is None else self.batch_sampler
+        sampler: Any = self._sampler
         while sampler is not None:
             yield sampler
             sampler = getattr(sampler, "sampler", None)
 
     def _draws(self, seed: int, epoch: int, done: int) -> Iterator[list[Draw]]:
         size = self.batch_size or 1
-        if self.sampler is None and self.batch_sampler is None:
+        if self._sampler is None:
             count, start = len(self.dataset), done * size
             indices = order.shuffled(count, seed, epoch, start) if self._shuffle else range(start, count)
             return batches.cut(zip(indices, itertools.repeat(0)), size, drop_last=self.drop_last)
 
         def of_sampler() -> Iterable[Iterable[Any]]:
-            for sampler in self._samplers():
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(epoch)
-                if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
-                    generator.manual_seed(int.from_bytes(streams.words(("sampler", seed, epoch), 8), "little"))
+            for sampler, own in zip(self._samplers(), self._own_seeds, strict=True):
+                if generator := _generator_of(sampler):
+                    generator.manual_seed(int.from_bytes(streams.words(("sampler", seed, epoch, own), 8), "little"))
             if self.batch_sampler is not None:
                 return self.batch_sampler
-            return batches.cut(iter(self.sampler), size, drop_last=self.drop_last)  # type: ignore[arg-type]
+            return batches.cut(iter(self.sampler), size, drop_last=self.drop_last)
 
         return itertools.islice(batches.sampled(of_sampler, seed, epoch), done, None)
 
@@ -191,16 +209,31 @@ class _Tasks:
         return self.make()
 
 
+class _Order:
+    """Frameworks and DDP's idiom name the epoch through `loader.sampler.set_epoch`."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader, self.set_epoch = loader, loader.set_epoch
+
+    def __len__(self) -> int:
+        return len(self._loader.dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        loader = self._loader
+        return order.shuffled(len(self), loader._seed, loader.epoch) if loader._shuffle else iter(range(len(self)))
+
+
 class _Pass(Iterator[Any]):
-    def __init__(self, loader: DataLoader, loaded: Any, name: tuple[int, int, int], ranks: tuple[int, int]) -> None:
-        self._loader, self._loaded, self._ranks = loader, loaded, ranks
-        self._seed, self._epoch, self._first = name
-        self._done = self._first
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader, self._has_begun = loader, False
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __next__(self) -> Any:
+        if not self._has_begun:
+            self._loaded, (self._seed, self._epoch, self._first), self._ranks = self._loader._begin()
+            self._has_begun, self._done = True, self._first
         loader, number = self._loader, self._done
         if self._loaded is None:
             raise StopIteration
@@ -216,6 +249,10 @@ class _Pass(Iterator[Any]):
         if loader._micro_batch_size is None:
             return groups[0]
         return GlobalBatch(groups, samples, loader._micro_batch_size, (self._seed, self._epoch, number), self._ranks)
+
+
+def _generator_of(sampler: Any) -> torch.Generator | None:
+    return found if isinstance(found := getattr(sampler, "generator", None), torch.Generator) else None
 
 
 def _integer(name: str, value: Any) -> int:

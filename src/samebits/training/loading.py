@@ -17,7 +17,8 @@ import torch
 from samebits.errors import CheckpointError, ReproducibilityWarning
 from samebits.recording import generators
 from samebits.training import saving, shelf, streams, tensors, values
-from samebits.training.ranks import from_each, from_first, world
+from samebits.training.filling import Filling
+from samebits.training.ranks import from_each, from_first, meet, world
 from samebits.training.saving import FORMAT_VERSION, GENERATORS
 from samebits.training.shelf import VALUES
 
@@ -28,6 +29,7 @@ def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, A
     Every rank must call it. A damaged checkpoint is passed over with a warning. If all are, or the newest does not fit
     `state`, it raises CheckpointError. `folder` may also be one checkpoint.
     """
+    meet("load_checkpoint")
     saving.check_names(state)
     problems: list[str] = []
     for checkpoint in from_first(lambda: _candidates(Path(folder).absolute())):
@@ -50,6 +52,8 @@ def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, A
 def _candidates(folder: Path) -> list[Path]:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, and not a folder that save_checkpoint wrote")
+    if shelf.NAME.fullmatch(folder.name) and not folder.exists():
+        raise CheckpointError(f"there is no checkpoint {folder}; for the newest, name the folder above it")
     if not (found := shelf.newest_first(folder)) and (folder / tensors.METADATA).exists():
         if not any((folder / name).exists() for name in (VALUES, shelf.SUMS)):
             raise CheckpointError(f"{folder} was written by torch.distributed.checkpoint, and not by save_checkpoint")
@@ -81,9 +85,10 @@ class _Loaded:
 
     def restore(self, state: MutableMapping[str, Any]) -> None:
         states = self.entries.pop(GENERATORS)
+        filling = Filling(state)
         for name, saved in self.entries.items():
             try:
-                state[name] = values.restore(state.get(name), saved, name)
+                state[name] = filling.restore(state.get(name), saved, name)
             except (RuntimeError, ValueError, KeyError, TypeError) as error:
                 raise CheckpointError(f"{name!r} in {self.checkpoint} does not fit: {error}") from error
         if torch.cuda.is_available() and "cuda:0" in states:

@@ -19,7 +19,7 @@ from samebits.training import exchange, replicas, streams, tree
 from samebits.training.batches import GlobalBatch
 from samebits.training.buffers import Buffers, widened
 from samebits.training.exchange import Partial
-from samebits.training.ranks import gathered, world
+from samebits.training.ranks import gathered, meet, world
 
 #: The slot of the weighted loss and its weight. Those of the parameters follow, and then those of the buffers.
 _LOSS = 0
@@ -40,6 +40,7 @@ class DataParallel:
         self._uses: WeakKeyDictionary[GlobalBatch, int] = WeakKeyDictionary()
         self._has_warned = False
         if world()[1] > 1:
+            meet("DataParallel")
             advice = "seed every rank alike before it builds the model"
             replicas.insist_on_same(replicas.digests(model), "the ranks start from different weights", advice)
 
@@ -60,28 +61,32 @@ class DataParallel:
             self._compare_ranks((*batch._name, batch.size, batch._micro_batch_size, use), step)
         self._calls += 1
         with step, generators.restored():
-            for index, micro_batch in enumerate(batch, tree.share(step.count, *world())[0]):
-                streams.enter("micro-batch", *batch._name, use, index, devices=True)
-                result = loss_fn(micro_batch)
-                if not self._has_warned and micro_batch is batch[0]:
-                    self._warn_of_outsiders(result, step)
-                step.add(index, result)
+            try:
+                for index, micro_batch in enumerate(batch, tree.share(step.count, *world())[0]):
+                    streams.enter("micro-batch", *batch._name, use, index, devices=True)
+                    result = loss_fn(micro_batch)
+                    if not self._has_warned and micro_batch is batch[0]:
+                        self._warn_of_outsiders(result, step)
+                    step.add(index, result)
+            except Exception as error:
+                step.survey(error)  # The other ranks are waiting there.
+                raise
             return step.finish()
 
     def _compare_ranks(self, name: tuple[int, ...], step: _Step) -> None:
         digests = replicas.digests(self._model) if self._calls % self._check_every == 0 else {}
-        summary = (name, step.slots, tuple(digests.values()))
-        number = int.from_bytes(streams.words(summary, 8), "little", signed=True)
-        extremes = torch.tensor([number, ~number], device=step.device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
-        if extremes[0] == ~extremes[1]:
+        call = "backward" if torch.is_grad_enabled() else "backward under no_grad"
+        if meet(call, (name, step.slots, tuple(digests.values()))):
             return
         if ranks := replicas.odd_one_out(names := gathered(name)):
             words = "batch {2} of epoch {1} (seed {0}, {3} samples in micro-batches of {4})"
             at = "; ".join(f"rank {rank} is at {words.format(*names[rank])}" for rank in ranks)
             raise ReplicaMismatchError(f"the ranks must have equal loaders, and iterate them alike: {at}")
         situation = f"the replicas have drifted apart before batch {name[2]} of epoch {name[1]}"
-        advice = "every rank must change the model alike; if they do, suspect that rank's threads or hardware"
+        advice = (
+            "every rank must change the model alike, and a forward pass must not change a parameter; "
+            "if that is so, suspect that rank's threads or hardware"
+        )
         replicas.insist_on_same(replicas.digests(self._model), situation, advice)
 
     def _warn_of_outsiders(self, result: Any, step: _Step) -> None:
@@ -154,15 +159,24 @@ class _Step:
                 taken[slot] = gradient if factor == 1 else gradient.mul_(factor)
         return taken
 
+    def survey(self, failure: Exception | None = None) -> list[int]:
+        """The slots that any rank has. If the loss function failed on one, the others raise too."""
+        ours = {slot for partial in self._sums.values for slot in partial}.union(self._buffers.changed_counters())
+        flags = [slot in ours for slot in range(self.slots)] + [self._has_means, self._has_counts, failure is not None]
+        if world()[1] > 1:
+            dist.all_reduce(anyones := torch.tensor(flags, dtype=torch.int32, device=self.device), dist.ReduceOp.MAX)
+            *flags, self._has_means, self._has_counts, has_failed = anyones.tolist()
+            failures = gathered(failure and repr(failure)) if has_failed else []
+            for rank, words in enumerate(failures) if failure is None else ():
+                if words:
+                    raise RuntimeError(f"a micro-batch failed on rank {rank}: {words}")
+        return [slot for slot in range(self.slots) if flags[slot]]
+
     @torch.no_grad()
     def _combine(self) -> Partial:
         partials, counters = self._sums.values, sorted(self._buffers.changed_counters())
         if world()[1] > 1:
-            ours = {slot for partial in partials for slot in partial}.union(counters)
-            flags = [slot in ours for slot in range(self.slots)] + [self._has_means, self._has_counts]
-            dist.all_reduce(anyones := torch.tensor(flags, dtype=torch.int32, device=self.device), dist.ReduceOp.MAX)
-            *present, self._has_means, self._has_counts = anyones.tolist()
-            slots = [slot for slot in range(self.slots) if present[slot]]
+            slots = self.survey()
             counters = [slot for slot in slots if slot in self._buffers.slots and self._buffers.is_counter(slot)]
             forms = {slot: self._form(slot) for slot in slots if slot not in counters}
             partials = [exchange.total(partials, self.count, forms)]

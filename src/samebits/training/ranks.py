@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+
+from samebits.errors import ReplicaMismatchError
+from samebits.training import streams
 
 T = TypeVar("T")
 
@@ -21,6 +25,24 @@ def gathered(value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def meet(call: str, detail: object = None) -> bool:
+    """Whether all ranks have the same `detail`. Each public call begins here, so one that a rank skips is an error."""
+    if world()[1] == 1:
+        return True
+    numbers = [int.from_bytes(streams.words((each,), 8), "little", signed=True) for each in (call, detail)]
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    extremes = torch.tensor([numbers, [~number for number in numbers]], device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    is_same_call, is_same_detail = (extremes[0] == ~extremes[1]).tolist()
+    if not is_same_call:
+        calls = gathered(call)
+        other = next(rank for rank, each in enumerate(calls) if each != calls[0])
+        raise ReplicaMismatchError(
+            f"every rank must make the same calls, but rank 0 is in {calls[0]}, and rank {other} in {calls[other]}"
+        )
+    return bool(is_same_detail)
 
 
 def from_first(work: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ from samebits.recording import generators
 from samebits.recording.digest import digest_tensor
 from samebits.runtime.portability import is_portable
 from samebits.training import shelf, tensors, values
-from samebits.training.ranks import from_each, from_first, world
+from samebits.training.ranks import from_each, from_first, meet, world
 
 FORMAT_VERSION = 1
 #: The entry that holds the global generators.
@@ -30,6 +30,7 @@ def save_checkpoint(folder: str | os.PathLike[str], state: Mapping[str, Any], *,
 
     Every rank must call it. If it fails, as with an OSError for a full disk, the earlier checkpoints are untouched.
     """
+    meet("save_checkpoint")
     check_names(state)
     if keep is not None and operator.index(keep) < 1:
         raise ValueError(f"keep must be at least 1, or None for all, but is {keep}")

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 SUMS, VALUES = "SHA256SUMS", "values.json"
-_NAME = re.compile(r"checkpoint-(\d{8,})")
+NAME = re.compile(r"checkpoint-(\d{8,})")
 _HIDDEN = ".samebits-partial-"
 _SUM_LINE = re.compile(r"([0-9a-f]{64}) [ *]([^/]+)")
 _CHUNK_BYTES = 1 << 20
@@ -27,7 +27,7 @@ class Damaged(Exception):
 
 def newest_first(folder: Path) -> list[Path]:
     try:
-        numbered = [(int(found[1]), name) for name in os.listdir(folder) if (found := _NAME.fullmatch(name))]
+        numbered = [(int(found[1]), name) for name in os.listdir(folder) if (found := NAME.fullmatch(name))]
     except FileNotFoundError:
         return []
     return [folder / name for _, name in sorted(numbered, reverse=True)]
@@ -58,8 +58,10 @@ def commit(staging: Path, sums: dict[str, str]) -> Path:
 
 
 def prune(folder: Path, keep: int, damaged: set[Path]) -> None:
-    """One that is known to be damaged does not count among those that are kept."""
+    """One that is known to be damaged does not count among those that are kept. Another program's is left alone."""
     for path in newest_first(folder):
+        if not ((path / SUMS).exists() or (path / VALUES).exists()):
+            continue
         if keep:
             keep -= path not in damaged
         else:

@@ -183,39 +183,3 @@ _LEAVES: dict[str, Any] = {
     "dtype": _dtype_named,
     "device": torch.device,
 }
-
-
-def restore(live: Any, saved: Any, path: str) -> Any:
-    """Put `saved` into `live` where that can hold it, so that other names for it see it too. Returns the value."""
-    if isinstance(saved, Stateful):
-        if not has_state(live):
-            raise ValueError(f"{path} was saved from an object, and now is a {type(live).__name__}")
-        live.load_state_dict(saved.state)
-        return live
-    if generators.is_generator(live) and generators.is_generator(saved):
-        generators.set_state(live, generators.state_of(saved))
-        return live
-    if has_state(live):
-        raise ValueError(f"{path} was saved as a plain {type(saved).__name__}, and now is a {type(live).__name__}")
-    if isinstance(live, dict) and isinstance(saved, dict):
-        members = {key: restore(live.get(key), each, f"{path}.{key}") for key, each in saved.items()}
-        live.clear()
-        for key, each in members.items():
-            live[key] = each
-        return live
-    if isinstance(live, list | tuple | deque) and type(live) is type(saved):
-        items = [restore(live[at] if at < len(live) else None, each, f"{path}.{at}") for at, each in enumerate(saved)]
-        if isinstance(live, tuple):
-            return type(live)(items)
-        live.clear()
-        live.extend(items)
-        return live
-    if isinstance(live, torch.Tensor | np.ndarray) and isinstance(saved, torch.Tensor) == isinstance(
-        live, torch.Tensor
-    ):
-        if (live.shape, live.dtype) == (getattr(saved, "shape", None), getattr(saved, "dtype", None)):
-            with torch.no_grad():
-                live[...] = saved
-            return live
-        return saved.to(live.device) if isinstance(saved, torch.Tensor) else saved
-    return saved

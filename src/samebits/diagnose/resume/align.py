@@ -64,6 +64,7 @@ def _mismatches(unbroken: Recording, resumed: Recording, offset: int) -> Iterato
             if (twin := unbroken.result((result.lane, step, *result.key[2:]))) and twin.digest != result.digest:
                 open_lanes.remove(result.lane)
                 yield Mismatch((result.step, result.kind == STEP), _described(unbroken, twin, resumed, result))
+    yield from _lone_saves(unbroken, resumed, offset)
     for lane, rank in lanes.items():
         ours, theirs = resumed.steps(lane), unbroken.steps(lane) - offset
         if (ours < theirs and resumed.ending.how == "finished") or (
@@ -72,6 +73,22 @@ def _mismatches(unbroken: Recording, resumed: Recording, offset: int) -> Iterato
             words = f"the number of steps after the checkpoint: {theirs} unbroken, and {ours} resumed"
             step = min(ours, theirs)
             yield Mismatch((step - 1, True), FirstDifference(words, step + offset, rank, None), is_of_length=True)
+
+
+def _lone_saves(unbroken: Recording, resumed: Recording, offset: int) -> Iterator[Mismatch]:
+    """A run that has forgotten its best loss saves a worse model as the best."""
+    runs = {"unbroken": (unbroken, offset), "resumed": (resumed, 0)}
+    end = min(run.steps() - start + (run.ending.how == "finished") for run, start in runs.values())
+    saves = {
+        name: {
+            (x.lane, x.step - start, x.label): x for x in run.results() if x.kind == SAVE and 0 < x.step - start < end
+        }
+        for name, (run, start) in runs.items()
+    }
+    for (name, ours), theirs in zip(saves.items(), reversed(saves.values()), strict=True):
+        for (_, step, _), save in (item for item in ours.items() if item[0] not in theirs):
+            words = f"{result_words(SAVE, step, '', site_of(save))}, which only the {name} run saves at that step"
+            yield Mismatch((step, False), FirstDifference(words, step + offset, save.rank, site_of(save)))
 
 
 def _described(unbroken: Recording, twin: Result, resumed: Recording, result: Result) -> FirstDifference:

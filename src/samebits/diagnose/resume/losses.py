@@ -25,7 +25,7 @@ _GLOBAL = {
 }
 _DATA_FIX = "save the step and the sampler's place in the epoch, and go on from there, as samebits.DataLoader does"
 _OTHER_FIX = (
-    "save and load whatever else the loop carries along, such as a GradScaler, an average of weights or a counter"
+    "save and load whatever else the loop carries along, such as a GradScaler, averaged weights or the best loss"
 )
 
 
@@ -95,7 +95,9 @@ class Search:
         if kind == GENERATOR:
             words, state = _GLOBAL.get(name, (f"the generator {name}", "its state"))
             hint = ", after anything that draws from it, as each iter() of a DataLoader does" * (name == "torch")
-            return _Suspect(step, words, "it is in another state when training goes on", f"restore {state}{hint}")
+            return _Suspect(
+                step, words, "it is in another state when training goes on", f"restore {state}, each rank its own{hint}"
+            )
         if kind == SETTINGS:
             words = "the learning rate" if name == "lr" else f"the optimizer's setting {name}"
             seen = f"at step {step + self._offset} it is {ours} in place of {usual}"
@@ -122,7 +124,9 @@ class Search:
         if left.is_of_length:
             count = _Suspect(0, "the position in the data", "the resumed run takes another number of steps", _DATA_FIX)
             return self._lost(count, evidence, left, proved=False)
-        other = _Suspect(0, "something", "it is none of the things that samebits compares", _OTHER_FIX)
+        other = _Suspect(
+            0, "something", "it is not in the generators, the optimizer or the models being trained", _OTHER_FIX
+        )
         return self._lost(other, evidence, left, proved=False)
 
 

@@ -1,0 +1,90 @@
+"""What an experiment gives, and what the experiments share."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+NO_DIFFERENCE, SKIPPED = "no difference found here", "skipped"
+NO_KERNELS = "samebits's kernels need llvmlite: pip install 'samebits[portable]'"
+#: More than there are cores still cuts the work as a larger machine would.
+THREAD_COUNTS = (1, 2, 3, 4)
+
+Row = dict[str, Any]
+Points = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Table:
+    key: str
+    title: str
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x: str
+    series: dict[str, Points]
+    is_logarithmic: bool = False
+
+
+@dataclass
+class Result:
+    #: The three cells of the summary.
+    stock: str = SKIPPED
+    cured: str = SKIPPED
+    advice: str = ""
+    #: None where it was not measured.
+    stock_differs: bool | None = None
+    cure_holds: bool | None = None
+    tables: list[Table] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    #: Each part that was left out, and why.
+    skipped: list[str] = field(default_factory=list)
+    #: Why it broke off.
+    error: str | None = None
+    seconds: float = 0.0
+
+    def found(self, differs: bool, words: str, advice: str) -> None:
+        self.stock_differs = differs
+        self.stock, self.advice = (words, advice) if differs else (NO_DIFFERENCE, "")
+
+    def cure(self, holds: bool, words: str, otherwise: str = "the bits differ") -> None:
+        self.cure_holds, self.cured = holds, words if holds else f"FAILED: {otherwise}"
+        self.advice = self.advice if holds else "run samebits doctor --hardware; if that passes, report this as a bug"
+
+    def can_cure(self) -> bool:
+        if not (is_there := is_installed("llvmlite")):
+            self.skipped.append(NO_KERNELS)
+        return is_there
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def distinct(values: Iterable[object]) -> int:
+    """By their bits."""
+    from samebits.recording.fingerprints import fingerprint
+
+    return len(set(map(fingerprint, values)))
+
+
+def on_each_thread_count(work: Callable[[], T]) -> list[T]:
+    from samebits.runtime.processors import using_threads
+
+    found = []
+    for count in THREAD_COUNTS:
+        with using_threads(count):
+            found.append(work())
+    return found
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = dict.fromkeys(words) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
