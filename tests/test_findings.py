@@ -366,3 +366,17 @@ def test_a_difference_late_in_a_large_run_is_still_measured(project):
     """
     first = only_finding(project, source, "unseeded-rng")["first_difference"]
     assert (first["differing_elements"], first["max_ulp"]) in [(3, 1), (1, 1)]
+
+
+@sweep
+@pytest.mark.parametrize("draw", ["random.random()", "np.random.rand()", "torch.rand(1)"])
+def test_our_loaders_own_seeding_hides_no_origin(project, draw):
+    source = f"""
+        import random, numpy as np, torch, samebits
+
+        weight = torch.ones(1, requires_grad=True)
+        noisy = lambda samples: random.random() + np.random.rand() + torch.rand(1)
+        for x in samebits.DataLoader(range(4), 2, collate_fn=noisy):
+            (weight * x * {draw}).sum().backward()  # origin
+    """
+    assert "too late" not in only_finding(project, source, "unseeded-rng")["explanation"]

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
-from samebits.recording import generators
 from samebits.runtime.processors import using_threads
 from samebits.training import private, streams, tree
 
@@ -61,7 +60,7 @@ def sampled(make: Callable[[], Iterable[Iterable[Any]]], seed: int, epoch: int) 
     seen: Counter[object] = Counter()
     batches = None
     for number in itertools.count():
-        with generators.restored():
+        with streams.borrowed():
             streams.enter("sampler", seed, epoch, number)
             batches = batches or iter(make())
             if (batch := next(batches, None)) is None:
@@ -107,7 +106,7 @@ class Loading(Dataset[Any]):
     def __getitem__(self, task: Task) -> tuple[int, list[Any]]:
         with contextlib.ExitStack() as stack:
             if get_worker_info() is None:
-                stack.enter_context(generators.restored())
+                stack.enter_context(streams.borrowed())
                 stack.enter_context(using_threads(1))  # A worker has one, and rounding depends on the count.
             if task.groups and not self._has_looked:
                 self._has_looked = True

@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from samebits import torch_internals as internals
 from samebits.errors import ReplicaMismatchError, ReproducibilityWarning
-from samebits.recording import generators
 from samebits.training import exchange, replicas, streams, tree
 from samebits.training.batches import GlobalBatch
 from samebits.training.buffers import Buffers, widened
@@ -60,7 +59,7 @@ class DataParallel:
         if world()[1] > 1:
             self._compare_ranks((*batch._name, batch.size, batch._micro_batch_size, use), step)
         self._calls += 1
-        with step, generators.restored():
+        with step, streams.borrowed():
             try:
                 for index, micro_batch in enumerate(batch, tree.share(step.count, *world())[0]):
                     streams.enter("micro-batch", *batch._name, use, index, devices=True)

@@ -5,12 +5,17 @@ People resume old runs and compare old results, so the stream of a name must nev
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
 import struct
+from collections.abc import Iterator
 
 import numpy.random
 import torch
+
+from samebits.recording import generators
+from samebits.runtime.borrowing import loans
 
 _WORDS = struct.Struct("<QQI")
 
@@ -18,6 +23,17 @@ _WORDS = struct.Struct("<QQI")
 def words(name: tuple[object, ...], size: int) -> bytes:
     """The name holds integers, strings and tuples of them."""
     return hashlib.blake2b(repr(name).encode(), digest_size=size).digest()
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """Inside, streams may be entered. Afterwards the global generators are as they were."""
+    loans.append(loan := object())
+    try:
+        with generators.restored():
+            yield
+    finally:
+        loans.remove(loan)
 
 
 def enter(*name: object, devices: bool = False) -> None:

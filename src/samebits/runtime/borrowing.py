@@ -1,0 +1,7 @@
+"""Whether our loader or `DataParallel` has the global generators just now.
+
+They seed them and put them back, which the sources must not take for the program's own seeding or drawing.
+"""
+
+#: One entry for each loan that is open.
+loans: list[object] = []
