@@ -10,6 +10,7 @@ import contextlib
 import os
 import random
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -56,7 +57,8 @@ class GPT(nn.Module):
 
 
 def train(options):
-    torch.manual_seed(0)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
     model = GPT()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     loader = samebits.DataLoader(Sums(), 48, shuffle=True, num_workers=options.workers, micro_batch_size=8, seed=0)

@@ -175,7 +175,8 @@ def test_training():
     assert [row["first_differing_step"] for row in rows(clean, "pairs")][1:] == [None, None]
     found = training.run(make=lambda: Scaled(torch.get_num_threads), steps=5)
     assert found.stock_differs and found.cure_holds is False and rows(found, "pairs")[1]["weight_distance"] > 0
-    real = training.run(steps=3)
+    real = training.run(steps=60)
+    assert all(row["accuracy_of_one"] > 0.3 for row in rows(real, "pairs"))  # A dead network would agree with itself.
     assert real.cure_holds and rows(real, "pairs")[0]["weight_distance"] > 0 and len(real.plots) == 3
 
 

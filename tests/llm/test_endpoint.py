@@ -77,6 +77,26 @@ def test_failures_are_retried_counted_apart_and_asked_for_again(llm, server):
     assert llm(*server.options, "--no-chat")["verdict"] == "reproducible" and server.seen == {"a": 5, "b": 5, "c": 3}
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"choices": [{"message": {"content": ""}, "finish_reason": "tool_calls"}]}, "only a call of a tool"),
+        ({"choices": [{"message": {"content": ""}, "finish_reason": "content_filter"}]}, "filter withheld"),
+        ({"choices": [{"message": {"content": [{"text": "B"}]}}]}, "is not text"),
+        ({"error": {"message": "Overloaded."}}, "Overloaded."),
+    ],
+)
+def test_a_reply_without_text_is_no_agreement_even_when_the_file_is_scored_later(llm, server, body, words):
+    server.script = lambda prompt, nth, _: (200, body) if prompt == "b" else None
+    report = llm(*server.options, "-o", "out.csv")
+    assert report["failed_requests"] == 3 and words in report["notes"][0]
+    assert llm("--responses", "out.csv")["failed_requests"] == 3
+    server.script = lambda *_: None
+    assert (
+        llm(*server.options, "-o", "out.csv")["verdict"] == llm("--responses", "out.csv")["verdict"] == "reproducible"
+    )
+
+
 @pytest.mark.parametrize(("status", "kind"), [(401, "invalid_api_key"), (429, "insufficient_quota")])
 def test_a_refusal_ends_the_job_and_the_key_is_written_nowhere(llm, server, monkeypatch, status, kind):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

@@ -85,6 +85,13 @@ def test_what_cannot_run_is_named(llm, tmp_path):
     assert untested == ["chunked-prefill", "prefix-cache", "continuous-batching"]
 
 
+def test_a_model_whose_function_depends_on_the_batch_is_not_passed(llm, tmp_path):
+    Path("p.txt").write_text(TEXTS[1] + "\n" + TEXTS[2])
+    options = "--prompts", "p.txt", "--portable", "--max-new-tokens", 3, "--runs", 2
+    report = llm("--model", saved("longrope", tmp_path / "model"), *options)
+    assert report["logits_identical"] < 1 and "(longrope)" in report["notes"][-1]
+
+
 def test_the_first_token_that_differs_and_its_margin():
     def response(*tokens):
         return Response("".join(token[1] for token in tokens), tuple(Token(*token) for token in tokens))

@@ -61,6 +61,7 @@ SAVED_AS = {
     "joined.csv": as_csv(ROWS[:6]) + "\ufeff" + as_csv(ROWS[6:]),
     "windows.jsonl": as_lines().replace("\n", "\r\n\r\n").encode("utf-16"),
     "array.json": json.dumps([dict(zip(HEADER, row, strict=True)) for row in ROWS], indent=1),
+    "misnamed.csv": as_lines(),
     "no suffix": as_lines().rstrip(),
 }
 
@@ -89,6 +90,9 @@ def test_each_file_may_be_a_run_and_numbers_stay_as_written(llm):
         (as_csv(header=["key", *HEADER[1:]]), "--id-column"),
         ('id,run,response\n1,1,"open\n1,2,x\n', "line 2, has a quotation mark"),
         ("id,run,response\n1,1,yes, it is\n", "line 2, has more cells"),
+        ("id,run,response,\n1,1,yes, it is\n", "line 2, has more cells"),
+        ("id,run,response\n1,1,yes\n1,2\n", "line 3, ends before the column 'response'"),
+        ("id,run,prompt,response\n1,1,Why?,x\n1,2,How?,x\n", "prompt '1' has another text"),
         ("id,run,response\n", "no rows"),
         ("id,run,response\n1,1,\n1,2,\n", "every response of r.csv is empty"),
         ("", "is empty"),
@@ -110,6 +114,7 @@ def test_a_cut_line_of_json_is_named(llm):
         ("p.txt", '\ufeff{"a"}, b\r\n\r\n NA\u2028x\r\n'),
         ("p.csv", 'Prompt\n"{""a""}, b"\n NA\u2028x\n'),
         ("p.csv", 'prompt\n{"a"}, b\n NA\u2028x\n'),
+        ("p.txt", 'id\tPrompt\r\n1\t"{""a""}, b"\r\n2\t NA\u2028x\r\n'),
         ("p.jsonl", '{"prompt": "{\\"a\\"}, b"}\n" NA\u2028x"\n'),
     ],
 )

@@ -40,7 +40,7 @@ def run(*, strategies: dict[str, Strategy] | None = None) -> Result:
     result.tables.append(Table("strategies", title, list(rows.values())))
     exact = rows.pop(_EXACT, None)
     racing, split = (sum(row[key] > 1 for row in rows.values()) for key in ("results", "results_by_threads"))
-    words = f"of {len(rows)} ways, {racing} vary between runs and {split} between thread counts"
+    words = f"of {len(rows)} inexact ways, {racing} vary between runs and {split} between thread counts"
     result.found(bool(racing or split), words, "add blocks of a fixed size in a fixed order")
     if exact:
         holds = exact["results"] == exact["results_by_threads"] == 1 and exact["error_ulp"] <= 0.5
@@ -53,7 +53,7 @@ def _measure(name: str, strategy: Strategy, terms: Tensor, result: Result) -> Ro
         return torch.stack([strategy(row) for row in terms])
 
     first, runs, seconds = sums(), list[Tensor](), list[float]()
-    while len(runs) < _LEAST_RUNS or (len(runs) < _RUNS and sum(seconds) < _SECONDS):
+    while len(runs) < _LEAST_RUNS or (len(runs) + 1 < _RUNS and sum(seconds) < _SECONDS):
         started = time.perf_counter()
         runs.append(sums())
         seconds.append(time.perf_counter() - started)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from samebits.doctor.results import Plot, Result, Row, Table, distinct
 from samebits.kernels.context import portable
 from samebits.runtime.processors import using_threads
 
-_BATCH, _SAMPLES, _HELD_OUT, _CLASSES = 64, 1024, 200, 10
+_BATCH, _SAMPLES, _HELD_OUT, _CLASSES = 64, 8192, 200, 10
 _ULP, _THREADS, _CURED = "one ULP", "1 and 2 threads", "1 and 2 threads, portable"
 
 
@@ -24,6 +25,8 @@ class _Run:
     weights: Tensor
     losses: list[float]
     predictions: Tensor
+    #: On the held-out images, at the end.
+    accuracy: float
 
 
 def _cnn() -> nn.Module:
@@ -37,12 +40,11 @@ def _cnn() -> nn.Module:
     return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(64, _CLASSES))
 
 
-def run(*, make: Callable[[], nn.Module] = _cnn, steps: int = 300) -> Result:
+def run(*, make: Callable[[], nn.Module] = _cnn, steps: int = 600) -> Result:
     result, usual = Result(), _train(make, steps, 1)
     pairs = {_ULP: (usual, _train(make, steps, 1, nudged=True)), _THREADS: (usual, _train(make, steps, 2))}
     if result.can_cure():
-        with portable():
-            pairs[_CURED] = _train(make, steps, 1), _train(make, steps, 2)
+        pairs[_CURED] = _train(make, steps, 1, cured=True), _train(make, steps, 2, cured=True)
     distances = {name: (a.weights - b.weights).norm(dim=1) / a.weights.norm(dim=1) for name, (a, b) in pairs.items()}
     shares = {name: (a.predictions != b.predictions).double().mean(1) for name, (a, b) in pairs.items()}
     rows: dict[str, Row] = {
@@ -52,6 +54,8 @@ def run(*, make: Callable[[], nn.Module] = _cnn, steps: int = 300) -> Result:
                 (at for at in range(steps) if distinct([a.weights[at], b.weights[at]]) > 1), None
             ),
             "weight_distance": float(distances[name][-1]),
+            "accuracy_of_one": a.accuracy,
+            "accuracy_of_the_other": b.accuracy,
             "loss_gap": abs(a.losses[-1] - b.losses[-1]),
             "predictions_that_disagree": float(shares[name][-1]),
         }
@@ -79,16 +83,16 @@ def _by_step(series: dict[str, Tensor]) -> dict[str, list[tuple[float, float]]]:
     return {name: list(enumerate(values.tolist())) for name, values in series.items()}
 
 
-def _train(make: Callable[[], nn.Module], steps: int, threads: int, *, nudged: bool = False) -> _Run:
+def _train(make: Callable[[], nn.Module], steps: int, threads: int, *, nudged: bool = False, cured: bool = False) -> _Run:
     with using_threads(1):
         torch.default_generator.manual_seed(0)
         model, labels = make(), torch.randint(_CLASSES, (_SAMPLES + _HELD_OUT,))
-        images = torch.randn(_CLASSES, 3, 8, 8)[labels] * 0.25 + torch.randn(len(labels), 3, 8, 8)
+        images = torch.randn(_CLASSES, 3, 8, 8)[labels] * 0.3 + torch.randn(len(labels), 3, 8, 8)
     if nudged:
-        first = next(model.parameters()).detach().view(-1)[:1]
+        first = next(model.parameters()).detach()
         first.copy_(first.nextafter(torch.tensor(math.inf)))
-    optimizer, history = torch.optim.Adam(model.parameters(), lr=0.03), []
-    with using_threads(threads):
+    optimizer, history = torch.optim.Adam(model.parameters(), lr=0.01), []
+    with using_threads(threads), portable() if cured else contextlib.nullcontext():
         for _ in range(steps):
             rows = torch.randint(_SAMPLES, (_BATCH,))
             optimizer.zero_grad()
@@ -98,4 +102,5 @@ def _train(make: Callable[[], nn.Module], steps: int, threads: int, *, nudged: b
                 predictions = model.eval()(images[_SAMPLES:]).argmax(1)
                 history.append((nn.utils.parameters_to_vector(model.parameters()).double(), loss.item(), predictions))
     weights, losses, predicted = zip(*history, strict=True)
-    return _Run(torch.stack(weights), list(losses), torch.stack(predicted))
+    accuracy = float((predicted[-1] == labels[_SAMPLES:]).double().mean())
+    return _Run(torch.stack(weights), list(losses), torch.stack(predicted), accuracy)

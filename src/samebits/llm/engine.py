@@ -52,7 +52,8 @@ class Engine:
         scores = noisy(logits, request.seed, len(request.tokens), self._temperature)
         token, (best, second) = int(scores.argmax()), scores.topk(2).values.tolist()
         if not math.isfinite(best):
-            raise SamebitsError(f"the model's logits are {best}, so agreement would mean nothing; try another --dtype")
+            advice = "; they may have overflowed, so try another --dtype" * (self._model.dtype == torch.float16)
+            raise SamebitsError(f"the model's logits are {best}, so agreement would mean nothing{advice}")
         digest = digest_tensor(logits)
         request.tokens.append(Token(token, self._tokenizer.decode([token]), digest[1] if digest else "", best - second))
         request.is_done = token in self._ends or len(request.tokens) >= request.most_tokens

@@ -31,6 +31,8 @@ class Columns:
 
     def required(self, row: Row, field: str) -> str | None:
         if not self.has(row, field):
+            if tables.column_key(self.name(field)) in row.header:
+                raise SamebitsError(f"{row.place}, ends before the column {self.name(field)!r}")
             raise tables.lacks_column(row.place + ",", self.name(field), list(row.cells), f"--{field}-column")
         return row.cells[tables.column_key(self.name(field))]
 
@@ -51,7 +53,7 @@ class Columns:
 
 def read_prompts(path: str, columns: Columns, notes: list[str]) -> list[Prompt]:
     text = tables.read_text(path, notes)
-    if not (tables.is_table(path, text) or columns.prompt):
+    if not (tables.is_table(path, text, "prompt") or columns.prompt):
         lines = [line.rstrip("\n") for line in io.StringIO(text, newline=None) if line.strip().strip("\x1a")]
         return [Prompt(str(number), line) for number, line in enumerate(lines, 1)]
     prompts: dict[str, Prompt] = {}
@@ -89,10 +91,13 @@ def read_responses(paths: Sequence[str], columns: Columns) -> Collection:
 
 
 def _merged(known: Prompt | None, name: str, row: Row, columns: Columns) -> Prompt:
-    known, expected = known or Prompt(name, columns.optional(row, "prompt")), columns.optional(row, "expected")
+    text, expected = columns.optional(row, "prompt"), columns.optional(row, "expected")
+    known = known or Prompt(name, text)
+    if text and known.text and text.splitlines() != known.text.splitlines():
+        raise SamebitsError(f"{row.place}: prompt {name!r:.80} has another text than earlier, {known.text!r:.80}")
     if expected and known.expected and expected != known.expected:
         raise SamebitsError(f"{row.place}: prompt {name!r:.80} expects {expected!r}, and earlier {known.expected!r}")
-    return Prompt(name, known.text, known.expected or expected)
+    return Prompt(name, known.text or text, known.expected or expected)
 
 
 def _common_runs(names: list[str], found: dict[tuple[str, str], tuple[str, Response | Failure]]) -> list[str]:

@@ -24,6 +24,13 @@ from samebits.llm.responses import Collection, Decoding, Failure, Prompt, Respon
 
 _RUNS = 5
 _NO_QUOTA = "insufficient_quota"
+#: Why a reply may end with an empty text that is not the model's answer.
+_WITHOUT_TEXT = {
+    "length": "; a model that reasons first needs more --max-new-tokens",
+    "content_filter": ", since the server's filter withheld it",
+    "tool_calls": ", only a call of a tool",
+    "function_call": ", only a call of a tool",
+}
 
 
 @dataclass(frozen=True)
@@ -56,24 +63,30 @@ def collect(
     if not output:
         path.parent.mkdir(mode=0o700, exist_ok=True)
     failures: dict[tuple[str, int], Failure] = {}
-    with contextlib.closing(Journal(path, requests)) as journal:
-        # Each run has another order, so that a prompt meets other neighbours.
-        jobs = [(each, run) for run in range(runs) for each in random.Random(run).sample(prompts, len(prompts))]
+    # Each run has another order, so that a prompt meets other neighbours.
+    jobs = [(each, run) for run in range(runs) for each in random.Random(run).sample(prompts, len(prompts))]
+    with contextlib.closing(Journal(path, server.model, requests)) as journal:
         waiting = [(prompt, run) for prompt, run in jobs if (prompt.id, run) not in journal.saved]
         reused = len(jobs) - len(waiting)
-        for done, ((prompt, run), result) in enumerate(_as_they_come(client, waiting, server.concurrency), reused + 1):
-            if isinstance(result, Response):
-                journal.add(prompt, run, result.text)
-            elif isinstance(result, _Refusal):
-                kept = f"; the same command goes on from {len(journal.saved):,} saved responses" * bool(journal.saved)
-                raise SamebitsError(f"{shown}: {result.reason}{kept}")
-            else:
-                failures[prompt.id, run] = result
-            progress(done, len(jobs))
+        try:
+            for done, (job, result) in enumerate(_as_they_come(client, waiting, server.concurrency), reused + 1):
+                if isinstance(result, Response):
+                    journal.add(*job, result.text)
+                elif isinstance(result, _Refusal):
+                    kept = f"; the same command goes on from {len(journal.saved):,} saved responses"
+                    raise SamebitsError(f"{shown}: {result.reason}{kept * bool(journal.saved)}")
+                else:
+                    failures[job[0].id, job[1]] = result
+                progress(done, len(jobs))
+        except (SamebitsError, KeyboardInterrupt):
+            journal.end_with_gaps(jobs) if journal.saved else path.unlink()
+            raise
+        journal.end_with_gaps(jobs)
         if not (output or failures):  # The same command must measure anew.
             path = path.rename(path.with_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"))
-    notes = [f"{reused:,} of the responses were saved by an earlier job"] * bool(reused)
-    notes.append(f"the responses are in {path}" + "; the same command retries those that failed" * bool(failures))
+    notes = [f"{reused:,} of the responses were saved by an earlier job, from {journal.since} on"] * bool(reused)
+    again = "; the same command retries those that failed, or starts anew if you delete that file"
+    notes.append(f"the responses are in {path}{again * bool(failures)}")
     responses: list[list[Response | Failure]] = [
         [failures.get((each.id, run)) or Response(journal.saved[each.id, run]) for run in range(runs)]
         for each in prompts
@@ -148,11 +161,16 @@ class _Client:
                 raise
             self._limit_name = "max_completion_tokens"
             return self._ask(text)
-        self._has_connected, choice = True, reply.choices[0]
-        found = choice.text if not decoding.chat else choice.message.content
-        found = choice.message.refusal if found is None and decoding.chat else found
-        if not isinstance(found, str) or (not found and choice.finish_reason == "length"):
-            return Failure("the reply has no text; a model that reasons first needs more --max-new-tokens")
+        self._has_connected = True
+        if not getattr(reply, "choices", None):
+            return Failure(f"the reply is no completion: {self._safe(getattr(reply, 'error', None) or reply)}")
+        choice = reply.choices[0]
+        found = choice.message.content if decoding.chat else choice.text
+        found = choice.message.refusal if decoding.chat and not found and choice.message.refusal else found
+        if not found and (found is None or choice.finish_reason in _WITHOUT_TEXT):
+            return Failure("the reply has no text" + _WITHOUT_TEXT.get(choice.finish_reason, ""))
+        if not isinstance(found, str):
+            return Failure(f"the reply's content is not text: {self._safe(found)}")
         return Response(found.replace(self._key, MASK) if len(self._key) > 11 else found)
 
     def _safe(self, message: object) -> str:

@@ -23,6 +23,8 @@ class Row:
     place: str
     #: By the column's name in lower case. None is JSON's null.
     cells: dict[str, str | None]
+    #: The columns of a CSV file, of which a short row has only the first.
+    header: Sequence[str] = ()
 
 
 def column_key(name: str) -> str:
@@ -47,15 +49,17 @@ def read_text(path: str, notes: list[str]) -> str:
     return text
 
 
-def is_table(path: str, text: str) -> bool:
-    suffix = Path(path).suffix.lower()
-    return suffix in _JSON + _CSV or (suffix != ".txt" and text.lstrip().startswith('{"'))
+def is_table(path: str, text: str, column: str) -> bool:
+    """A spreadsheet saves text with tabs as `.txt`, so a first line that names the `column` makes a table too."""
+    suffix, first_line = Path(path).suffix.lower(), text.lstrip().splitlines()[0]
+    has_header = column_key(column) in map(column_key, first_line.replace('"', "").split("\t"))
+    return suffix in _JSON + _CSV or has_header or (suffix != ".txt" and first_line.startswith('{"'))
 
 
 def rows(path: str, text: str, wanted: Sequence[str], option: str) -> list[Row]:
     """`wanted` are the names of the column that the table must have, which `option` sets."""
     suffix = Path(path).suffix.lower()
-    is_json = suffix in _JSON or (suffix not in _CSV and text.lstrip()[0] in "{[")
+    is_json = suffix in _JSON or text.lstrip().startswith('{"' if suffix in _CSV else ("{", "["))
     found = list(_json_rows(path, text, wanted[0])) if is_json else _csv_rows(path, text, wanted, option)
     if not found:
         raise SamebitsError(f"{path} has no rows")
@@ -127,6 +131,7 @@ def _body(path: str, lines: list[str], at: int, delimiter: str, header: list[str
     if twice := next((name for name in header if name and header.count(name) > 1), None):
         raise SamebitsError(f"{path} has two columns named {twice!r}")
     is_spaced = 0 < lines[at].count(f"{delimiter} ") == lines[at].count(delimiter)
+    width = max(number for number, name in enumerate(header, 1) if name)
     reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         place = f"{path}, line {at + reader.line_num + 2}"
@@ -136,7 +141,7 @@ def _body(path: str, lines: list[str], at: int, delimiter: str, header: list[str
             return
         except csv.Error as error:
             raise SamebitsError(f"{place}, has a quotation mark that is not closed, or not doubled") from error
-        if any(map(str.strip, cells[len(header) :])):
+        if any(map(str.strip, cells[width:])):
             raise SamebitsError(f"{place}, has more cells than the header; put quotes around text with {delimiter!r}")
         if "".join(cells).strip().strip("\x1a") and list(map(column_key, cells)) != header:
-            yield Row(place, dict(zip(header, cells, strict=False)))
+            yield Row(place, dict(zip(header, cells, strict=False)), header)

@@ -80,7 +80,9 @@ def headline(found: Agreement) -> str:
 def notes(found: Agreement) -> list[str]:
     lines = [f"{count(number, 'request')} failed: {reason}" for reason, number in found.failures.most_common(5)]
     if left_out := len(found.collection.prompts) - found.raw.whole:
-        lines.append(f"the shares leave out {count(left_out, 'prompt')} with a failed request")
+        hidden = len(found.unstable) - (found.raw.whole - found.raw.part)
+        among = f", and the responses that came differ for {hidden:,} of them" * bool(hidden)
+        lines.append(f"the shares leave out {count(left_out, 'prompt')} with a failed request{among}")
     if found.unparsed:
         lines.append(f"--answer finds nothing in {count(found.unparsed, 'response')}")
     if found.collection.left_out:

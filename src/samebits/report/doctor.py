@@ -45,11 +45,14 @@ def remarks(results: dict[str, Result]) -> list[str]:
 
 def cells(table: Table) -> list[list[str]]:
     """The header comes first."""
-    return [[key.replace("_", " ") for key in table.rows[0]], *(list(map(_cell, row.values())) for row in table.rows)]
+    return [
+        [key.replace("_", " ") for key in table.rows[0]],
+        *(list(map(_cell, row, row.values())) for row in table.rows),
+    ]
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, float):
+def _cell(column: str, value: object) -> str:
+    if isinstance(value, float) and column != "exact":
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return "-" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
 

@@ -71,7 +71,13 @@ class _Loaded:
         """Why the run may not go on as an unbroken one would."""
         found, own, now = [], self.head["ranks"], saving.conditions()
         names = sorted({name for each in own for name in each} & self.entries.keys())
-        if names and len(own) != world()[1]:
+        if names == [saving.GENERATORS] and len(own) != world()[1]:
+            found.append(
+                f"the global generators differed between the {len(own)} ranks that saved, so {world()[1]} go on "
+                "exactly only if nothing draws from them outside samebits's DataLoader and DataParallel; "
+                "samebits.seed makes them equal"
+            )
+        elif names and len(own) != world()[1]:
             found.append(
                 f"{', '.join(names)} differed between the {len(own)} ranks that saved, so {world()[1]} cannot go on "
                 "exactly; each rank that existed gets its own, and a new one that of rank 0, with new generators"
