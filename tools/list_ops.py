@@ -15,7 +15,7 @@ SECTIONS = {
 }
 
 ops.load()
-names = {routes.base_name(name) for name in set.union(*routes.ops_with_cpu_code()) if name.startswith("aten::")}
+names = {routes.base_name(name) for name in set.union(*routes.ops_with_code("CPU")) if name.startswith("aten::")}
 groups = collections.defaultdict(list)
 for name in sorted(names | set(table.ENTRIES)):
     in_place_twin = name.endswith("_") and name[:-1] in names

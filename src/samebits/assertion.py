@@ -104,7 +104,7 @@ def _copied(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, list
 def _add_result(session: Session, returned: object) -> None:
     if returned is None:
         return
-    parts = parts_of(returned, objects=True)
+    parts = parts_of(returned, objects=True, later=False)
     try:
         whole = fingerprint(returned)
     except (TypeError, ValueError) as error:

@@ -12,7 +12,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 HASH_SEED = "hash-seed"
-EVERYWHERE = "*"
+EVERYWHERE, NO_BENCHMARK = "*", "no benchmark"
 AXES = ("threads", "isa", "workers", "listdir", "batch", "resume", "world-size")
 THREADS, ISA, WORKERS, LISTDIR, BATCH, RESUME, WORLD_SIZE = AXES
 #: The kinds of state that a resumed run may have lost.
@@ -36,6 +36,7 @@ class Plan:
     #: Sources to take over that verdict runs leave real: clock, entropy, pid, threads, hashes, libraries.
     control: list[str] = field(default_factory=list)
     #: Lines (`file:line`, or EVERYWHERE) whose ops run with PyTorch's deterministic algorithms.
+    #: NO_BENCHMARK among them keeps `cudnn.benchmark` off.
     deterministic: list[str] = field(default_factory=list)
     #: What an earlier trial left behind, as path to saved copy (None: it deleted the path). Each path is a knob.
     leftovers: dict[str, str | None] = field(default_factory=dict)

@@ -6,7 +6,8 @@ import contextlib
 import ctypes
 import operator
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -97,6 +98,12 @@ def node_number(node: Any) -> int:
 
 def never_written(tensor: torch.Tensor) -> bool:
     return tensor.is_inference() or tensor._version == 0
+
+
+def holds_no_data(tensor: torch.Tensor) -> bool:
+    if is_transformed(tensor) or is_functionalized(tensor) or is_fake(tensor):
+        return True
+    return bool(tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
@@ -266,9 +273,15 @@ COMPILED_CODE = ((COMPILED_GRAPH_MODULE, "CompiledFxGraph"), ("torch._inductor.p
 #: Switches that lead to fused kernels, as (read, write).
 FUSION_SWITCHES = (
     (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
     (_C._jit_can_fuse_on_cpu, _C._jit_override_can_fuse_on_cpu),
     (_C._jit_can_fuse_on_gpu, _C._jit_override_can_fuse_on_gpu),
 )
+
+
+def devices_with_foreach_optimizers() -> tuple[Any, str]:
+    """The function that lists the devices on which an optimizer takes its foreach form by default."""
+    return sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices"
 
 
 def in_forward_mode() -> bool:
@@ -293,7 +306,8 @@ def has_python_kernel(name: str, key: str) -> bool:
 
 def current_kernel(name: str, key: str) -> Callable[..., Any]:
     """The kernel that an op has now, which stays callable after it is overridden."""
-    kernel, keys = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key), _C.DispatchKeySet(_C.DispatchKey.CPU)
+    kernel = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key)
+    keys = _C.DispatchKeySet(_C.DispatchKey.CUDA if key.endswith("CUDA") else _C.DispatchKey.CPU)
     return lambda *args, **kwargs: kernel.call_boxed(keys, *args, **kwargs)
 
 
@@ -303,11 +317,15 @@ class Overrides:
     def __init__(self) -> None:
         self._libraries: dict[str, Any] = {}
 
-    def add(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
-        namespace, _, rest = name.partition("::")
-        if namespace not in self._libraries:
-            self._libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
-        self._libraries[namespace].impl(rest, key, kernel, False)
+    def add(self, kernels: Iterable[tuple[str, str, Callable[..., Any]]]) -> None:
+        """Each with the name of its op and its dispatch key."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Warning only once for all operators")
+            for name, key, kernel in kernels:
+                namespace, _, rest = name.partition("::")
+                if namespace not in self._libraries:
+                    self._libraries[namespace] = _C._dispatch_library("IMPL", namespace, "")
+                self._libraries[namespace].impl(rest, key, kernel, False)
 
     def reset(self) -> None:
         while self._libraries:

@@ -38,7 +38,7 @@ def with_gradients(function, *inputs):
     """The output, and the gradient of each float input for slopes that every dtype holds exactly."""
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     out = function(*inputs)
-    slopes = ((torch.arange(out.numel()) * 7919 % 61 - 30) / 16).to(out.dtype).view(out.shape)
+    slopes = ((torch.arange(out.numel()) * 7919 % 61 - 30) / 16).to(out).view(out.shape)
     return [out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], slopes)]
 
 

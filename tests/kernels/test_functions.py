@@ -10,7 +10,7 @@ from bits import same
 
 import samebits
 from samebits.kernels import ops, table
-from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels.backend import converted
 
 UNARY = "exp log tanh erf sin cos sqrt sigmoid rsqrt exp2 expm1 log2 log10 log1p tan asin acos atan".split()
 UNARY += "sinh cosh asinh acosh atanh erfc erfinv".split()

@@ -7,7 +7,8 @@ import pytest
 import torch
 from bits import same
 
-from samebits.kernels.cpu.elementwise import Bits, elementwise
+from samebits.kernels.backend import elementwise
+from samebits.kernels.broadcasting import Bits
 from samebits.kernels.lang.values import F64
 from samebits.kernels.maths.random import threefry
 

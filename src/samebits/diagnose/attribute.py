@@ -83,14 +83,23 @@ def by_counts(finding: Finding, agreeing: int, proved: bool) -> Finding:
     return dataclasses.replace(finding, evidence=evidence, proved=proved)
 
 
+def _by_pin(pin: str, agreeing: int) -> str:
+    pinned = f"with {pin}, {agreeing} runs agree" if agreeing > 1 else "the pin is unconfirmed"
+    return f"2 runs with every other source pinned differ here; {pinned}"
+
+
 def reduction(first: FirstDifference, line: str, agreeing: int, *, proved: bool) -> Finding:
     where = "everywhere" if line == EVERYWHERE else "on this line alone"
-    pinned = f"with deterministic algorithms {where}, {agreeing} runs agree"
-    evidence = (
-        f"2 runs with every other source pinned differ here; {pinned if agreeing > 1 else 'the pin is unconfirmed'}"
-    )
+    evidence = _by_pin(f"deterministic algorithms {where}", agreeing)
     fix = "call torch.use_deterministic_algorithms(True) at the start"
     return Finding("parallel-reduction", proved, first.site, _REDUCTION, evidence, fix, first, "" if proved else None)
+
+
+def autotuning(first: FirstDifference, recording: Recording, agreeing: int, *, proved: bool) -> Finding:
+    origin = next((Site(*fact.value) for fact in recording.facts("benchmark") if fact.value), first.site)
+    meaning = "cudnn.benchmark is switched on, so timings choose the algorithm, and each one rounds in its own way"
+    evidence, fix = _by_pin("cudnn.benchmark kept off", agreeing), "leave torch.backends.cudnn.benchmark at False"
+    return Finding("autotuning", proved, origin, meaning, evidence, fix, first)
 
 
 def unforced(first: FirstDifference, located: Located | None, pinned: Recording, again: Recording) -> Finding:

@@ -22,7 +22,7 @@ from samebits.diagnose.locate import Located, locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
 from samebits.diagnose.timings import is_timing
 from samebits.diagnose.verdict import Divergence
-from samebits.plan import EVERYWHERE, HASH_SEED, Plan
+from samebits.plan import EVERYWHERE, HASH_SEED, NO_BENCHMARK, Plan
 from samebits.recording.events import COMPILED_REGION, Use
 from samebits.recording.store import Recording
 
@@ -39,7 +39,7 @@ class Explainer:
         self._suspects.learn(divergence.other.recording)
         self._baseline = Baseline(lab, divergence, self._suspects)
         self._convictions: list[tuple[Finding, Difference, set[str]]] = []
-        self._tried_lines: set[str] = set()
+        self._tried_pins: set[tuple[str, tuple[str, ...]]] = set()
         self._replayed: set[str] = set()
         #: A sentence for each result that turned out to be a timing.
         self.timings: list[str] = []
@@ -200,14 +200,13 @@ class Explainer:
             line = str(site_of(located.op))
             failed = [pin for pin in self._baseline.pins if pin.located.op.label == located.op.label]
             self._baseline.pins = [pin for pin in self._baseline.pins if pin not in failed]
-            reachable = located.op.file is not None and located.op.op != COMPILED_REGION
             if self._blame_hardware(first, again, difference, located):
                 return False
-            for choice in [line] * reachable + [f"{EVERYWHERE}{line}"]:
-                if choice not in self._tried_lines:
-                    self._tried_lines.add(choice)
+            for choice in _pins_to_try(located, first.recording):
+                if (line, choice) not in self._tried_pins:
+                    self._tried_pins.add((line, choice))
                     described = failed[0].first if failed else describe(self._lab, first, again, difference, located)
-                    self._baseline.pins.append(Pin(line if choice == line else EVERYWHERE, located, described))
+                    self._baseline.pins += [Pin(each, located, described) for each in choice]
                     return self._baseline.renew()
         if self._baseline.go_deeper():
             return self._baseline.renew()
@@ -236,7 +235,11 @@ class Explainer:
             is_comparable = comparable is None or comparable > (pin.first.step or 0)
             agreeing = self._baseline.count_agreeing_runs() if is_comparable else 0
             proved = agreeing >= AGREEING_RUNS
-            self._outcome.findings.append(attribute.reduction(pin.first, pin.line, agreeing, proved=proved))
+            if pin.line == NO_BENCHMARK:
+                finding = attribute.autotuning(pin.first, self._baseline.trial.recording, agreeing, proved=proved)
+            else:
+                finding = attribute.reduction(pin.first, pin.line, agreeing, proved=proved)
+            self._outcome.findings.append(finding)
 
     def _free_the_threads(self) -> None:
         """Neither forced schedule shows a race that needs a switch in mid-statement. Free threads may."""
@@ -256,3 +259,13 @@ class Explainer:
         first, other = self._divergence.first.recording, self._divergence.other.recording
         described = describe_result(self._divergence.difference, first, other)
         self._outcome.findings.append(attribute.unexplained(described, why, first))
+
+
+def _pins_to_try(located: Located, recording: Recording) -> list[tuple[str, ...]]:
+    """One switch at a time, the narrowest first, and then both. Of PyTorch's own ops, only convolutions are timed."""
+    op = located.op
+    is_reachable = op.file is not None and op.op != COMPILED_REGION
+    switches: list[tuple[str, ...]] = [(each,) for each in [str(site_of(op))] * is_reachable + [EVERYWHERE]]
+    if recording.facts("benchmark") and ("conv" in op.op or not op.op.startswith("aten.")):
+        return [(NO_BENCHMARK,), *switches, *((NO_BENCHMARK, *each) for each in switches)]
+    return switches

@@ -83,7 +83,9 @@ def _by_step(series: dict[str, Tensor]) -> dict[str, list[tuple[float, float]]]:
     return {name: list(enumerate(values.tolist())) for name, values in series.items()}
 
 
-def _train(make: Callable[[], nn.Module], steps: int, threads: int, *, nudged: bool = False, cured: bool = False) -> _Run:
+def _train(
+    make: Callable[[], nn.Module], steps: int, threads: int, *, nudged: bool = False, cured: bool = False
+) -> _Run:
     with using_threads(1):
         torch.default_generator.manual_seed(0)
         model, labels = make(), torch.randint(_CLASSES, (_SAMPLES + _HELD_OUT,))

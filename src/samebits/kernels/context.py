@@ -81,6 +81,14 @@ class portable:
         return cast(Function, decorated)
 
 
+def fill_gaps(torch: Any) -> None:
+    """Supply deterministic versions of the CUDA ops that have none, for the rest of the program."""
+    if torch.version.cuda is not None:
+        from samebits.kernels import gaps
+
+        gaps.fill_for_good()
+
+
 def enter_for_good(*, strict: bool) -> None:
     """For a whole program, from the moment when it has imported PyTorch."""
     import atexit
@@ -102,9 +110,10 @@ def enter_for_good(*, strict: bool) -> None:
 
 def _open() -> None:
     require_llvmlite()
-    from samebits.kernels import dispatch, late_backward, switches
+    from samebits.kernels import dispatch, gaps, late_backward, switches
 
     refusal.forget_warnings()
+    _changes.enter_context(gaps.filled())  # So that they lie beneath ours, even if a seed is set inside the context.
     switches.close(_changes)
     _changes.enter_context(dispatch.overridden())
     _changes.enter_context(late_backward.noticed())

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from samebits import torch_internals
 from samebits.kernels import refusal, table
-from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels.backend import converted
 from samebits.kernels.operands import FLOATS, promoted
-from samebits.kernels.routes import Route, base_name, routes
+from samebits.kernels.routes import AS_ON_THE_CPU, Route, base_name, routes
 
 Kernel = Callable[..., Any]
 
-_replaced: dict[Route, Kernel] = {}
 _in_force: set[Route] = set()
 
 
@@ -27,13 +26,11 @@ _in_force: set[Route] = set()
 def overridden() -> Iterator[None]:
     """Inside another, it takes the ops that have been registered since."""
     chosen, overrides = [route for route in routes() if route not in _in_force], torch_internals.Overrides()
-    _replaced.update({route: torch_internals.current_kernel(route.name, route.key) for route in chosen})
-    table.stock.update({route.name: _replaced[route] for route in chosen if route.entry and route.key == "CPU"})
+    for route in chosen:
+        key = route.key.replace("CUDA", "CPU") if route.entry == AS_ON_THE_CPU else route.key
+        table.replaced[route.name, route.key] = torch_internals.current_kernel(route.name, key)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Warning only once for all operators")
-            for route in chosen:
-                overrides.add(route.name, route.key, _kernel(route))
+        overrides.add((route.name, route.key, _kernel(route)) for route in chosen)
         _in_force.update(chosen)
         yield
     finally:
@@ -46,7 +43,9 @@ def _kernel(route: Route) -> Kernel:
     if route.entry is None:
         where = "" if route.key == "CPU" else f" for {route.key} tensors"
         return lambda *args, **kwargs: _refused(route, f"has no portable kernel{where}", args, kwargs)
-    function, writes = _form(route.name, route.entry)
+    if route.entry == AS_ON_THE_CPU:
+        return lambda *args, **kwargs: _stock(route, args, kwargs)
+    function, writes = _form(route.name, route.entry, table.entries(route.key)[route.entry])
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -75,7 +74,7 @@ def _stock(route: Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for i in numbers:
             given[i] = torch.scalar_tensor(args[i], dtype=table.WRAPPED[type(args[i])], device="cpu").to(dtype)
         args = tuple(given)
-    return _replaced[route](*args, **kwargs)
+    return table.replaced[route.name, route.key](*args, **kwargs)
 
 
 @functools.cache
@@ -83,9 +82,8 @@ def _tensor_positions(name: str) -> list[int]:
     return torch_internals.tensor_positions(torch_internals.op_named(name))
 
 
-def _form(name: str, entry_name: str) -> tuple[Kernel, bool]:
+def _form(name: str, entry_name: str, entry: table.Entry) -> tuple[Kernel, bool]:
     """The function for this overload, and whether it is to be told to write into its first argument."""
-    entry = table.ENTRIES[entry_name]
     function = _without_autocast(entry.function) if entry.decomposed else entry.function
     arguments = torch_internals.schema_arguments(torch_internals.op_named(name))
     outs = [argument for argument, _, is_out in arguments if is_out]
@@ -117,7 +115,7 @@ def _without_autocast(function: Kernel) -> Kernel:
     """Autocast has had its say about the op, and must not reach the ops that stand in for it."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_autocast_enabled("cpu"):
+        if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
             return function(*args, **kwargs)
         with torch_internals.no_autocast():
             return function(*args, **kwargs)

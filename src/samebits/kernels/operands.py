@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,13 @@ from torch import Tensor
 from samebits.kernels.refusal import Unsupported
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class AttentionOptions(NamedTuple):
+    causal: bool
+    scale: float
+    dropout: float
+    key: int
 
 
 def promoted(*operands: Any) -> torch.dtype:

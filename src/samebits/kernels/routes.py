@@ -6,12 +6,14 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from samebits import torch_internals
+from samebits import devices, torch_internals
 from samebits.kernels import exact_ops, ops, table
 
 EXACT, OURS, DECOMPOSED, REFUSED = "exact", "ours", "decomposed", "refused"
+#: In place of an entry: the op has a kernel for CUDA, but on the CPU it only calls other ops, and that code is to run.
+AS_ON_THE_CPU = "(as on the CPU)"
 
-_DEVICES = ("CUDA", "HIP", "MPS", "XPU", "HPU", "MTIA", "XLA", "PrivateUse1")
+_DEVICES = ("HIP", "MPS", "XPU", "HPU", "MTIA", "XLA", "PrivateUse1")
 _LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 _OTHER_KEYS = (*_DEVICES, "MkldnnCPU", *(layout + device for layout in _LAYOUTS for device in ("CPU", "CUDA")))
 
@@ -41,9 +43,9 @@ def treatment(base: str) -> str:
     return DECOMPOSED if plain in exact_ops.CALLING_OTHERS or base.startswith("_foreach_") else REFUSED
 
 
-def ops_with_cpu_code() -> tuple[set[str], set[str]]:
-    """The overloads that have a kernel for the CPU, and those of aten that have only one for all devices."""
-    native = set(torch_internals.ops_with_kernel("CPU"))
+def ops_with_code(key: str) -> tuple[set[str], set[str]]:
+    """The overloads that have a kernel for this device, and those of aten that have only one for all devices."""
+    native = set(torch_internals.ops_with_kernel(key))
     keys = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     shared = {name for key in keys for name in torch_internals.ops_with_kernel(key) if name.startswith("aten::")}
     return native, shared - native
@@ -56,35 +58,53 @@ def routes() -> list[Route]:
 
 @functools.lru_cache(maxsize=1)
 def _routes(op_count: int) -> list[Route]:
-    return [*_on_the_cpu(), *_elsewhere()]
-
-
-def _on_the_cpu() -> Iterator[Route]:
     ops.load()
-    native, shared = ops_with_cpu_code()
+    if devices.HAS_CUDA_BUILD:
+        return [*_on("CPU"), *_on_cuda(), *_refused_on(_OTHER_KEYS)]
+    return [*_on("CPU"), *_refused_on(("CUDA", *_OTHER_KEYS))]
+
+
+def _on(key: str) -> Iterator[Route]:
+    (native, shared), entries = ops_with_code(key), table.entries(key)
     with_native = {_functional(base_name(name)) for name in native if name.startswith("aten::")}
-    composites = {base for base, entry in table.ENTRIES.items() if entry.composite}
+    composites = {base for base, entry in entries.items() if entry.composite}
     for name in sorted(native | shared | {f"aten::{base}" for base in composites} | _composite_outs(composites)):
         base = base_name(name)
-        entry = next((each for each in (base, _functional(base)) if each in table.ENTRIES), None)
+        entry = next((each for each in (base, _functional(base)) if each in entries), None)
         if not name.startswith("aten::"):
-            if _is_foreign(name, "CPU"):
-                yield Route(name, "CPU", None)
+            if _is_foreign(name, key):
+                yield Route(name, key, None)
         elif entry is None:
             if treatment(base) == REFUSED or (name in native and treatment(base) != EXACT):
-                yield Route(name, "CPU", None)
+                yield Route(name, key, None)
         elif name in native or _functional(base) not in with_native or entry in composites:
-            yield Route(name, "CPU", entry)
+            yield Route(name, key, entry)
             if entry in composites and (name == f"aten::{entry}" or name not in native | shared):
-                yield Route(name, "AutogradCPU", entry)
+                yield Route(name, f"Autograd{key}", entry)
+
+
+def _on_cuda() -> Iterator[Route]:
+    """An overload that only CUDA has a kernel for goes the way that it goes on the CPU, if there is one."""
+    (native, shared), only_cuda = ops_with_code("CPU"), set(torch_internals.ops_with_kernel("CUDA"))
+    only_cuda -= native | {route.name for route in _on("CPU")}
+    implicit = set(torch_internals.ops_with_kernel("CompositeImplicitAutograd"))
+    for route in _on("CUDA"):
+        if route.name not in only_cuda or not route.name.startswith("aten::"):
+            yield route
+        elif route.name in shared | implicit:
+            yield route._replace(entry=AS_ON_THE_CPU)
+            if route.name not in shared:
+                yield Route(route.name, "AutogradCUDA", AS_ON_THE_CPU)
+        else:
+            yield route._replace(entry=None)
 
 
 def _composite_outs(composites: set[str]) -> set[str]:
     return {f"aten::{base}.out" for base in composites}.intersection(torch_internals.all_op_names())
 
 
-def _elsewhere() -> Iterator[Route]:
-    for key in _OTHER_KEYS:
+def _refused_on(keys: tuple[str, ...]) -> Iterator[Route]:
+    for key in keys:
         for name in torch_internals.ops_with_kernel(key):
             if treatment(base_name(name)) != EXACT if name.startswith("aten::") else _is_foreign(name, key):
                 yield Route(name, key, None)

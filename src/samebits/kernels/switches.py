@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from samebits import torch_internals
+from samebits import devices, torch_internals
 from samebits.kernels import refusal
-from samebits.runtime import patching
+from samebits.runtime import patching, sites
 from samebits.runtime.imports import when_imported
 
 
@@ -27,12 +27,22 @@ def close(stack: contextlib.ExitStack) -> None:
             write(False)
             stack.callback(write, True)
 
+    if devices.HAS_CUDA_BUILD:  # PyTorch's Python code takes other routes for a GPU in these two places.
+        stack.callback(patching.wrap(*torch_internals.devices_with_foreach_optimizers(), lambda _: []))
+        stack.callback(patching.wrap(torch, "are_deterministic_algorithms_enabled", _unless_functional_asks))
+
     def once_imported(name: str, action: Callable[[Any], object]) -> None:
         stack.callback(when_imported(name, action))
 
     once_imported(torch_internals.COMPILER_MODULE, lambda module: stack.enter_context(module.set_stance("force_eager")))
     for name, cls in torch_internals.COMPILED_CODE:
         once_imported(name, functools.partial(_guard_compiled_code, stack, cls))
+
+
+def _unless_functional_asks(original: Callable[[], bool]) -> bool:
+    """`interpolate` and `pad` would decompose themselves, and round differently than on the CPU."""
+    frame = sites.caller()
+    return original() and not (frame and frame.f_globals is vars(torch.nn.functional))
 
 
 def _guard_compiled_code(stack: contextlib.ExitStack, cls: str, module: Any) -> None:

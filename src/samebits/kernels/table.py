@@ -7,10 +7,13 @@ kernel is exact (integers, say), and raises `Unsupported` for those that nothing
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+from samebits import devices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,17 +31,45 @@ class Entry(NamedTuple):
 
 
 ENTRIES: dict[str, Entry] = {}
+_ON_CUDA: dict[str, Entry] = {}
 
 #: PyTorch wraps a number in a tensor of this dtype, but a kernel in Python gets the number.
 WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
-#: The kernels that ours replace, by the full name of the overload.
-stock: dict[str, Callable[..., Any]] = {}
+#: The kernels that ours replace, by the full name of the overload and the dispatch key.
+replaced: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+def stock(name: str, x: torch.Tensor) -> Callable[..., Any]:
+    """PyTorch's kernel for the device of `x`."""
+    return replaced[name, "CUDA" if x.is_cuda else "CPU"]
+
+
+def entries(key: str) -> dict[str, Entry]:
+    return _ON_CUDA if key.endswith("CUDA") or devices.IS_INTERPRETING else ENTRIES
 
 
 def op(*names: str, **options: bool) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         ENTRIES.update(dict.fromkeys(names, Entry(function, **options)))
+        for name in names:
+            _ON_CUDA.setdefault(name, ENTRIES[name])
+        return function
+
+    return register
+
+
+def on_cuda(*names: str, **options: bool) -> Callable[[Function], Function]:
+    """For an op whose stock kernel is portable on the CPU, and gives other bits on a GPU."""
+
+    def unless_on_the_cpu(function: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not devices.is_really_on_the_cpu():
+            return function(*args, **kwargs)
+        return ENTRIES[name].function(*args, **kwargs) if name in ENTRIES else NotImplemented
+
+    def register(function: Function) -> Function:
+        for name in names:
+            _ON_CUDA[name] = Entry(functools.partial(unless_on_the_cpu, function, name), **options)
         return function
 
     return register

@@ -44,23 +44,21 @@ def start() -> None:
         observe_results(session, Taper(session, Taping.from_json(taping)))
     elif not plan.passive:
         observe_results(session)
+    if pins or plan.deterministic:
+        from samebits.kernels import context
+
+        when_imported("torch", context.fill_gaps)
     if pins:
         # The pins come last, and so act as lines of the program would. A check goes on varying what they leave free.
         sources.pin(session, options := Pins.from_json(pins))
         if options.portable:
-            when_imported("torch", lambda _: _enter_portable(strict=not options.warn_only))
+            when_imported("torch", lambda _: context.enter_for_good(strict=not options.warn_only))
     when_imported("torch", hide_from_compiler)
 
 
 def _read_plan(folder: str) -> Plan:
     with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
         return Plan.from_json(file.read())
-
-
-def _enter_portable(*, strict: bool) -> None:
-    from samebits.kernels.context import enter_for_good
-
-    enter_for_good(strict=strict)
 
 
 def observe_results(session: Session, taper: Taper | None = None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -64,7 +65,19 @@ def surroundings() -> dict[str, str]:
     if torch.cuda.is_initialized():
         values["processor/GPU"] = torch.cuda.get_device_name()
         values |= {"library/CUDA": str(torch.version.cuda), "library/cuDNN": str(torch.backends.cudnn.version())}
+        values["library/NVIDIA driver"] = _driver()
     return values
+
+
+@functools.cache
+def _driver() -> str:
+    with contextlib.suppress(OSError, AttributeError):
+        library, version = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
+        if library.nvmlInit_v2() == 0:
+            library.nvmlSystemGetDriverVersion(version, len(version))
+            library.nvmlShutdown()
+        return version.value.decode() or "unknown"
+    return "unknown"
 
 
 @functools.cache

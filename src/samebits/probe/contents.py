@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samebits import devices
+from samebits.recording.device import digest_later, settled
 from samebits.recording.digest import digest_array, digest_tensor, digest_tensors
 from samebits.recording.hashing import hash_text
 from samebits.torch_internals import module_state
@@ -24,30 +26,40 @@ _GENERATOR_STATES = {("torch.uint8", (5056,)), ("uint32", (624,))}
 
 class Part(NamedTuple):
     name: str
-    digest: str
+    #: A function in place of the text, where the caller has allowed `later`.
+    digest: Any
     storage: int = 0
 
 
-def tensor_part(name: str, tensor: torch.Tensor) -> list[Part]:
-    found = digest_tensor(tensor)
+def settled_parts(parts: list[Part]) -> list[Part]:
+    return [Part(name, settled(digest), storage) for name, digest, storage in parts]
+
+
+def tensor_part(name: str, tensor: torch.Tensor, *, later: bool = True) -> list[Part]:
+    found = digest_later(tensor) if later and devices.MAY_USE_TRITON else digest_tensor(tensor)
     return [] if found is None else [Part(name, found[1], found[0])]
 
 
 def tensor_parts(named: list[tuple[str, torch.Tensor]]) -> list[Part]:
+    if devices.MAY_USE_TRITON and any(devices.uses_triton(tensor) for _, tensor in named):
+        return [part for name, tensor in named for part in tensor_part(name, tensor)]
     pairs = zip(named, digest_tensors([tensor for _, tensor in named]), strict=True)
     return [tuple.__new__(Part, (name, found[1], found[0])) for (name, _), found in pairs if found]  # Saves a frame.
 
 
-def parts_of(value: object, *, objects: bool = False, scalars: bool = False) -> list[Part]:
-    """`objects` also looks into the attributes of any object, and `scalars` also takes numbers and strings."""
+def parts_of(value: object, *, objects: bool = False, scalars: bool = False, later: bool = True) -> list[Part]:
+    """`objects` also looks into the attributes of any object, and `scalars` also takes numbers and strings.
+
+    With `later`, the digests of tensors on a device stay there, which only `Results` knows how to handle.
+    """
     if type(value) is torch.Tensor:
-        return tensor_part("", value)
-    return list(_Walk(objects, scalars).parts(value, "", 0))
+        return tensor_part("", value, later=later)
+    return list(_Walk(objects, scalars, later).parts(value, "", 0))
 
 
 class _Walk:
-    def __init__(self, objects: bool, scalars: bool) -> None:
-        self._objects, self._scalars = objects, scalars
+    def __init__(self, objects: bool, scalars: bool, later: bool) -> None:
+        self._objects, self._scalars, self._later = objects, scalars, later
         self._open: set[int] = set()
         self._numpy: Any = sys.modules.get("numpy")
 
@@ -57,7 +69,7 @@ class _Walk:
             if depth and not getattr(value, "is_nested", False) and _is_generator_state(value):
                 return
             if not is_array:
-                yield from tensor_part(name, value)
+                yield from tensor_part(name, value, later=self._later)
             elif digest := digest_array(value):
                 yield Part(name, digest)
             else:

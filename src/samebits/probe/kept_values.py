@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samebits import devices
 from samebits.recording.digest import PLAIN_TYPES, Quiet, logical_bytes
 from samebits.recording.events import WORKER
 from samebits.recording.hashing import hash_text
@@ -33,6 +34,8 @@ class KeptValues:
             self._budget = _WORKER_BUDGET_BYTES if session.role == WORKER else _BUDGET_BYTES
         if session.plan.capture is not None:
             return [self._write(tensor) for tensor in tensors] if list(key) == session.plan.capture else None
+        if devices.MAY_USE_TRITON and any(map(devices.uses_triton, tensors)):  # Each would be a wait.
+            return None
         self._budget -= max(_LEAST_COST_BYTES, sum(tensor.nbytes for tensor in tensors if is_plain(tensor)))
         return [self._write(tensor) for tensor in tensors] if self._budget > 0 else None
 

@@ -3,13 +3,16 @@
 An input is usually the output of an earlier op, whose hash is remembered. NumPy and native code can write behind the
 dispatcher's back, so that hash is trusted only for a large tensor that NumPy has no view of, and whose bytes still
 match at a few dozen places. Before a difference is called unexplained, trials run that trust nothing.
+On a device, where kernels often go round the dispatcher and a sample would cost a wait, nothing is remembered.
 """
 
 from __future__ import annotations
 
 import torch
 
+from samebits import devices
 from samebits import torch_internals as internals
+from samebits.recording.device import Digest, digest_later
 from samebits.recording.digest import MEMORY, PLAIN_TYPES, digest_tensor, finish_digest
 from samebits.recording.hashing import hash_number
 
@@ -29,8 +32,11 @@ class OpDigests:
     def forget(self, storage: int) -> None:
         self._known.pop(storage, None)
 
-    def digest(self, tensor: torch.Tensor, is_input: bool) -> tuple[int, str] | None:
-        """As `digest_tensor`, except that a permuted input is read as it lies in memory."""
+    def digest(self, tensor: torch.Tensor, is_input: bool) -> tuple[int, Digest] | None:
+        """As `digest_later`, except that a permuted input is read as it lies in memory."""
+        if devices.MAY_USE_TRITON and devices.uses_triton(tensor):
+            is_usual = type(tensor) in PLAIN_TYPES and tensor.dtype in _USUAL_DTYPES
+            return digest_later(tensor, as_it_lies=is_input and is_usual)
         try:
             if type(tensor) in PLAIN_TYPES and tensor.is_cpu and (dtype := tensor.dtype) in _USUAL_DTYPES:
                 storage, start, size = tensor.untyped_storage(), tensor.data_ptr() - 1, tensor.nbytes

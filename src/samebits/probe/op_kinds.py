@@ -16,7 +16,7 @@ _VIEWS = {"_unsafe_view", "set_", "resize_", "resize_as_", "detach_", "record_st
 _SELECTING = {"slice", "select"}
 #: These never read what their first argument held, which is often garbage.
 _OVERWRITING = {"copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_"}
-#: A collective may still be writing when it returns, so it is recorded without digests.
+#: A collective may still be writing when it returns, so its tensors are digested by the next op that reads them.
 _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
 
 
@@ -33,6 +33,8 @@ class OpKind:
     is_kept: bool = True
     #: False for ops that can never be the first to differ.
     is_recorded: bool = True
+    #: A copy from a device with `non_blocking` returns before the host's memory is filled.
+    may_copy_later: bool = False
 
 
 COMPILED = OpKind(COMPILED_REGION, arguments=("input",), is_random=True)
@@ -71,4 +73,5 @@ def kind_of(op: Any) -> OpKind:
         is_digested=is_digested,
         is_kept=is_digested or base in _SELECTING,
         is_recorded=not (makes_no_choice or base == "_local_scalar_dense" or op.namespace in ("profiler", "prim")),
+        may_copy_later=base in ("_to_copy", "copy_"),
     )

@@ -14,18 +14,21 @@ from typing import Any
 
 import torch
 
+from samebits import devices, variables
 from samebits import torch_internals as internals
-from samebits import variables
 from samebits.probe.kept_values import KeptValues
 from samebits.probe.op_digests import OpDigests
 from samebits.probe.op_kinds import COMPILED, OpKind, kind_of
 from samebits.probe.op_places import Places
 from samebits.probe.replay import replay
 from samebits.probe.taping import Taper
+from samebits.recording.device import is_capturing, settled
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
 from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, SHARED, TASK, VIEW, Op
+from samebits.runtime import backlog
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, transparent, wrap
+from samebits.runtime.portability import is_portable
 from samebits.runtime.session import Lane, Session, now
 from samebits.sources import reductions
 
@@ -162,6 +165,9 @@ class _Recorder:
                 produced = written + [tensor for tensor in produced if not any(tensor is each for each in written)]
             if flags == IN_PLACE:
                 flags = _flags_of_write(kind, written)
+        if kind.may_copy_later and devices.HAS_CUDA_BUILD and produced[0].is_cpu:
+            for source in filter(devices.uses_triton, _tensors(args, [])):
+                torch.cuda.current_stream(source.device).synchronize()
         if kind.is_digested:
             outputs = [digest(tensor, False) or (0, "") for tensor in produced]
         else:
@@ -174,11 +180,24 @@ class _Recorder:
             kept = self._kept.keep(key, produced) if kind.is_kept else None
             place = (session.last_rank, file, line, module, phase)
             row = (session.name, now(), *key, *place, flags, repr(scalars), drew, inputs, outputs, kept)
-            if self._taper:
-                self._taper.add_op(lane, Op._make(row))
+            if not devices.MAY_USE_TRITON:
+                self._write(lane, row, flags)
+            elif lane is session.main and (session.backlog or any(callable(each[-1]) for each in inputs + outputs)):
+                session.backlog.add(lambda: self._write(lane, _settled(row), flags), backlog.OP)
             else:
-                session.emit_op(row, urgent=flags == OPAQUE)
+                self._write(lane, _settled(row), flags)
         return result
+
+    def _write(self, lane: Lane, row: tuple[Any, ...], flags: int) -> None:
+        if self._taper:
+            self._taper.add_op(lane, Op._make(row))
+        else:
+            self.session.emit_op(row, urgent=flags == OPAQUE)
+
+
+def _settled(row: tuple[Any, ...]) -> tuple[Any, ...]:
+    *head, inputs, outputs, kept = row
+    return *head, *([(*each[:-1], settled(each[-1])) for each in group] for group in (inputs, outputs)), kept
 
 
 def _tensors(value: Any, scalars: list[Any]) -> list[torch.Tensor]:
@@ -212,7 +231,10 @@ def _generator_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | Non
     arguments = (*args, *kwargs.values())
     generator = next((value for value in arguments if isinstance(value, torch.Generator)), None)
     device = kwargs.get("device") or next((tensor.device for tensor in _tensors(arguments, [])), None)
-    if generator is None and device is not None and device.type == "cuda" and torch.cuda.is_initialized():
+    is_on_gpu = device is not None and device.type == "cuda" and torch.cuda.is_initialized()
+    if is_on_gpu and is_capturing():
+        return None
+    if generator is None and device is not None and is_on_gpu and not is_portable():  # That draws from the CPU's.
         generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
     with internals.no_dispatch_modes():
         found = digest_tensor((generator or torch.default_generator).get_state())

@@ -107,6 +107,7 @@ class _Interpreters:
 
     def execute(self, original: Callable[..., None], path: Any, argv: Any, env: Any = None) -> None:
         session = self._session
+        session.backlog.flush()
         session.emit("processes", session.role, "finished")
         if session.listener:
             session.listener.end("finished")

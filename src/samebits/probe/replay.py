@@ -34,7 +34,7 @@ def replay(kind: OpKind, op: Callable[..., Any], args: tuple[Any, ...], kwargs: 
             result = op(*(value for _, value in values[: len(args)]), **dict(values[len(args) :]))
         for generator, state in own:
             generator.set_state(state)
-        return signature(part.digest for each in (result, *copies.values()) for part in parts_of(each))
+        return signature(part.digest for each in (result, *copies.values()) for part in parts_of(each, later=False))
 
     def many() -> list[str]:
         found: list[str] = []

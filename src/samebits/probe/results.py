@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import numbers
 import os
 from collections.abc import Callable
 from typing import Any
 
-from samebits import marks
+import torch
+
+from samebits import devices, marks
 from samebits import torch_internals as internals
 from samebits.probe.background import Background
-from samebits.probe.contents import Part, parts_of
+from samebits.probe.contents import Part, parts_of, settled_parts
 from samebits.probe.taping import Taper
+from samebits.recording.device import item_later, settled
 from samebits.recording.digest import PLAIN_TYPES, Quiet
 from samebits.recording.events import AT_END, BACKGROUND, FINAL, MAIN, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
 from samebits.recording.hashing import hash_text
 from samebits.recording.tape.layout import BEFORE
-from samebits.runtime import sites
-from samebits.runtime.patching import replace
-from samebits.runtime.session import Session, now, sleep
+from samebits.runtime import backlog, sites
+from samebits.runtime.patching import replace, wrap
+from samebits.runtime.session import Lane, Session, now, sleep
 
 
 def label_of(site: Site | None) -> str:
@@ -33,6 +35,20 @@ class Results:
         self._session, self.taper = session, taper
         self._background = Background(session)
         replace(marks, "on_watch", self._watch)
+        if devices.HAS_CUDA_BUILD:
+            wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
+
+    def _begin_capture(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._session.backlog.flush()  # Waiting for the device would break the capture.
+        self._session.cannot_observe("the ops, model calls and steps inside CUDA graphs")
+        original(*args, **kwargs)
+
+    def _in_turn(self, lane: Lane, is_on_device: bool, write: Callable[[], None]) -> None:
+        session = self._session
+        if lane is session.main and (is_on_device or session.backlog):
+            session.backlog.add(write, backlog.RESULT)
+        else:
+            write()
 
     def wanted(self, kind: str) -> bool:
         lane = self._session.lane
@@ -48,9 +64,10 @@ class Results:
             self.reserve(kind, site, label, value)(parts)
 
     def add_loss(self, loss: object) -> None:
-        lane = self._session.lane
-        if self.taper and lane.role in (MAIN, TASK) and self.wanted(STEP) and (number := _number(loss)) is not None:
-            self.taper.add_loss(lane, number)
+        lane, taper = self._session.lane, self.taper
+        if taper and lane.role in (MAIN, TASK) and self.wanted(STEP):
+            number = _number(loss)
+            self._in_turn(lane, callable(number), lambda: taper.add_loss(lane, settled(number)))
 
     def reserve(
         self, kind: str, site: Site | None, label: str | None = None, value: Any = None
@@ -65,14 +82,22 @@ class Results:
         if aside and not session.plan.background:
             if kind == OUTPUT and self.taper and session.folder is None:
                 session.cannot_observe("model calls on background threads or in daemon processes")
-            return functools.partial(self._background.add, kind)
+            return lambda parts: self._background.add(kind, settled_parts(parts))
         label = label_of(site) if label is None else label
         step, nth = (AT_END, 0) if kind == FINAL else (lane.step, lane.count_in_step((kind, label)))
         process, key = session.name, (lane.name, step, kind, label, nth)
 
-        def write(parts: list[Part]) -> None:
+        def accept(parts: list[Part]) -> None:
             if session.name != process:  # Inherited through a fork.
                 return
+            if self.taper:
+                self.taper.expect(lane, kind)
+            if not devices.MAY_USE_TRITON:
+                return write(parts, value, now())
+            time, is_on_device = now(), callable(value) or any(callable(part.digest) for part in parts)
+            self._in_turn(lane, is_on_device, lambda: write(settled_parts(parts), settled(value), time))
+
+        def write(parts: list[Part], value: Any, time: int) -> None:
             parts = sorted(parts)
             if self.taper:
                 name = label if kind == WATCH else label.partition(" ")[0] if kind == FINAL else ""
@@ -86,15 +111,17 @@ class Results:
             storages = [part.storage for part in parts] if session.plan.ops else []
             digest = hash_text(names_id + digests)
             session.emit(
-                "results", now(), *key, digest, session.rank, *(site or (None, None)), names_id, digests, storages
+                "results", time, *key, digest, session.rank, *(site or (None, None)), names_id, digests, storages
             )
 
-        return write
+        return accept
 
     def end_step(self, parts: list[Part]) -> None:
         session, lane = self._session, self._session.lane
         if self.wanted(STEP):
             self.add(STEP, parts, sites.user_site(sites.caller()), label="")
+        if lane is session.main:
+            session.backlog.flush()
         if self.taper and lane.role != WORKER:
             self.taper.end_step(lane)
         lane.end_step()
@@ -114,10 +141,16 @@ class Results:
         self.add(WATCH, parts, sites.user_site(sites.caller()), name, _number(value) if self.taper else None)
 
 
-def _number(value: Any) -> float | None:
+def _number(value: Any) -> float | Callable[[], float | None] | None:
     if type(value) in PLAIN_TYPES and not internals.is_building_graph():
+        if devices.MAY_USE_TRITON and (item := item_later(value)):
+            return lambda: _as_float(item())
         with Quiet(), contextlib.suppress(RuntimeError, NotImplementedError):
             value = internals.plain_item(value) if value.numel() == 1 else None
+    return _as_float(value)
+
+
+def _as_float(value: Any) -> float | None:
     with contextlib.suppress(OverflowError):
         return float(value) if isinstance(value, numbers.Real) else None
     return None

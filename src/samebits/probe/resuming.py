@@ -104,7 +104,7 @@ class _State:
                             local[name].copy_(saved)
                     self._keep(f"{item} {kind}", local)
                 self._tell(kind, _digests(ours), item)
-        data = [part.digest for part in parts_of(_without_activations(arguments))]
+        data = [part.digest for part in parts_of(_without_activations(arguments), later=False)]
         self._tell(DATA, {"input": hash_text("".join(data))}, f"call {self._session.lane.count_in_step(DATA)}")
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -178,7 +178,7 @@ def _generators() -> dict[str, Any]:
 
 
 def _digests(value: Any) -> dict[str, str]:
-    return {part.name: part.digest for part in parts_of(value)}
+    return {part.name: part.digest for part in parts_of(value, later=False)}
 
 
 def _without_activations(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> list[Any]:

@@ -44,6 +44,7 @@ class _Pending:
     ops_in_step: int = 0
     loss: float = math.nan
     has_watched_loss: bool = False
+    has_conditions: bool = False
 
 
 class Taper:
@@ -70,6 +71,13 @@ class Taper:
         self._exit_status = status
         original(status)
 
+    def expect(self, lane: Lane, kind: str) -> None:
+        """Note the conditions when a frame's first result is made. A context may have closed when it is written."""
+        pending = self._pending(lane)
+        if not (pending.has_conditions or (kind == FINAL and lane is self._session.main)):
+            pending.has_conditions = True
+            self._note_conditions(with_settings=True, with_surroundings=self._session.first_time("surroundings"))
+
     def add(self, lane: Lane, kind: str, name: str, parts: list[Part], site: Site | None, value: Any = None) -> None:
         """The parts are sorted by name."""
         pending = self._pending(lane)
@@ -83,8 +91,6 @@ class Taper:
         if kind == FINAL and lane is self._session.main:  # They wait for the end, whenever the model was let go of.
             self._finals += [result] * (len(self._finals) < _MOST_FINALS)
             return
-        if not pending.results:  # Now and not when they are written, since a context may have closed by then.
-            self._note_conditions(with_settings=True, with_surroundings=self._session.first_time("surroundings"))
         pending.results.append(result)
         if name == "loss" and isinstance(value, int | float):
             pending.loss, pending.has_watched_loss = float(value), True
@@ -92,9 +98,9 @@ class Taper:
         if len(pending.results) >= _RESULTS_IN_FRAME or lane is not self._session.main:
             self.flush(lane)
 
-    def add_loss(self, lane: Lane, loss: float) -> None:
+    def add_loss(self, lane: Lane, loss: float | None) -> None:
         pending = self._pending(lane)
-        if not pending.has_watched_loss:
+        if loss is not None and not pending.has_watched_loss:
             pending.loss = loss if math.isnan(pending.loss) else pending.loss + loss
 
     def add_op(self, lane: Lane, op: Op) -> None:
@@ -107,7 +113,7 @@ class Taper:
 
     def flush(self, lane: Lane, *, ends_step: bool = False) -> None:
         pending = self._pending(lane)
-        results, pending.results = pending.results, []
+        results, pending.results, pending.has_conditions = pending.results, [], False
         hard, soft = hashlib.sha256(), hashlib.sha256()
         for entry, digests in results:
             identity = f"{entry.kind} {entry.name} {entry.names} {entry.value if entry.kind == FINAL else ''}\0"

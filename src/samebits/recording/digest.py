@@ -58,9 +58,7 @@ def digest_tensor(tensor: torch.Tensor) -> tuple[int, str] | None:
         except RuntimeError:  # An unusual layout.
             pass
     with internals.no_function_modes():
-        if internals.is_transformed(tensor) or internals.is_functionalized(tensor) or internals.is_fake(tensor):
-            return None
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        if internals.holds_no_data(tensor):
             return None
         parts = internals.inner_tensors(tensor)
         if parts is not None:

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 
 from samebits.plan import Plan
 from samebits.recording.events import BACKGROUND, OP_BATCHES, Leak, Site, StreamWriter
+from samebits.runtime.backlog import Backlog
 
 now = time.monotonic_ns  # Bound before the clock source replaces it.
 sleep = time.sleep
@@ -118,6 +119,8 @@ class Session:
         self._opening = _thread.RLock()
         self._noted: set[Hashable] = set()
         self._ended = False
+        #: Only the main lane's events wait here.
+        self.backlog = Backlog()
         self._ops: list[tuple[Any, ...]] = []
         # Ops wait for the next result, but a worker has none, and its last ops may be the ones that matter.
         self._ops_in_batch = 256 if main.site is None else 1
@@ -227,6 +230,10 @@ class Session:
         if state == "finished":
             for action in self.at_end:
                 action()
+        try:
+            self.backlog.flush()
+        except RuntimeError:  # After an error on the device, nothing can be read from it.
+            state = "failed"
         if self.listener:
             self.listener.end(state)
         if self._stream is not None or self._ops:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from samebits.plan import EVERYWHERE, Plan
+from samebits.plan import EVERYWHERE, NO_BENCHMARK, Plan
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.imports import when_imported
@@ -26,6 +26,23 @@ def install(session: Session) -> None:
         switched.__enter__()
         on_undo(lambda: switched.__exit__(None, None, None))
 
+    @transparent
+    def setting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        result = original(*args, **kwargs)
+        if torch.backends.cudnn.benchmark:
+            if session.first_time("benchmark"):
+                session.fact("benchmark", sites.trace_back()[0])
+            if NO_BENCHMARK in session.plan.deterministic:
+                torch.backends.cudnn.benchmark = False
+        return result
+
+    def follow_benchmark(torch: Any) -> None:
+        wrap(torch.backends.ContextProp, "__set__", setting)
+        wrap(torch.backends.cudnn, "set_flags", setting)
+
+    when_imported("torch", follow_benchmark)
     if EVERYWHERE in session.plan.deterministic:
         when_imported("torch", switch_on)
 
@@ -92,7 +109,7 @@ def _reconcile_tf32(torch: Any) -> None:
 
 def lines(plan: Plan) -> set[str]:
     """The lines whose ops the probe's dispatch mode must pass through `deterministic`."""
-    return set(plan.deterministic) - {EVERYWHERE}
+    return set(plan.deterministic) - {EVERYWHERE, NO_BENCHMARK}
 
 
 def deterministic(op: Callable[..., Any]) -> Callable[..., Any]:

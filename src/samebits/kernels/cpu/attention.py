@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.offsets import offsets
 from samebits.kernels.cpu.softmax import exponentiate
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
@@ -25,16 +24,11 @@ from samebits.kernels.lang.control import Span, Variable, blocks, cases, loop, s
 from samebits.kernels.lang.memory import Pointer, canonical
 from samebits.kernels.lang.values import F64, Value, at_most, constant, integer, lane_numbers, where
 from samebits.kernels.maths.random import happens
+from samebits.kernels.offsets import offsets
+from samebits.kernels.operands import AttentionOptions
 
 _QUERIES = 4 * ROWS  # Whose scores are held at once.
 _KEYS = 256  # Whose values stay in the cache for those queries.
-
-
-class Options(NamedTuple):
-    causal: bool
-    scale: float
-    dropout: float
-    key: int
 
 
 class _Form(NamedTuple):
@@ -229,7 +223,8 @@ def _backward(job: Job, form: _Form, to_scores: bool) -> None:
                 for j in loop(0, count, w.lanes):
                     span = Span(i * w.stride + j, w.lanes)
                     e = w.e[span].to(F64)
-                    p, slope = e * factor, w.dropped(to_p[span].to(F64), head, first + i, j) - deltas[rows + i]
+                    p = where(e == 0, 0, e * factor)
+                    slope = w.dropped(to_p[span].to(F64), head, first + i, j) - deltas[rows + i]
                     wide_p[span], wide_s[span] = w.dropped(p, head, first + i, j), where(e == 0, 0, p * slope)
                 if to_scores:
                     _store(to_s + (rows + i) * w.keys, wide_s + i * w.stride, count, 1.0)
@@ -253,7 +248,7 @@ def _in_whole_tiles(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _arguments(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> list[Any]:
+def _arguments(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> list[Any]:
     if mask is not None and mask.stride(-1) != 1 and mask.shape[-1] > 1:
         own = tuple(slice(None if step else 1) for step in mask.stride()[:-1])
         mask = mask[own].contiguous().expand(mask.shape)
@@ -262,12 +257,12 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Op
     return [*heads, *sizes, options.causal, options.key, options.scale, 1 - options.dropout]
 
 
-def _forms(q: Tensor, mask: Tensor | None, options: Options) -> list[_Form]:
+def _forms(q: Tensor, mask: Tensor | None, options: AttentionOptions) -> list[_Form]:
     """The quick form, and the one to use if that gave a NaN. Where the first gives none, the two agree."""
     return [_Form(q.dtype, None if mask is None else mask.dtype, options.dropout > 0, each) for each in (False, True)]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
     """All have the same batch dimensions. q, k and v are float32 or float64, and the mask is that or bool."""
     v_depth, heads, queries = v.shape[-1], math.prod(q.shape[:-2]), q.shape[-2]
     q, k, v = map(_in_whole_tiles, (q, k, v))
@@ -284,7 +279,14 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
 
 
 def backward(
-    grad: Tensor, deltas: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, to_mask: bool
+    grad: Tensor,
+    deltas: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: AttentionOptions,
+    to_mask: bool,
 ) -> list[Tensor]:
     """The gradients of q, k, v and, if asked, the mask. `deltas` holds each query's sum of grad * output."""
     depths, heads = (q.shape[-1], k.shape[-1], v.shape[-1]), math.prod(q.shape[:-2])

@@ -13,31 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from samebits.kernels.broadcasting import Bits, Formula, walk_of
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.lang.control import Span, loop, spans
 from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
 from samebits.kernels.lang.values import Type, Value, at_most, integer, lane_numbers
-from samebits.kernels.operands import broadcast_shape, kind_of, promoted, require_float
-
-Formula = Callable[..., Any]
 
 _DIMENSIONS = 5  # What remains after merging those that can be merged. More take a copy.
 _TASK = 4096
 _WORK_PER_ELEMENT = 2
 _MOST_PLANS = 8192
 _CPU = torch.device("cpu")
-
-
-class Position:
-    """As an operand, gives the formula each element's position in row-major order, as an int64."""
-
-
-class Bits(int):
-    """As an operand, reaches the formula as an int64 and is not converted."""
-
-
-POSITION = Position()
 
 
 class _Operand:
@@ -97,13 +84,13 @@ def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, 
 class _Plan(NamedTuple):
     #: None if there is nothing to do, or if the operands must be copied first.
     run: Callable[..., None] | None
+    #: The first fields of a `Walk`.
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: torch.dtype
-    model: int  # The operand whose layout and dtype the result has, or -1.
-    #: For each tensor: its place among the arguments, and the bytes from its first element to the end of its last.
+    model: int
     extents: list[tuple[int, int]]
-    extent: int  # The same for the result.
+    extent: int
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
@@ -164,15 +151,6 @@ def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
             target.copy_(copy)
 
 
-def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Unlike `Tensor.to`, this rounds and writes NaN alike on every processor."""
-    return x if x.dtype is dtype else elementwise(_same, x, dtype=dtype)
-
-
-def _same(x: Value) -> Value:
-    return x
-
-
 def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor:
     copies = [each.expand(plan.shape).contiguous() if isinstance(each, Tensor) else each for each in operands]
     out = torch.empty(plan.shape, dtype=plan.dtype, device=_CPU)
@@ -180,30 +158,8 @@ def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor
 
 
 def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> _Plan:
-    tensors = [each for each in operands if isinstance(each, Tensor)]
-    common = promoted(*operands)
-    dtype = dtype or (common if kind_of(common) >= 2 else torch.get_default_dtype())
-    require_float(dtype, *(each.dtype for each in tensors if each.dtype not in STORED_AS))
-    require_float(*([common] if common.is_complex else []))
-    shape = broadcast_shape(*(each.shape for each in (*tensors, *targets)))
-    for target in targets:
-        _check_target(target, shape, dtype)
-    whole = [i for i, each in enumerate(operands) if isinstance(each, Tensor) and _spans_all(each, shape)]
-    if targets:
-        result = targets[0]
-    elif whole:
-        result = torch.empty_like(operands[whole[0]], dtype=dtype, device="meta")
-    else:
-        result = torch.empty(shape, dtype=dtype, device="meta")
-    model = whole[0] if whole and operands[whole[0]].dtype is dtype else -1
-    everything = [*operands, *(targets or [result])]
-    strides = [_strides(each, shape) for each in everything]
-    passed = enumerate(each for each in operands if each is not POSITION)
-    extents = [(place, _extent(each)) for place, each in passed if isinstance(each, Tensor)]
-    extents = extents[1:] if targets and targets[0] is operands[0] else extents
-    plan = _Plan(None, shape, result.stride(), dtype, model, extents, _extent(result))
-    sizes, merged = _merged(shape, [each for each in strides if each is not None])
-    count = math.prod(shape)
+    walk = walk_of(operands, dtype, targets)
+    plan, sizes, count = _Plan(None, *walk[:6]), walk.sizes, math.prod(walk.shape)
     if count == 0 or len(sizes) > _DIMENSIONS:
         return plan
     padding = _DIMENSIONS - len(sizes)
@@ -212,61 +168,8 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
     counts = [ceil_div(rows, task_rows), ceil_div(length, task_length)]
     geometry = [*outer, rows, length, task_rows, task_length, *counts]
     forms: list[tuple[Any, int | None]] = []
-    remaining = iter(merged)
-    for each, own in zip(everything, strides, strict=True):
-        if own is None:
-            forms.append((Bits if isinstance(each, Bits) else float, None))
-        else:
-            steps = [0] * padding + next(remaining)
-            geometry += steps
-            forms.append((Position if each is POSITION else each.dtype, 1 if length == 1 else min(steps[-1], 2)))
-    code = _kernel(formula, working_dtype(dtype), tuple(forms), len(targets) or 1)
+    for kind, own in walk.forms:
+        geometry += [] if own is None else [0] * padding + own
+        forms.append((kind, None if own is None else 1 if length == 1 else min(own[-1], 2)))
+    code = _kernel(formula, working_dtype(walk.dtype), tuple(forms), len(targets) or 1)
     return plan._replace(run=code.bound(math.prod([*outer, *counts]), count * _WORK_PER_ELEMENT, *geometry))
-
-
-def _check_target(target: Tensor, shape: list[int], dtype: torch.dtype) -> None:
-    if list(target.shape) != shape:
-        raise RuntimeError(f"output with shape {list(target.shape)} doesn't match the broadcast shape {shape}")
-    if not target.is_floating_point():
-        raise RuntimeError(f"result type {dtype} can't be cast to the desired output type {target.dtype}")
-    require_float(target.dtype)
-    if target.numel() and not _spans_all(target, shape):
-        raise RuntimeError(
-            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
-            "location. Please clone() the tensor before performing the operation."
-        )
-
-
-def _spans_all(x: Tensor, shape: list[int]) -> bool:
-    return list(x.shape) == shape and all(step or size <= 1 for size, step in zip(shape, x.stride(), strict=True))
-
-
-def _strides(operand: Any, shape: list[int]) -> list[int] | None:
-    if operand is POSITION:
-        return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if not isinstance(operand, Tensor):
-        return None
-    own = [step if size > 1 else 0 for size, step in zip(operand.shape, operand.stride(), strict=True)]
-    return [0] * (len(shape) - len(own)) + own
-
-
-def _extent(operand: Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(operand.shape, operand.stride(), strict=True))
-    return (last + 1) * operand.element_size()
-
-
-def _merged(shape: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-    """The dimensions in the result's memory order, with neighbours joined where every operand allows it."""
-    sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
-    for axis in sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[-1][axis]):
-        pairs = list(zip(merged, strides, strict=True))
-        if sizes and all(new[-1] == old[axis] * shape[axis] for new, old in pairs):
-            sizes[-1] *= shape[axis]
-            for new, old in pairs:
-                new[-1] = old[axis]
-        else:
-            sizes.append(shape[axis])
-            for new, old in pairs:
-                new.append(old[axis])
-    return sizes, merged

@@ -24,6 +24,7 @@ from samebits.kernels.lang.control import Span, Variable, blocks, branches, case
 from samebits.kernels.lang.memory import Pointer, canonical, stack_array, working_dtype
 from samebits.kernels.lang.values import Value, at_least, at_most, constant
 from samebits.kernels.numerics import CHAIN
+from samebits.kernels.offsets import Table, TableProduct
 
 _PANEL_BYTES = 1024  # Of a row of the packed block, which then fills half of a small L2 cache.
 _BLOCK_ROWS = 8 * ROWS
@@ -196,6 +197,13 @@ def planned(
         return out
 
     return run
+
+
+def table_product(
+    a: Tensor, b: Tensor, bias: Tensor | None, rows: Table, columns: Table, layout: TableProduct
+) -> Tensor:
+    form = Form(a.dtype, "p", layout.b_runs, True, "" if bias is None else "i", layout.chain)
+    return planned(form, *layout[:5], threads())(a, b, bias, rows.data_ptr(), columns.data_ptr())
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

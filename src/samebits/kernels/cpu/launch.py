@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,9 +15,10 @@ from llvmlite import ir
 from samebits import torch_internals
 from samebits.kernels import refusal
 from samebits.kernels.cpu import compiler
-from samebits.kernels.lang.control import branches, function, loop, on_stack, when
-from samebits.kernels.lang.memory import ADDRESS, Pointer
-from samebits.kernels.lang.values import F32, F64, I64, Operand, Value, call, constant, emit, integer
+from samebits.kernels.lang.builder import ADDRESS
+from samebits.kernels.lang.control import branches, function, loop, when
+from samebits.kernels.lang.memory import Pointer
+from samebits.kernels.lang.values import F32, F64, I64, Operand, Value, call, constant, emit, integer, writing
 
 #: Waking the pool pays from about this many simple operations on elements.
 PARALLEL_WORK = 32768
@@ -30,19 +30,18 @@ _ADDRESS = "Q"  # In the layout of the arguments, which is a format of `struct`.
 _HEADER = "qq"  # The number of tasks, and the address of the pool's entry point or zero.
 
 _pool = torch_internals.parallel_for_address()
-_compiling = threading.Lock()
 
 
 def _after_fork() -> None:
     """OpenMP's threads don't survive a fork, and a child that waits for them hangs."""
     global _pool
     _pool = 0
-    _compiling.release()
+    writing.release()
     if refusal.strictness:  # Our ops also call PyTorch's, to copy and to fill.
         torch.set_num_threads(1)
 
 
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_after_fork)
+os.register_at_fork(before=writing.acquire, after_in_parent=writing.release, after_in_child=_after_fork)
 
 
 def threads() -> int:
@@ -119,7 +118,7 @@ def source(write: Callable[..., None], *constants: Any) -> tuple[str, str]:
         write(job, *constants)
         job.leave()
     with function(module, compiler.ENTRY, I64, [ADDRESS]) as entry:
-        header, shared = Pointer(entry.args[0], torch.int64), Pointer(on_stack(I64, 2), torch.int64)
+        header, shared = Pointer(entry.args[0], torch.int64), Pointer(emit().on_stack(I64, 2), torch.int64)
         shared[0], shared[1] = Value(emit().ptrtoint(header.ir, I64)), 0
         for parallel in branches(header[1] != 0):
             if parallel:
@@ -134,7 +133,7 @@ def source(write: Callable[..., None], *constants: Any) -> tuple[str, str]:
 
 class Kernel:
     def __init__(self, write: Callable[..., None], *constants: Any) -> None:
-        with _compiling:
+        with writing:
             address, self._layout = compiler.load(functools.partial(source, write, *constants), (write, *constants))
         self._code, self._pack = _SIGNATURE(address), struct.Struct(self._layout).pack
         self._code_with_gil = _SIGNATURE_WITH_GIL(address)

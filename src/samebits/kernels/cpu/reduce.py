@@ -1,8 +1,4 @@
-"""Reductions and scans along dimensions of a tensor.
-
-A reduction takes the dimensions one at a time, the last first, and keeps float64 in between. Along one dimension it
-folds each block of 4,096 terms (see `sums.fold`), and then reduces the blocks' results in the same way.
-"""
+"""Reductions, in the order that `passes` gives, and scans."""
 
 from __future__ import annotations
 
@@ -15,27 +11,19 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
-from samebits.kernels.cpu.sums import ADD, Monoid, fold
+from samebits.kernels.cpu.sums import fold
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
 from samebits.kernels.lang.memory import canonical, stack_array
-from samebits.kernels.lang.values import F64, Value, at_most, constant
+from samebits.kernels.lang.values import F64, at_most, constant
+from samebits.kernels.monoids import Monoid
 from samebits.kernels.numerics import SUM_ACCUMULATORS, SUM_BLOCK
 from samebits.kernels.operands import require_float
+from samebits.kernels.passes import Finish, Term, as_it_is, itself, passes
 
-Term = Callable[[Value], Value]
-Finish = Callable[[Value, Value], Value]
 #: A kernel, the arguments of `new_empty` for its result, and that dtype.
 _Step = tuple[Callable[..., None], Sequence[Any], torch.dtype]
 _COLUMNS = 256
-
-
-def itself(x: Value) -> Value:
-    return x
-
-
-def _as_it_is(total: Value, parameter: Value) -> Value:
-    return total
 
 
 @kernel
@@ -78,27 +66,10 @@ def _columns(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid,
 
 
 def reduce(
-    x: Tensor, dims: Sequence[int], dtype: torch.dtype, monoid: Monoid = ADD, term: Term = itself,
-    finish: Finish = _as_it_is, parameter: float = 0.0, *, keepdim: bool = False,
-) -> Tensor:  # fmt: skip
-    """`finish(total, parameter)`, for the total of `term(x)` over `dims`, which are distinct and not negative."""
-    if not x.is_contiguous():
-        order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
-        axes = tuple(order.index(dim) for dim in sorted(dims))
-        result = _in_turn(x.permute(order).contiguous(), axes, True, dtype, monoid, term, finish, parameter)
-        shape = [1 if dim in dims else size for dim, size in enumerate(x.shape) if keepdim or dim not in dims]
-        return (
-            result.permute([order.index(axis) for axis in range(x.dim())])
-            .clone(memory_format=torch.contiguous_format)
-            .resize_(shape)
-        )
-    return _in_turn(x, tuple(sorted(dims)), keepdim, dtype, monoid, term, finish, parameter)
-
-
-def _in_turn(
     x: Tensor, axes: tuple[int, ...], keepdim: bool, dtype: torch.dtype, monoid: Monoid, term: Term, finish: Finish,
     parameter: float,
 ) -> Tensor:  # fmt: skip
+    """`x` is contiguous, and the axes are sorted."""
     for run, shape, step_dtype in _steps(x.shape, axes, keepdim, x.dtype, dtype, monoid, term, finish):
         out = x.new_empty(*shape, dtype=step_dtype)
         run(x.data_ptr(), out.data_ptr(), parameter)
@@ -112,17 +83,12 @@ def _steps(
     term: Term, finish: Finish,
 ) -> list[_Step]:  # fmt: skip
     require_float(dtype)
-    shape, passes = list(sizes), []
+    shape, found = passes(sizes, axes, keepdim)
     steps: list[_Step] = []
-    for axis in reversed(axes):
-        while shape[axis] != 1:
-            length, shape[axis] = shape[axis], max(1, ceil_div(shape[axis], SUM_BLOCK))
-            passes.append((math.prod(shape[:axis]), length, shape[axis], math.prod(shape[axis + 1 :])))
-    shape = [size for axis, size in enumerate(shape) if keepdim or axis not in axes]
-    for number, (outer, length, blocks, inner) in enumerate(passes or [(1, 1, 1, math.prod(shape))], 1):
-        last = number >= len(passes)
+    for number, (outer, length, blocks, inner) in enumerate(found, 1):
+        last = number == len(found)
         target, strips, work = dtype if last else torch.float64, ceil_div(inner, _COLUMNS), outer * length * inner
-        code = (_rows if inner == 1 else _columns)(source, target, monoid, term, finish if last else _as_it_is)
+        code = (_rows if inner == 1 else _columns)(source, target, monoid, term, finish if last else as_it_is)
         run = code.bound(outer * blocks * strips, work, length, blocks, inner, strips)
         steps.append((run, (shape or ((),)) if last else (outer * blocks * inner,), target))
         source, term = target, itself

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import BAD_INDEX, Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.sums import Monoid
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.lang.control import loop, spans, when
 from samebits.kernels.lang.memory import canonical
+from samebits.kernels.monoids import Monoid
 
 
 @kernel

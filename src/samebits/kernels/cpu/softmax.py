@@ -18,8 +18,9 @@ from samebits.kernels.cpu.sums import FixedPointSum, largest, padded
 from samebits.kernels.cpu.target import lanes
 from samebits.kernels.lang.control import Span, spans
 from samebits.kernels.lang.memory import Pointer, canonical, working_dtype
-from samebits.kernels.lang.values import F64, Type, Value, at_least, fma, where
+from samebits.kernels.lang.values import F64, Type, Value, fma, where
 from samebits.kernels.maths.exponential import exp, log
+from samebits.kernels.maths.fixed_point import scale_for
 
 _WORK_PER_ELEMENT = 8
 
@@ -39,9 +40,7 @@ def exponentiate(x: Pointer, e: Pointer | None, length: Value) -> tuple[Value, V
 
 
 def _unordered_sum(length: Value, term: Callable[[Span], Value], element: Type, width: int) -> Value:
-    top = largest(length, lambda span: abs(term(span)), element, width)
-    exponent_only = (top.bits() & top.like(math.inf).bits()).viewed_as(element)
-    scale = 0.5 / at_least(exponent_only, 2.0**-126 if top.width == 32 else 2.0**-1022)
+    scale = scale_for(largest(length, lambda span: abs(term(span)), element, width))
     total = FixedPointSum(element, width)
     for span in spans(length, width):
         total.add(term(span) * scale)

@@ -12,25 +12,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
 
 from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
 from samebits.kernels.lang.values import F64, Operand, Type, Value, bits_of, constant, first_lanes, integer, where
-from samebits.kernels.maths import basic
-from samebits.kernels.maths.exponential import logaddexp
-from samebits.kernels.numerics import BIN_BITS, BINS, SUM_ACCUMULATORS
-
-
-class Monoid(NamedTuple):
-    combine: Callable[[Value, Value], Value]
-    identity: float
-
-
-ADD = Monoid(operator.add, 0.0)
-MULTIPLY = Monoid(operator.mul, 1.0)
-MAXIMUM = Monoid(basic.maximum, -math.inf)
-MINIMUM = Monoid(basic.minimum, math.inf)
-LOG_ADD = Monoid(logaddexp, -math.inf)
+from samebits.kernels.maths.fixed_point import in_bins
+from samebits.kernels.monoids import ADD, Monoid
+from samebits.kernels.numerics import BINS, SUM_ACCUMULATORS
 
 
 def padded(value: Value, span: Span, filler: float) -> Value:
@@ -78,12 +65,8 @@ class FixedPointSum:
         self._bins = [Variable(constant(0, F64, lanes)) for _ in range(BINS[bits_of(element)])]
 
     def add(self, term: Value) -> None:
-        fraction_bits = 23 if term.width == 32 else 52
-        for index, total in enumerate(self._bins):
-            shifter = math.ldexp(1.5, fraction_bits + 1 - (index + 1) * BIN_BITS)
-            part = (term + shifter) - shifter
-            total.add(part.to(F64))
-            term = term - part
+        for total, part in zip(self._bins, in_bins(term), strict=True):
+            total.add(part)
 
     def total(self) -> Value:
         result = constant(0, F64)

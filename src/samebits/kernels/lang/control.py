@@ -9,16 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from samebits.kernels.lang.builder import Builder
 from samebits.kernels.lang.values import Operand, Type, Value, at_most, builders, emit, integer, matched
-
-
-def on_stack(kind: Type, count: int = 1) -> Any:
-    builder, block = emit(), emit().block
-    builder.position_at_start(builder.function.entry_basic_block)
-    slot = builder.alloca(kind, count)
-    slot.type, slot.align = ir.PointerType(), 64 if count > 1 else None
-    builder.position_at_end(block)
-    return slot
 
 
 class Variable:
@@ -26,7 +18,7 @@ class Variable:
 
     def __init__(self, initial: Operand) -> None:
         self._initial = integer(initial)
-        self._slot = on_stack(self._initial.ir.type)
+        self._slot = emit().on_stack(self._initial.ir.type)
         self.set(initial)
 
     def get(self) -> Value:
@@ -62,15 +54,8 @@ def cases(value: Value, first: int, last: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
-    builder = emit()
-    test, body, end = (builder.append_basic_block() for _ in range(3))
-    builder.branch(test)
-    builder.position_at_end(test)
-    builder.cbranch(condition().ir, body, end)
-    builder.position_at_end(body)
-    yield
-    builder.branch(test)
-    builder.position_at_end(end)
+    with emit().as_long_as(lambda: condition().ir):
+        yield
 
 
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
@@ -108,7 +93,7 @@ def spans(length: Operand, lanes: int) -> Iterator[Span]:
 def function(module: Any, name: str, result: Type, parameters: list[Type]) -> Iterator[Any]:
     written = ir.Function(module, ir.FunctionType(result, parameters), name)
     written.attributes.add("nounwind")
-    builders.append(ir.IRBuilder(written.append_basic_block()))
+    builders.append(Builder(written.append_basic_block()))
     try:
         body = written.append_basic_block()
         emit().branch(body)

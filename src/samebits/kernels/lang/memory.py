@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from llvmlite import ir
 
-from samebits.kernels.lang.control import Span, loop, on_stack
+from samebits.kernels.lang.control import Span, loop
 from samebits.kernels.lang.values import (
     F32,
     F64,
@@ -34,7 +33,6 @@ from samebits.kernels.lang.values import (
     where,
 )
 
-ADDRESS = ir.PointerType()
 STORED_AS: dict[torch.dtype, Type] = {
     torch.float64: F64,
     torch.float32: F32,
@@ -68,12 +66,12 @@ class Pointer:
         return self.at(emit().gep(self.ir, [integer(offset).ir], source_etype=self._stored))
 
     def __getitem__(self, place: Span | Operand) -> Value:
-        return self._widened(self._load(place if isinstance(place, Span) else Span(place, 1)))
+        return widened(self.dtype, self._load(place if isinstance(place, Span) else Span(place, 1)))
 
     def __setitem__(self, place: Span | Operand, value: Operand) -> None:
         span = place if isinstance(place, Span) else Span(place, 1)
         value = value if isinstance(value, Value) else constant(value, self.element)
-        raw, address = self._narrowed(value.spread(span.lanes)).ir, (self + span.start).ir
+        raw, address = narrowed(self.dtype, value.spread(span.lanes).to(self.element)).ir, (self + span.start).ir
         if span.count is None:
             emit().store(raw, address, align=self.dtype.itemsize)
         else:
@@ -81,7 +79,7 @@ class Pointer:
             call(name, ir.VoidType(), raw, address, I32(self.dtype.itemsize), mask.ir)
 
     def gather(self, offsets: Sequence[Operand]) -> Value:
-        return self._widened(joined([self._load(Span(offset, 1)) for offset in offsets]))
+        return widened(self.dtype, joined([self._load(Span(offset, 1)) for offset in offsets]))
 
     def strided(self, span: Span, stride: Value) -> Value:
         lanes = [integer(i) if span.count is None else at_most(span.count - 1, i) for i in range(span.lanes)]
@@ -101,44 +99,40 @@ class Pointer:
         name, mask = f"llvm.masked.load.{suffix(kind)}.p0", first_lanes(span.count, span.lanes)
         return Value(call(name, kind, address, I32(self.dtype.itemsize), mask.ir, kind(None)))
 
-    def _widened(self, raw: Value) -> Value:
-        if self.dtype is torch.bfloat16:
-            return (raw.unsigned_to(I32) << 16).viewed_as(F32)
-        if self.dtype is torch.float16:
-            bits = raw.unsigned_to(I32)
-            moved = (bits & 0x7FFF) << 13
-            magnitude = where(moved >= 0x7C00 << 13, moved | 0x7F800000, (moved.viewed_as(F32) * 2.0**112).bits())
-            return (magnitude | ((bits & 0x8000) << 16)).viewed_as(F32)
-        return raw.unsigned_to(I16) if self.dtype is torch.uint8 else raw
 
-    def _narrowed(self, value: Value) -> Value:
-        value = value.to(self.element)
-        if self.dtype is torch.bfloat16:
-            bits = value.bits()
-            return where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
-        if self.dtype is torch.float16:
-            magnitude = at_most(abs(value), 65536.0)
-            shifter = at_least((magnitude.bits() & 0x7F800000).viewed_as(F32), 2.0**-14) * 2.0**13
-            bits = (((magnitude + shifter) - shifter) * 2.0**-112).bits() >> 13
-            return where(value != value, 0x7E00, bits | ((value.bits() >> 16) & 0x8000)).to(I16)
-        return value
+def widened(dtype: torch.dtype, raw: Value) -> Value:
+    if dtype is torch.bfloat16:
+        return (raw.unsigned_to(I32) << 16).viewed_as(F32)
+    if dtype is torch.float16:
+        bits = raw.unsigned_to(I32)
+        moved = (bits & 0x7FFF) << 13
+        magnitude = where(moved >= 0x7C00 << 13, moved | 0x7F800000, (moved.viewed_as(F32) * 2.0**112).bits())
+        return (magnitude | ((bits & 0x8000) << 16)).viewed_as(F32)
+    return raw.unsigned_to(I16) if dtype is torch.uint8 else raw
+
+
+def narrowed(dtype: torch.dtype, value: Value) -> Value:
+    if dtype is torch.bfloat16:
+        bits = value.bits()
+        return where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
+    if dtype is torch.float16:
+        magnitude = at_most(abs(value), 65536.0)
+        shifter = at_least((magnitude.bits() & 0x7F800000).viewed_as(F32), 2.0**-14) * 2.0**13
+        bits = (((magnitude + shifter) - shifter) * 2.0**-112).bits() >> 13
+        return where(value != value, 0x7E00, bits | ((value.bits() >> 16) & 0x8000)).to(I16)
+    return value
 
 
 def canonical(x: Value) -> Value:
-    """Processors make NaNs with different signs and payloads. Results hold only one NaN."""
-    return where(x != x, x.like(math.nan).bits(), x.bits()).viewed_as(x.element) if x.is_float else x
+    """Processors make NaNs with different signs and payloads. Results hold only one NaN.
+
+    The test is on the bits: LLVM takes all NaNs for one, and drops a test of `x != x` after a square root.
+    """
+    if not x.is_float:
+        return x
+    magnitude = x.bits() & (2 ** (x.width - 1) - 1)
+    return where(magnitude > x.like(math.inf).bits(), x.like(math.nan).bits(), x.bits()).viewed_as(x.element)
 
 
 def stack_array(dtype: torch.dtype, count: int) -> Pointer:
-    return Pointer(on_stack(STORED_AS[dtype], count), dtype)
-
-
-def table(name: str, numbers: Sequence[float]) -> Pointer:
-    """Constant float64 data."""
-    module = emit().module
-    if name not in module.globals:
-        data = bytearray(struct.pack(f"{len(numbers)}d", *numbers))
-        array = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), name)
-        array.initializer, array.global_constant, array.linkage = array.value_type(data), True, "internal"
-        array.type, array.align = ADDRESS, 8
-    return Pointer(module.globals[name], torch.float64)
+    return Pointer(emit().on_stack(STORED_AS[dtype], count), dtype)

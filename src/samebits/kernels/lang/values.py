@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,8 +16,9 @@ Operand: TypeAlias = "Value | float"
 BOOL, I8, I16, I32, I64, I128 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64, 128))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
-#: The builders of the functions being written, innermost last. One thread compiles at a time.
+#: The builders of the functions being written, innermost last. Only the thread that holds the lock may write.
 builders: list[Any] = []
+writing = threading.Lock()
 
 
 def emit() -> Any:
@@ -155,8 +157,7 @@ def suffix(kind: Type) -> str:
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
-    values = [each.ir for each in matched(*operands)]
-    return Value(call(f"llvm.{name}.{suffix(values[0].type)}", values[0].type, *values))
+    return Value(emit().intrinsic(name, *(each.ir for each in matched(*operands))))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -200,7 +201,12 @@ def at_least(x: Value, limit: Operand) -> Value:
 
 
 def any_lane(condition: Value) -> Value:
-    return Value(emit().bitcast(condition.ir, ir.IntType(condition.lanes))) != 0
+    return Value(emit().any_lane(condition.ir))
+
+
+def looked_up(name: str, numbers: Sequence[float], index: Value) -> Value:
+    """From constant float64 data. The index must lie within it."""
+    return Value(emit().looked_up(name, numbers, index.ir))
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:

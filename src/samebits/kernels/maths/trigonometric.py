@@ -11,8 +11,19 @@ import math
 from fractions import Fraction
 
 from samebits.kernels.lang.control import Variable, when
-from samebits.kernels.lang.memory import table
-from samebits.kernels.lang.values import F64, Value, any_lane, at_least, at_most, copysign, fma, rint, sqrt, where
+from samebits.kernels.lang.values import (
+    F64,
+    Value,
+    any_lane,
+    at_least,
+    at_most,
+    copysign,
+    fma,
+    looked_up,
+    rint,
+    sqrt,
+    where,
+)
 from samebits.kernels.maths.basic import in_double, is_finite, is_negative, polynomial, two_product, two_sum
 from samebits.kernels.maths.coefficients import HALF_PI, TWO_OVER_PI
 
@@ -38,8 +49,7 @@ def _turns() -> list[float]:
 
 def _reduced_large(a: Value) -> tuple[Value, Value, Value]:
     row = (at_most(at_least(a.bits() >> 52, 1023 + _LARGE), 2047) - (1023 + _LARGE)) * _PIECES
-    turns = table("turns", _turns())
-    t0, t1, t2, t3 = (turns.gather([row.lane(i) + piece for i in range(a.lanes)]) for piece in range(_PIECES))
+    t0, t1, t2, t3 = (looked_up("turns", _turns(), row + piece) for piece in range(_PIECES))
     whole = ((a.bits() & (1 << 52) - 1) | (1075 << 52)).viewed_as(F64)
     (p0, e0), (p1, e1), (p2, e2) = (two_product(whole, piece) for piece in (t0, t1, t2))
     head = fma(rint(p0 * 0.25), -4, p0) + e0  # Exact, as both are small multiples of 2^-48.

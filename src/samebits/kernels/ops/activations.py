@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import Formula, elementwise
+from samebits.kernels.backend import elementwise
+from samebits.kernels.broadcasting import Formula
 from samebits.kernels.lang.values import Value, at_least, at_most, fma, where
 from samebits.kernels.maths.basic import maximum, minimum
 from samebits.kernels.maths.exponential import exp, expm1, log1p, sigmoid, tanh

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import Bits, Formula, elementwise
+from samebits.kernels.backend import elementwise
+from samebits.kernels.broadcasting import Bits, Formula
 from samebits.kernels.lang.values import F64, Value, copysign, floor, fma, rint, sqrt, trunc, where
 from samebits.kernels.maths import exponential
 from samebits.kernels.maths.basic import in_double, maximum, minimum
-from samebits.kernels.operands import promoted, require_float
+from samebits.kernels.operands import promoted
 from samebits.kernels.ops.arguments import check, is_integral
 from samebits.kernels.refusal import Unsupported
 from samebits.kernels.table import op
@@ -31,9 +32,7 @@ def for_floats(formula: Formula, *names: str) -> None:
 def _by_parts(a: Any, b: Any, into: Tensor | None, combine: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
     """Complex arithmetic, as rotary embeddings need it."""
     dtype = promoted(a, b)
-    if not dtype.is_complex:
-        require_float(dtype)
-    a, b = (torch.as_tensor(each, dtype=dtype, device="cpu").resolve_conj() for each in (a, b))
+    a, b = (torch.as_tensor(each, dtype=dtype, device=getattr(each, "device", "cpu")).resolve_conj() for each in (a, b))
     result = torch.complex(*combine(a.real, a.imag, b.real, b.imag))
     check(into is None or into.is_complex(), "a complex result can't be cast to a real output type")
     return result if into is None else into.copy_(result)
@@ -76,6 +75,8 @@ def mul(a: Any, b: Any, *, into: Tensor | None = None) -> Any:
     try:
         return elementwise(_multiply, a, b, into=into)
     except Unsupported:
+        if not promoted(a, b).is_complex:
+            raise
         return _by_parts(a, b, into, lambda p, q, r, s: (p * r - q * s, p * s + q * r))
 
 

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`. 16-bit inputs are computed in float32 and rounded once."""
+"""`scaled_dot_product_attention`. On the CPU, 16-bit inputs are computed in float32 and rounded once."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import torch_internals
-from samebits.kernels.cpu import attention as kernels
-from samebits.kernels.cpu.reduce import reduce
+from samebits import devices, torch_internals
+from samebits.kernels import backend
+from samebits.kernels.backend import reduce
 from samebits.kernels.lang.memory import working_dtype
-from samebits.kernels.operands import broadcast_shape
+from samebits.kernels.operands import AttentionOptions, broadcast_shape
 from samebits.kernels.ops.arguments import check, same_float
 from samebits.kernels.ops.sampling import draw_key, kept_at_random
 from samebits.kernels.refusal import Unsupported
@@ -28,26 +28,30 @@ _library.define(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-    return kernels.forward(q, k, v, mask, kernels.Options(*options))
+    return backend.attention(q, k, v, mask, AttentionOptions(*options))
 
 
 def _backward(
     grad: Tensor, out: Tensor, to_mask: bool, q: Tensor, k: Tensor, v: Tensor, mask: Any, *options: Any
 ) -> Any:
-    deltas = reduce(grad * out, [out.dim() - 1], torch.float64)
-    return (*kernels.backward(grad, deltas, q, k, v, mask, kernels.Options(*options), to_mask), q.new_empty(0))[:4]
+    deltas = reduce(grad.to(working_dtype(out.dtype)) * out, [out.dim() - 1], torch.float64)
+    return (
+        *backend.attention_backward(grad, deltas, q, k, v, mask, AttentionOptions(*options), to_mask),
+        q.new_empty(0),
+    )[:4]
 
 
-_library.impl("attention", _forward, "CPU")
-_library.impl("attention_backward", _backward, "CPU")
+for _key in ("CPU", "CUDA"):
+    _library.impl("attention", _forward, _key)
+    _library.impl("attention_backward", _backward, _key)
 
 
-def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: kernels.Options) -> Tensor:
+def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
     scores = q @ k.mT * options.scale
     if options.causal:
         scores = scores.where(scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
     if mask is not None:
-        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+        scores = scores + mask.to(q.dtype) if mask.is_floating_point() else scores.where(mask, -math.inf)
     weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
     if options.dropout:
         weights = weights * kept_at_random(options.key, weights, 1 - options.dropout) / (1 - options.dropout or 1)
@@ -56,7 +60,7 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: kern
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: kernels.Options, *inputs: Any) -> Any:
+    def forward(ctx: Any, options: AttentionOptions, *inputs: Any) -> Any:
         out = torch.ops.samebits.attention.default(*inputs, *options)
         ctx.options = options
         ctx.save_for_backward(out, *inputs)
@@ -72,7 +76,7 @@ class _Gradients(torch.autograd.Function):
     """A second derivative is taken through the unfused form."""
 
     @staticmethod
-    def forward(ctx: Any, options: kernels.Options, to_mask: bool, out: Tensor, grad: Tensor, *inputs: Any) -> Any:
+    def forward(ctx: Any, options: AttentionOptions, to_mask: bool, out: Tensor, grad: Tensor, *inputs: Any) -> Any:
         ctx.options, ctx.count = options, 3 + to_mask
         ctx.save_for_backward(grad, *inputs)
         results = torch.ops.samebits.attention_backward.default(grad, out, to_mask, *inputs, *options)
@@ -107,7 +111,8 @@ def attention(
     if mask is not None and mask.dtype is not torch.bool:
         check(mask.dtype in (dtype, torch.float32), f"attn_mask must be bool, float32 or {dtype}, but is {mask.dtype}")
         mask = mask.to(working)
-    q, k, v = q.to(working), k.to(working), v.to(working)
+    if not devices.uses_triton(q):
+        q, k, v = q.to(working), k.to(working), v.to(working)
     groups = 0
     if enable_gqa and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
         heads, groups = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3])
@@ -120,7 +125,7 @@ def attention(
     q, k, v = (x if list(x.shape[:-2]) == batch else x.expand(*batch, -1, -1) for x in (q, k, v))
     mask = None if mask is None else mask.expand(*batch, q.shape[-2], k.shape[-2])
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-    options = kernels.Options(causal, scale, dropout, draw_key(None) if dropout else 0)
+    options = AttentionOptions(causal, scale, dropout, draw_key(None) if dropout else 0)
     with torch_internals.no_autocast():
         out: Tensor = _Attention.apply(options, q, k, v, mask)  # type: ignore[no-untyped-call]
     return (out.flatten(-4, -3) if groups else out).to(dtype)

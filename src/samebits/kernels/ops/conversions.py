@@ -19,7 +19,7 @@ def copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
         source = torch.scalar_tensor(source, dtype=table.WRAPPED[type(source)], device="cpu")
     if source.dtype is torch.float64 and target.dtype is torch.float16:
         source = source.float()
-    return table.stock["aten::copy_"](target, source, non_blocking)
+    return table.stock("aten::copy_", source if source.is_cuda else target)(target, source, non_blocking)
 
 
 if platform.machine() != "x86_64":

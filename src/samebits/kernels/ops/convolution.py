@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu import convolution as kernels
-from samebits.kernels.cpu.reduce import reduce
+from samebits.kernels import convolution as kernels
+from samebits.kernels.backend import reduce
 from samebits.kernels.ops.arguments import check, for_each, in_format_of, is_integral, same_float
 from samebits.kernels.table import op
 

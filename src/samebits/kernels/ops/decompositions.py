@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from samebits import torch_internals
+from samebits.kernels.gaps import grid_sampling
 from samebits.kernels.ops.arguments import check_range, reduced_loss
 from samebits.kernels.table import composite, decomposed
 
-_WITHOUT_MATMUL, _ZEROS, _BICUBIC = 2, 0, 2  # As PyTorch numbers these options.
+_WITHOUT_MATMUL = 2  # As PyTorch numbers the modes of cdist.
 _PLAIN = "addr glu glu_backward linalg_cross renorm trace max_unpool2d max_unpool3d _addmm_activation"
 
 
@@ -27,15 +28,8 @@ for _name in _PLAIN.split():
 decomposed("mvlgamma")(torch.mvlgamma)
 
 
-@composite("grid_sampler_2d")
-def grid_sample(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Any:
-    """Its gradient has no decomposition, so autograd differentiates that of the op. The same goes for the losses."""
-    if grid.requires_grad and padding != _ZEROS and interpolation != _BICUBIC:
-        edges = grid.new_tensor(
-            [1 if corners else 1 - 1 / size for size in (x.shape[-1], x.shape[-2])], dtype=torch.float64
-        )
-        grid = grid.where(grid.abs() != edges, grid.detach())  # On the edge itself, the kernel takes the slope outside.
-    return _adopted("grid_sampler_2d", x, grid, interpolation, padding, corners)
+# The gradients of these have no decomposition, so autograd differentiates those of the ops.
+composite("grid_sampler_2d")(grid_sampling.in_two_dimensions)
 
 
 @composite("multi_margin_loss")

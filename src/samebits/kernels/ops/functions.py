@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import Formula, elementwise
+from samebits.kernels.backend import elementwise
+from samebits.kernels.broadcasting import Formula
 from samebits.kernels.lang.values import Value, at_least, at_most, sqrt, where
 from samebits.kernels.maths import exponential, special, trigonometric
 from samebits.kernels.maths.basic import in_double, is_finite

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from samebits.kernels import table
-from samebits.kernels.cpu.elementwise import converted
-from samebits.kernels.cpu.scatter import accumulate
-from samebits.kernels.cpu.sums import ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
+from samebits.kernels.backend import accumulate, converted
 from samebits.kernels.lang.memory import working_dtype
+from samebits.kernels.monoids import ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
 from samebits.kernels.operands import broadcast_shape, require_float
 from samebits.kernels.ops.arguments import axis, check, check_range, is_integral, same_float
 from samebits.kernels.table import op
@@ -136,7 +135,7 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, into: Ten
 def scatter(
     x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str | None = None, into: Tensor | None = None
 ) -> Any:
-    """The stock kernel writes in the order of the index."""
+    """On the CPU, the stock kernel writes in the order of the index."""
     if reduce not in ("add", "multiply"):
         return NotImplemented
     return scatter_reduce(
@@ -147,7 +146,7 @@ def scatter(
 def _last_writes(flat: Tensor, size: int) -> Tensor | None:
     """For each position of the index, the last one with the same value. None if no value repeats."""
     order = torch.arange(len(flat), device=flat.device)
-    last = flat.new_empty(size).scatter_(0, flat, order).gather(0, flat)
+    last = flat.new_zeros(size).scatter_reduce_(0, flat, order, "amax").gather(0, flat)
     return None if torch.equal(last, order) else last
 
 
@@ -196,7 +195,7 @@ def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, adding: bool = 
     values = values.reshape(values.shape[max(0, values.dim() - len(whole)) :]).expand(whole)
     rows = values.reshape(*rest[:place], len(flat), *rest[place:])
     if last is not None:
-        return table.stock["aten::_index_put_impl_"](
+        return table.stock("aten::_index_put_impl_", x)(
             x, indices, rows.index_select(place, last).view(whole), False, unsafe
         )
     require_float(x.dtype)
@@ -213,7 +212,7 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor, *, into: Tens
     if last is None or len(index) != source.shape[dim]:
         return NotImplemented
     name = "aten::index_copy" if into is None else "aten::index_copy_"
-    return table.stock[name](x, dim, index, source.index_select(dim, last))
+    return table.stock(name, x)(x, dim, index, source.index_select(dim, last))
 
 
 @op("put_")

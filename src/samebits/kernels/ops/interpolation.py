@@ -5,92 +5,37 @@ PyTorch's decompositions are ten times slower, and don't always pick the pixels 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu import resample
-from samebits.kernels.cpu.elementwise import converted
-from samebits.kernels.cpu.resample import Taps
+from samebits.kernels.backend import converted, resampled, resampled_back
 from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import check, in_format_of
 from samebits.kernels.table import op
+from samebits.kernels.taps import filters
 
 Sizes = Sequence[int]
 
 
-def _triangle(distance: Any) -> Any:
-    return np.maximum(1 - distance, 0)
-
-
-def _cubic(d: Any, a: float) -> Any:
-    """Keys's filter."""
-    return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
-
-
-@functools.lru_cache(maxsize=256)
-def _taps(mode: str, size: int, count: int, corners: bool, factor: float | None) -> Taps:
-    step = (size - 1) / max(count - 1, 1) * (count > 1) if corners else 1 / factor if factor else size / count
-    outputs, reach = np.arange(count), 2 if "cubic" in mode else 1
-    if mode.startswith("nearest"):  # PyTorch picks in float32, and ignores the factor at one or two times the size.
-        step = size / count if mode == "nearest" and count in (size, 2 * size) else step
-        picks = ((outputs + 0.5 * (mode != "nearest")) * float(np.float32(step))).astype(np.float32)
-        return Taps(count, size, outputs, np.minimum(picks.astype(int), size - 1), np.ones(count))
-    shape = functools.partial(_cubic, a=-0.5 if "aa" in mode else -0.75) if reach == 2 else _triangle
-    if "aa" in mode:
-        width, centres = max(step, 1), (outputs + 0.5) * step
-        starts, stops = (np.clip((centres + side * reach * width + 0.5).astype(int), 0, size) for side in (-1, 1))
-
-        def weight(rows: Any, inputs: Any) -> Any:
-            raw = shape(np.abs((inputs + 0.5 - centres[rows]) / width))
-            totals = np.bincount(rows, raw, count)[rows]
-            return raw / np.where(totals == 0, 1, totals)
-
-        return Taps.of_windows(size, starts, stops, weight)
-    if mode == "linear" and count == size:
-        return Taps(count, size, outputs, outputs, np.ones(count))
-    places = outputs * step if corners else (outputs + 0.5) * step - 0.5
-    places = np.maximum(places, 0) if mode == "linear" else places
-    inputs = np.floor(places)[:, None] + np.arange(1 - reach, reach + 1)
-    weights = shape(np.abs(inputs - places[:, None]))
-    return Taps(
-        count, size, np.repeat(outputs, 2 * reach), np.clip(inputs, 0, size - 1).ravel().astype(int), weights.ravel()
-    )
-
-
-def _resizing(name: str, mode: str, dims: int) -> None:
-    def maps(shape: Sizes, sizes: Sizes, settings: tuple[Any, ...]) -> list[Taps]:
-        fits = len(shape) == dims + 2 and len(sizes) == dims and min(*shape[1:], *sizes) > 0
-        check(fits, f"{name} cannot resize {list(shape)} to {list(sizes)}")
-        corners, *factors = (False, *settings) if mode.startswith("nearest") else settings
-        factors = [each if each and each > 0 else None for each in (*factors, *[None] * dims)]
-        return [
-            _taps(mode, size, count, corners, factor)
-            for size, count, factor in zip(shape[2:], sizes, factors, strict=False)
-        ]
-
+def _resizing(name: str) -> None:
     @op(name)
     def forward(x: Tensor, sizes: Sizes, *settings: Any) -> Tensor:
         if x.dtype is torch.uint8:
             return forward(x.float(), sizes, *settings).round_().clamp_(0, 255).to(x.dtype)
         require_float(x.dtype)
-        return in_format_of(converted(resample.forward(x, maps(x.shape, sizes, settings)), x.dtype), x)
+        return in_format_of(converted(resampled(x, filters.maps(name, x.shape, sizes, settings)), x.dtype), x)
 
     @op(f"{name}_backward")
     def backward(grad: Tensor, sizes: Sizes, shape: Sizes, *settings: Any) -> Tensor:
         require_float(grad.dtype)
         check(grad.shape == (*shape[:2], *sizes), f"a gradient of size {list(grad.shape)} doesn't fit")
-        return in_format_of(converted(resample.backward(grad, maps(shape, sizes, settings)), grad.dtype), grad)
+        return in_format_of(
+            converted(resampled_back(grad, filters.maps(name, shape, sizes, settings)), grad.dtype), grad
+        )
 
 
-for _dims, _prefix in ((1, ""), (2, "bi"), (3, "tri")):
-    _resizing(f"upsample_nearest{_dims}d", "nearest", _dims)
-    _resizing(f"_upsample_nearest_exact{_dims}d", "nearest-exact", _dims)
-    _resizing(f"upsample_{_prefix}linear{_dims}d", "linear", _dims)
-_resizing("upsample_bicubic2d", "cubic", 2)
-_resizing("_upsample_bilinear2d_aa", "linear-aa", 2)
-_resizing("_upsample_bicubic2d_aa", "cubic-aa", 2)
+for _name in filters.OPS:
+    _resizing(_name)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels.backend import converted
 from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.arguments import same_float
 from samebits.kernels.table import decomposed

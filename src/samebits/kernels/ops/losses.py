@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu import pick
-from samebits.kernels.cpu.elementwise import Formula, elementwise
+from samebits.kernels import backend
+from samebits.kernels.backend import elementwise
+from samebits.kernels.broadcasting import Formula
 from samebits.kernels.lang.values import Value, at_least, at_most, where
 from samebits.kernels.maths.exponential import log, log1p
 from samebits.kernels.ops.arguments import check, check_range, reduced_loss, same_float
@@ -30,7 +31,7 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, i
     if not _fits(x, target, weight):
         return NotImplemented
     try:
-        return pick.forward(x, target, weight, reduction, ignored)
+        return backend.pick(x, target, weight, reduction, ignored)
     except IndexError:
         check_range(target[target != ignored], 0, x.shape[min(1, x.dim() - 1)])
         raise
@@ -47,7 +48,7 @@ def nll_loss_backward(
         or total_weight.numel() != 1
     ):
         return NotImplemented
-    return pick.backward(grad, x, target, weight, reduction, ignored, total_weight)
+    return backend.pick_backward(grad, x, target, weight, reduction, ignored, total_weight)
 
 
 def _pointwise_loss(name: str, loss: Formula, slope: Formula) -> None:

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import elementwise
-from samebits.kernels.cpu.gemm import product
+from samebits.kernels.backend import elementwise, product
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma, where
 from samebits.kernels.operands import broadcast_shape

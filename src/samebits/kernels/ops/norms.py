@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu import norm
-from samebits.kernels.cpu.elementwise import converted, elementwise
-from samebits.kernels.cpu.reduce import reduce
+from samebits.kernels import backend
+from samebits.kernels.backend import converted, elementwise, reduce
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma
 from samebits.kernels.operands import require_float
@@ -53,7 +52,7 @@ def layer_norm(
     x: Tensor, normalized: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> tuple[Tensor, ...]:
     shape, dtype = _rows(x, normalized), _parameter_dtype(x, normalized, weight, bias)
-    out, mean, rstd, _ = norm.forward(x, shape, weight, bias, eps, by_row=False)
+    out, mean, rstd, _ = backend.norm(x, shape, weight, bias, eps, by_row=False)
     kept = (*x.shape[: -len(normalized)], *[1] * len(normalized))
     return out, _saved(mean, dtype, kept), _saved(rstd, dtype, kept)
 
@@ -65,7 +64,9 @@ def layer_norm_backward(
 ) -> tuple[Optional, ...]:  # fmt: skip
     same_float(x, grad)
     shape, dtype = _rows(x, normalized), _parameter_dtype(x, normalized, weight, bias)
-    to_x, *terms = norm.backward(grad.expand_as(x), x, shape, weight, *_statistics(x, shape, mean, rstd), by_row=False)
+    to_x, *terms = backend.norm_backward(
+        grad.expand_as(x), x, shape, weight, *_statistics(x, shape, mean, rstd), by_row=False
+    )
     pairs = zip(terms, wanted[1:], strict=True)
     sums = (reduce(each.view(shape[1:]), [0], dtype).resize_(normalized) if asked else None for each, asked in pairs)
     return to_x if wanted[0] else None, *sums
@@ -89,7 +90,7 @@ def _groups(x: Tensor, samples: int, channels: int, length: int, groups: int) ->
 def group_norm(x: Tensor, weight: Optional, bias: Optional, *settings: Any) -> tuple[Tensor, ...]:
     samples, channels, length, groups, eps = settings
     shape, dtype = _groups(x, *settings[:4]), _parameter_dtype(x, [channels], weight, bias)
-    plain, mean, rstd, _ = norm.forward(x.to(working_dtype(x.dtype)), shape, None, None, eps, by_row=False)
+    plain, mean, rstd, _ = backend.norm(x.to(working_dtype(x.dtype)), shape, None, None, eps, by_row=False)
     out = plain if plain.dtype is x.dtype else x.new_empty(x.shape)
     rows, target = plain.view(samples, channels, length), out.view(samples, channels, length)
     elementwise(
@@ -107,7 +108,7 @@ def group_norm_backward(
     _parameter_dtype(x, [channels], weight)
     wide, grad = x.to(working), grad.to(working).expand_as(x).reshape(samples, channels, length)
     slope = grad * _by_channel(grad, weight, 1)
-    to_x, *_ = norm.backward(slope, wide, shape, None, *_statistics(x, shape, mean, rstd), by_row=False)
+    to_x, *_ = backend.norm_backward(slope, wide, shape, None, *_statistics(x, shape, mean, rstd), by_row=False)
     statistics = (each.reshape(shape[1], 1) for each in (mean, rstd))
     plain = elementwise(_affine, wide.reshape(shape[1:]), *statistics, 1, 0, dtype=working).reshape(grad.shape)
     sums = [reduce(each, (0, 2), mean.dtype) for each in (grad * plain, grad)]
@@ -141,7 +142,7 @@ def batch_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any) -> tuple
         terms = (running_mean, 0), (_running_rstd(running_var, eps, x.dtype), 1), (weight, 1), (bias, -0.0)
         out = elementwise(_affine, x, *(_by_channel(x, *term) for term in terms), dtype=x.dtype)
         return out, x.new_empty(0, dtype=dtype), x.new_empty(0, dtype=dtype)
-    out, mean, rstd, variance = norm.forward(arranged, shape, weight, bias, eps, by_row=True)
+    out, mean, rstd, variance = backend.norm(arranged, shape, weight, bias, eps, by_row=True)
     count = shape[0] * shape[2]
     for running, new, factor in ((running_mean, mean, 1), (running_var, variance, count / (count - 1 or math.nan))):
         if running is not None:
@@ -169,7 +170,9 @@ def batch_norm_backward(
     if not training:
         mean, rstd = running_mean, _running_rstd(running_var, eps, x.dtype)
     slopes = _channels(grad.expand_as(x))[0]
-    to_x, *sums = norm.backward(slopes, arranged, shape, weight, *_statistics(x, shape, mean, rstd), by_row=True)
+    to_x, *sums = backend.norm_backward(
+        slopes, arranged, shape, weight, *_statistics(x, shape, mean, rstd), by_row=True
+    )
     if training:
         to_x = _laid_out(to_x, arranged, x)
     else:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import Formula, update
+from samebits.kernels.backend import update
+from samebits.kernels.broadcasting import Formula
 from samebits.kernels.lang.values import Value, fma, sqrt, where
 from samebits.kernels.maths.basic import maximum
 from samebits.kernels.ops.arguments import check, same_float

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels import table
+from samebits.kernels.gaps.counting import histc
 from samebits.kernels.ops.arguments import axis
 from samebits.kernels.table import decomposed
 
@@ -21,7 +22,7 @@ def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = Fa
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
     if not x.dim() or not 0 < k <= x.shape[axis(dim, x)]:
         return NotImplemented
-    values, indices = table.stock["aten::topk"](x, min(k + 1, x.shape[dim]), dim, largest, True)
+    values, indices = table.stock("aten::topk", x)(x, min(k + 1, x.shape[dim]), dim, largest, True)
     rows = values.movedim(dim, 0)
     if not ((rows[:-1] > rows[1:]) if largest else (rows[:-1] < rows[1:])).all():
         values, indices = torch.sort(x, stable=True, dim=dim, descending=largest)
@@ -47,18 +48,8 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
     if not x.dim() or not x.numel():
         return NotImplemented
     ordered, order = torch.sort(x, stable=True, dim=dim)
-    common = table.stock["aten::mode"](x, dim, True)[0]
+    common = table.stock("aten::mode", x)(x, dim, True)[0]
     return _picked(x, dim, keepdim, ((ordered <= common) | common.isnan()).sum(dim, True) - 1, order)
 
 
-@decomposed("histc")
-def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
-    if not x.is_floating_point() or bins <= 0 or not x.numel():
-        return NotImplemented
-    if low == high:
-        low, high = float(x.min()), float(x.max())
-        low, high = (low - 1, high + 1) if low == high else (low, high)
-    if not float("-inf") < low < high < float("inf"):
-        return NotImplemented  # It raises.
-    inside = x[(x >= low) & (x <= high)].double()
-    return torch.bincount(((inside - low) * bins / (high - low)).long().clamp_(0, bins - 1), minlength=bins).to(x.dtype)
+decomposed("histc")(histc)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import POSITION, Formula, elementwise
+from samebits.kernels.backend import elementwise
+from samebits.kernels.broadcasting import POSITION, Formula
 from samebits.kernels.lang.values import F64, Value, fma, where
 from samebits.kernels.maths.exponential import power
 from samebits.kernels.operands import FLOATS, require_float

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu.elementwise import converted, elementwise
-from samebits.kernels.cpu.reduce import Finish, Term, itself, reduce, scan
-from samebits.kernels.cpu.sums import ADD, LOG_ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
+from samebits.kernels.backend import converted, elementwise, reduce, scan
 from samebits.kernels.lang.values import Value, sqrt, where
 from samebits.kernels.maths.exponential import power
+from samebits.kernels.monoids import ADD, LOG_ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
 from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import axes, axis, is_integral
+from samebits.kernels.passes import Finish, Term, itself
 from samebits.kernels.table import op
 
 Dims = Sequence[int] | int | None

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from samebits.kernels import table
-from samebits.kernels.cpu.elementwise import POSITION, Bits, Formula, elementwise
-from samebits.kernels.cpu.reduce import scan
-from samebits.kernels.cpu.sums import ADD
+from samebits.kernels.backend import elementwise, scan
+from samebits.kernels.broadcasting import POSITION, Bits, Formula
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import F64, Value, floor, fma, where
 from samebits.kernels.maths import random
 from samebits.kernels.maths.exponential import exp, log, log1p
 from samebits.kernels.maths.trigonometric import tan
+from samebits.kernels.monoids import ADD
 from samebits.kernels.operands import FLOATS, broadcast_shape, require_float
 from samebits.kernels.ops.arguments import check
 from samebits.kernels.table import decomposed, op
@@ -28,9 +28,9 @@ Generator = torch.Generator | None
 
 
 def draw_key(generator: Generator) -> int:
-    """The next two words of the Mersenne Twister."""
-    holder = torch.empty((), dtype=torch.int64, device="cpu")
-    return int(table.stock["aten::random_.from"](holder, -(1 << 63), None, generator=generator))
+    """The next two words of the Mersenne Twister. The CPU's is the default for every device, so that they agree."""
+    holder = torch.empty((), dtype=torch.int64, device="cpu" if generator is None else generator.device)
+    return int(table.stock("aten::random_.from", holder)(holder, -(1 << 63), None, generator=generator))
 
 
 def _filled(x: Tensor, formula: Formula, generator: Generator, *parameters: Any) -> Tensor:

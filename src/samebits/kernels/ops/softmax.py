@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu import softmax as kernels
-from samebits.kernels.cpu.elementwise import converted
+from samebits.kernels import backend
+from samebits.kernels.backend import converted
 from samebits.kernels.operands import require_float
 from samebits.kernels.ops.arguments import axis, check, same_float
 from samebits.kernels.table import op
@@ -30,13 +30,13 @@ def _both_ways(name: str, logarithm: bool) -> None:
     @op(name)
     def forward(x: Tensor, dim: int, half_to_float: bool) -> Any:
         require_float(x.dtype)
-        return _along(dim, kernels.forward, logarithm, x.float() if half_to_float else x)
+        return _along(dim, backend.softmax, logarithm, x.float() if half_to_float else x)
 
     @op(f"{name}_backward_data")
     def backward(grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
         same_float(grad, y)
         check(grad.shape == y.shape, f"a gradient of size {list(grad.shape)} doesn't fit {list(y.shape)}")
-        return converted(_along(dim, kernels.backward, logarithm, grad, y), input_dtype)
+        return converted(_along(dim, backend.softmax_backward, logarithm, grad, y), input_dtype)
 
 
 _both_ways("_softmax", False)

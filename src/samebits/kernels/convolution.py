@@ -1,4 +1,4 @@
-"""Convolution as a matrix product (see `gemm`) whose right-hand operand is read through tables of offsets.
+"""Convolution as a matrix product whose right-hand operand is read through tables of offsets.
 
 Padding takes part as zeros. The terms of an output are in the order (input channel, tap). Those of an input's gradient
 are in the order (output channel, tap), over the taps that reach it. Those of a weight's gradient are in the order
@@ -16,12 +16,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.kernels.cpu import gemm
-from samebits.kernels.cpu.launch import threads
-from samebits.kernels.cpu.offsets import Table, offsets
-from samebits.kernels.cpu.reduce import reduce
+from samebits.kernels.backend import reduce, table_product
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.numerics import CHAIN, GRADIENT_CHAIN, WEIGHT_PART
+from samebits.kernels.offsets import Table, TableProduct, offsets
 
 
 class Geometry(NamedTuple):
@@ -61,10 +59,9 @@ def _correlate(
     chain: int,
 ) -> Tensor:
     m, k, sample = weight.shape[0] // groups, math.prod(weight.shape[1:]), math.prod(x.shape[1:])
-    form = gemm.Form(x.dtype, "p", "j", True, "" if bias is None else "i", chain)
     batches, strides = (x.shape[0], groups), (0, m * k, sample, sample // groups)
-    run = gemm.planned(form, (len(x), len(weight), *sizes), (m, math.prod(sizes), k), k, batches, strides, threads())
-    return run(weight.contiguous(), x, bias, tables[0].data_ptr(), tables[1].data_ptr())
+    layout = TableProduct((len(x), len(weight), *sizes), (m, math.prod(sizes), k), k, batches, strides, "j", chain)
+    return table_product(weight.contiguous(), x, bias, *tables, layout)
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, sizes: Sequence[int]) -> Tensor:
@@ -126,12 +123,7 @@ def to_weight(grad: Tensor, x: Tensor, geometry: Geometry, shape: Sequence[int])
     each = next((n for n in range(1, samples) if samples % n == 0 and n * length >= WEIGHT_PART), samples)
     taps, positions = _tables(x, groups, shape[2:], geometry.dilation, [0] * len(sizes), sizes, geometry.stride, each)
     parts, m, k = samples // each if each else 1, shape[0] // groups, each * length
-    form, strides = (
-        gemm.Form(working, "p", "p", True, "", GRADIENT_CHAIN),
-        (k, m * parts * k, each * sample, sample // groups),
-    )
-    run = gemm.planned(
-        form, (parts, *shape), (m, math.prod(shape[1:]), k), parts * k, (parts, groups), strides, threads()
-    )
-    sums = run(grad.transpose(0, 1).contiguous(), x, None, positions.data_ptr(), taps.data_ptr())
+    counts, strides = (m, math.prod(shape[1:]), k), (k, m * parts * k, each * sample, sample // groups)
+    layout = TableProduct((parts, *shape), counts, parts * k, (parts, groups), strides, "p", GRADIENT_CHAIN)
+    sums = table_product(grad.transpose(0, 1).contiguous(), x, None, positions, taps, layout)
     return reduce(sums, [0], dtype)

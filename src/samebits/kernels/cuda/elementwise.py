@@ -1,0 +1,111 @@
+"""Any formula over broadcast tensors and numbers. The whole kernel is written for the formula."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from samebits import devices
+from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, walk_of
+from samebits.kernels.cuda.source import as_bits, element_of, jitted, raw, to_memory, written
+from samebits.kernels.lang.memory import STORED_AS, widened
+from samebits.kernels.lang.values import F64, I64, Value
+from samebits.kernels.offsets import Table
+
+_BLOCK = 1024
+_MOST_WALKS = 8192
+_walks: dict[tuple[Any, ...], Walk] = {}
+
+
+@functools.cache
+def _kernel(
+    formula: Formula, dtype: torch.dtype, forms: tuple[Any, ...], outputs: int, dims: int
+) -> tuple[Any, list[Table]]:
+    """Its arguments are the count, the sizes, each operand and its strides, and the tables. Outputs come last."""
+    parameters, numbers, values = ["count", *(f"size{axis}" for axis in range(dims))], [], []
+    with written(f"({_BLOCK},)") as writer:
+        writer.line(f"at0 = tl.program_id(0).to(tl.int64) * {_BLOCK} + tl.arange(0, {_BLOCK})")
+        writer.line("inside = at0 < count")
+        for axis in reversed(range(1, dims)):
+            writer.line(f"at{axis}, at0 = at0 % size{axis}, at0 // size{axis}")
+        places = []
+        for number, form in enumerate(forms):
+            name, strides = f"x{number}", [f"x{number}_step{axis}" for axis in range(dims)]
+            if form in (float, Bits):
+                parameters.append(f"{name}: tl.int64")
+                numbers.append(name)
+                places.append(name)
+            else:
+                offset = " + ".join(f"at{axis} * {stride}" for axis, stride in enumerate(strides))
+                parameters += strides if form is Position else [name, *strides]
+                places.append(offset if form is Position else f"{name} + ({offset})")
+        for form, place in zip(forms[:-outputs], places, strict=False):
+            if isinstance(form, torch.dtype):
+                loaded = Value(writer.assign(STORED_AS[form], f"tl.load({place}, inside, 0)"))
+                values.append(widened(form, loaded).to(element_of(dtype)))
+            else:
+                whole = Value(writer.assign(I64, f"tl.broadcast_to(tl.cast({place}, tl.int64), ({_BLOCK},))"))
+                values.append(whole.viewed_as(F64).to(element_of(dtype)) if form is float else whole)
+        results = formula(*values)
+        results = results if outputs > 1 else [results]
+        for form, place, result in zip(forms[-outputs:], places[-outputs:], results, strict=True):
+            writer.line(f"tl.store({place}, {writer.name(to_memory(form, result).ir)}, inside)")
+    kernel = jitted([*parameters, *writer.tables], writer.body(), do_not_specialize=numbers)
+    return kernel, [Table(np.array(each)) for each in writer.tables.values()]
+
+
+def _walk(operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> Walk:
+    forms = ((x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else type(x) for x in (*operands, *targets))
+    key = (dtype, torch.get_default_dtype(), len(targets), bool(targets) and targets[0] is operands[0], *forms)
+    walk = _walks.get(key)
+    if walk is None:
+        if len(_walks) > _MOST_WALKS:
+            _walks.clear()
+        walk = _walks[key] = walk_of(operands, dtype, targets)
+    return walk
+
+
+def _run(formula: Formula, walk: Walk, operands: Sequence[Any], targets: Sequence[Tensor]) -> None:
+    count, device, sizes = math.prod(walk.shape), targets[0].device, walk.sizes or [1]
+    if not count:
+        return
+    arguments: list[Any] = [count, *sizes]
+    for each, (form, strides) in zip((*operands, *targets), walk.forms, strict=True):
+        if strides is None:
+            arguments.append(as_bits(float(each)) if form is float else int(each))
+        else:
+            arguments += [*([] if each is POSITION else [raw(each)]), *(strides or [0])]
+    kernel, tables = _kernel(formula, walk.dtype, tuple(form for form, _ in walk.forms), len(targets), len(sizes))
+    devices.launch(kernel, device, triton.cdiv(count, _BLOCK), *arguments, *(each.on(device) for each in tables))
+
+
+def _overlaps(walk: Walk, operands: Sequence[Any], target: Tensor) -> bool:
+    passed, address = [each for each in operands if each is not POSITION], target.data_ptr()
+    return any(address - size < passed[place].data_ptr() < address + walk.extent for place, size in walk.extents)
+
+
+def elementwise(
+    formula: Formula, *operands: Any, dtype: torch.dtype | None = None, into: Tensor | None = None
+) -> Tensor:
+    walk = _walk(operands, dtype, () if into is None else (into,))
+    if into is None:
+        model = next(each for each in operands if isinstance(each, Tensor))
+        into = torch.empty_strided(walk.shape, walk.strides, dtype=walk.dtype, device=model.device)
+    elif _overlaps(walk, operands, into):
+        return into.copy_(
+            elementwise(formula, *operands, dtype=walk.dtype, into=into.new_empty(into.shape, dtype=walk.dtype))
+        )
+    _run(formula, walk, operands, (into,))
+    return into
+
+
+def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
+    operands = (*targets, *others)
+    _run(formula, _walk(operands, targets[0].dtype, targets), operands, targets)

@@ -1,0 +1,169 @@
+"""For each kernel, a short trial like a call that is about to be made: the same formula, dtypes and options.
+
+A probe takes the kernel, a source of samples and the call's arguments. The first dimension of each of its results, if
+there is one, is that of the batch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits.kernels.broadcasting import Formula, walk_of
+from samebits.kernels.numerics import SUM_BLOCK
+from samebits.kernels.offsets import TableProduct, offsets
+from samebits.kernels.operands import AttentionOptions
+from samebits.kernels.taps import Taps
+
+Kernel = Callable[..., Any]
+
+_ROWS, _LENGTH = 3, 83
+_UNUSUAL = (0.0, -0.0, 1.0, -1.0, 0.5, 2.5, math.inf, -math.inf, math.nan, 1e-40, -3e-310, 6e-8, 90.0, -3e11, 3e38)
+
+
+class Samples:
+    """The same numbers each time. `part` picks from the batch, and `widened` gives 16-bit numbers as float32."""
+
+    def __init__(self, device: torch.device, part: slice = slice(None), widened: bool = False) -> None:
+        self._device, self._part, self._widened = device, part, widened
+        self._random = np.random.Generator(np.random.PCG64(0))
+
+    def shared(self, like: Any, *shape: int, unusual: bool = False, below: int = 3) -> Any:
+        """With the dtype of `like`. What is not a tensor stays as it is."""
+        if not isinstance(like, Tensor):
+            return like
+        values = self._random.standard_normal(shape)
+        if unusual:
+            values = np.where(self._random.random(shape) < 0.3, self._random.choice(_UNUSUAL, shape), values)
+        if not like.is_floating_point():
+            values = self._random.integers(below, size=shape)
+        made = torch.from_numpy(np.asarray(values)).to(like.dtype)
+        return (made.float() if self._widened and like.dtype.itemsize == 2 else made).to(self._device)
+
+    def batch(self, like: Any, *shape: int, rows: int = _ROWS, **options: Any) -> Any:
+        made = self.shared(like, rows, *shape, **options)
+        return made[self._part].clone() if isinstance(like, Tensor) else made
+
+
+def _elementwise(
+    run: Kernel, make: Samples, formula: Formula, *operands: Any, dtype: Any = None, into: Any = None
+) -> Any:
+    dtype = walk_of(operands, dtype, () if into is None else (into,)).dtype
+    samples = [make.batch(each, _LENGTH, unusual=True) for each in operands]
+    return [run(formula, *samples, dtype=dtype, into=make.batch(into, _LENGTH))]
+
+
+def _update(run: Kernel, make: Samples, formula: Formula, targets: Sequence[Tensor], *others: Any) -> Any:
+    samples = [make.batch(each, _LENGTH, unusual=True) for each in (*targets, *others)]
+    run(formula, samples[: len(targets)], *samples[len(targets) :])
+    return samples[: len(targets)]
+
+
+def _product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
+    """More than one tile and more than one chain, with the right operand laid out both ways."""
+    left, right, bias = make.batch(a, 275, rows=131), make.shared(b, 275, 19), make.shared(bias, 19)
+    return [run(left, each, bias) for each in (right, right.mT.contiguous().mT)]
+
+
+def _table_product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+    m, n, k, chain = 5, 19, rest[-1].chain + 19, rest[-1].chain
+    left, right, bias = make.shared(a, m, k), make.batch(b, k + n), make.shared(bias, m)
+    layout = TableProduct((len(right), m, n), (m, n, k), k, (len(right), 1), (0, 0, k + n, 0), "j", chain)
+    return [run(left, right, bias, offsets((k,), (1,)), offsets((n,), (1,)), layout)]
+
+
+def _rowwise(run: Kernel, make: Samples, *arguments: Any) -> Any:
+    return [run(*(make.batch(each, length) for each in arguments)) for length in (_LENGTH, 1100)]
+
+
+def _reduce(run: Kernel, make: Samples, x: Tensor, axes: Any, keepdim: bool, *rest: Any) -> Any:
+    return [run(make.batch(x, *shape), (1,), False, *rest) for shape in ((SUM_BLOCK + 5,), (37, 5))]
+
+
+def _scan(run: Kernel, make: Samples, x: Tensor, dim: int, *rest: Any) -> Any:
+    return [run(make.batch(x, 19, 5), 1, *rest)]
+
+
+def _accumulate(run: Kernel, make: Samples, out: Tensor, dim: int, index: Tensor, source: Tensor, *rest: Any) -> Any:
+    out = make.batch(out, 7, 5)
+    run(out, 1, make.shared(index, 19, below=6), make.batch(source, 19, 5), *rest)
+    return [out]
+
+
+def _resample(run: Kernel, make: Samples, x: Tensor, *_: Any) -> Any:
+    taps = Taps.of_windows(19, np.arange(7), np.arange(7) * 3, lambda outputs, inputs: 1 / (3 + outputs + inputs))
+    return [run(make.batch(x, 19, 5), 1, taps)]
+
+
+def _norm_input(make: Samples, x: Tensor, by_row: bool) -> Any:
+    return make.batch(x, 2 if by_row else 1, _LENGTH).transpose(0, 1)
+
+
+def _norm(run: Kernel, make: Samples, x: Tensor, _: Any, weight: Any, bias: Any, eps: float, by_row: bool) -> Any:
+    x = _norm_input(make, x, by_row)
+    parameters = (make.batch(each) if by_row else make.shared(each, _LENGTH) for each in (weight, bias))
+    out, *statistics = run(x, tuple(x.shape), *parameters, eps, by_row)
+    return [out.transpose(0, 1), *statistics]
+
+
+def _norm_backward(
+    run: Kernel, make: Samples, grad: Tensor, x: Tensor, _: Any, weight: Any, mean: Tensor, rstd: Tensor, by_row: bool
+) -> Any:
+    grad, x = _norm_input(make, grad, by_row), _norm_input(make, x, by_row)
+    weight = make.batch(weight) if by_row else make.shared(weight, _LENGTH)
+    results = run(grad, x, tuple(x.shape), weight, make.batch(mean), make.batch(rstd), by_row)
+    return [each.transpose(0, 1) if each.dim() == 3 else each for each in results]
+
+
+def _pick(run: Kernel, make: Samples, x: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> Any:
+    samples = make.batch(x, 5, rows=11), make.batch(target, rows=11, below=5), make.shared(weight, 5)
+    return [each for reduction in range(3) for each in run(*samples, reduction, 1)]
+
+
+def _pick_backward(run: Kernel, make: Samples, grad: Tensor, x: Tensor, target: Tensor, weight: Any, *_: Any) -> Any:
+    samples = make.batch(x, 5, rows=11), make.batch(target, rows=11, below=5), make.shared(weight, 5)
+    grads = make.batch(grad, rows=11), make.shared(grad), make.shared(grad)
+    return [run(each, *samples, reduction, 1, make.shared(x)) for reduction, each in enumerate(grads)]
+
+
+_QUERIES, _KEYS, _DEPTH = 9, 11, 19
+
+
+def _attending(make: Samples, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: AttentionOptions) -> list[Any]:
+    tensors = make.batch(q, _QUERIES, _DEPTH), make.batch(k, _KEYS, _DEPTH), make.batch(v, _KEYS, _DEPTH)
+    return [*tensors, make.batch(mask, _QUERIES, _KEYS), options._replace(scale=0.3)]
+
+
+def _attention(run: Kernel, make: Samples, *arguments: Any) -> Any:
+    return [run(*_attending(make, *arguments))]
+
+
+def _attention_backward(run: Kernel, make: Samples, grad: Tensor, deltas: Tensor, *rest: Any) -> Any:
+    grad, deltas = make.batch(grad, _QUERIES, _DEPTH), make.batch(deltas, _QUERIES)
+    return run(grad, deltas, *_attending(make, *rest[:-1]), rest[-1])
+
+
+#: By the kernel's module and name.
+PROBES: dict[str, Callable[..., Sequence[Tensor]]] = {
+    "elementwise.elementwise": _elementwise,
+    "elementwise.update": _update,
+    "gemm.product": _product,
+    "gemm.table_product": _table_product,
+    "softmax.forward": _rowwise,
+    "softmax.backward": _rowwise,
+    "reduce.reduce": _reduce,
+    "reduce.scan": _scan,
+    "scatter.accumulate": _accumulate,
+    "resample.along": _resample,
+    "norm.forward": _norm,
+    "norm.backward": _norm_backward,
+    "pick.forward": _pick,
+    "pick.backward": _pick_backward,
+    "attention.forward": _attention,
+    "attention.backward": _attention_backward,
+}

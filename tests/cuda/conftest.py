@@ -1,0 +1,37 @@
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter, on CPU tensors.
+
+The interpreter is chosen before anything is imported, so they need a pytest of their own.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
+pytest.register_assert_rewrite("both")
+if not torch.cuda.is_available():
+    assert "samebits.devices" not in sys.modules, "run tests/cuda by itself"
+    os.environ.update(TRITON_INTERPRET="1", SAMEBITS_TRITON_ON_CPU="1")
+    pytest.importorskip("triton")
+    import chained_dot
+
+    chained_dot.install()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The Triton kernels that have been launched."""
+    from samebits import devices
+
+    found, launch = [], devices.launch
+    monkeypatch.setattr(devices, "launch", lambda *args, **kwargs: (found.append(args[0]), launch(*args, **kwargs)))
+    return found

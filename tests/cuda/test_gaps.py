@@ -1,0 +1,158 @@
+"""Without a GPU the deterministic versions are put in the place of the CPU's kernels."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from bits import same, transposed, with_gradients
+from both import DEVICE, moved, needs_gpu
+from calls import counted, inputs_of
+
+from samebits.kernels import gaps
+
+p = functools.partial
+LINE, IMAGE, VOLUME = (2, 2, 7), (2, 2, 5, 7), (1, 2, 4, 5, 3)
+
+
+def ctc(x, lengths=(3, 0, 2), concatenated=False, **options):
+    targets = torch.tensor([[1, 1, 2], [3, 3, 3], [2, 3, 1]], device=x.device)
+    targets = torch.cat([row[:n] for row, n in zip(targets, lengths, strict=True)]) if concatenated else targets
+    return F.ctc_loss(x.log_softmax(2), targets, (len(x), 4, len(x) - 1), lengths, **options)
+
+
+def fractional(x):
+    return F.fractional_max_pool2d(x, 2, (3, 4), _random_samples=torch.full_like(x[:, :, 0, :2], 0.3).detach())
+
+
+def nll(x, **options):
+    return F.nll_loss(x, counted(x, 70, 2).view(2, 5, 7), x.new_tensor([0.3, 2]), **options)
+
+
+DIFFERENTIABLE = {
+    **{
+        f"grid_sample {len(shape) - 2}d {mode} {padding} {corners}": (
+            p(F.grid_sample, mode=mode, padding_mode=padding, align_corners=corners),
+            shape,
+            grid,
+        )
+        for shape, grid in ((IMAGE, (2, 3, 4, 2)), (VOLUME, (1, 2, 3, 2, 3)))
+        for mode in ("bilinear", "nearest", "bicubic")[: 7 - len(shape)]
+        for padding in ("zeros", "border", "reflection")
+        for corners in (False, True)
+    },
+    **{
+        f"{mode} {size} {options}": (p(F.interpolate, size=size, mode=mode, **options), shape)
+        for mode, shape in (("linear", LINE), ("bilinear", IMAGE), ("bicubic", IMAGE), ("trilinear", VOLUME))
+        for size in (3, 9)
+        for options in [{}, {"align_corners": True}, {"antialias": True}][: 3 if shape is IMAGE else 2]
+    },
+    "bicubic by a factor": (p(F.interpolate, scale_factor=1.7, mode="bicubic"), IMAGE),
+    "adaptive_avg_pool1d": (p(F.adaptive_avg_pool1d, output_size=3), LINE),
+    "adaptive_avg_pool2d": (p(F.adaptive_avg_pool2d, output_size=(3, 9)), IMAGE),
+    "adaptive_avg_pool2d of one image": (p(F.adaptive_avg_pool2d, output_size=3), LINE),
+    "adaptive_avg_pool3d": (p(F.adaptive_avg_pool3d, output_size=(3, 2, 2)), VOLUME),
+    "adaptive_max_pool2d": (p(F.adaptive_max_pool2d, output_size=(3, 4)), IMAGE),
+    "adaptive_max_pool3d": (p(F.adaptive_max_pool3d, output_size=(3, 2, 2)), VOLUME),
+    "fractional_max_pool2d": (fractional, IMAGE),
+    "avg_pool3d": (p(F.avg_pool3d, kernel_size=3, stride=2, padding=1, ceil_mode=True), VOLUME),
+    "avg_pool3d without padding's count": (p(F.avg_pool3d, kernel_size=2, padding=1, count_include_pad=False), VOLUME),
+    "avg_pool3d with a divisor": (p(F.avg_pool3d, kernel_size=2, stride=1, divisor_override=3), VOLUME),
+    "reflection_pad1d": (p(F.pad, pad=(3, -1), mode="reflect"), LINE),
+    "reflection_pad2d": (p(F.pad, pad=(3, 2, 4, 1), mode="reflect"), IMAGE),
+    "reflection_pad3d": (p(F.pad, pad=(2, 1, 0, 3, 1, 1), mode="reflect"), VOLUME),
+    "ctc_loss": (ctc, (6, 3, 4)),
+    "ctc_loss of concatenated targets": (p(ctc, concatenated=True, reduction="none"), (6, 3, 4)),
+    "ctc_loss of an impossible target": (p(ctc, lengths=(3, 3, 2), zero_infinity=True), (6, 3, 4)),
+    "nll_loss2d": (nll, IMAGE),
+    "nll_loss2d summed": (p(nll, reduction="sum", ignore_index=0), IMAGE),
+}
+FORWARD = {
+    "histc": (p(torch.histc, bins=7), (999,)),
+    "histc in a range": (p(torch.histc, bins=5, min=-1, max=0.5), (33, 9)),
+    "histc of equal numbers": (lambda x: torch.histc(x * 0, 3), (9,)),
+    "bincount": (lambda x: torch.bincount(counted(x, 99, 5), x, 7), (99,)),
+}
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """Fills the gaps, and lists those of our versions that gave a result."""
+    found = []
+
+    def noted(function, *args, **kwargs):
+        result = function(*args, **kwargs)
+        found.extend([function] * (result is not NotImplemented))
+        return result
+
+    for table in (gaps.KERNELS, gaps.COMPOSITES):
+        for name, function in table.items():
+            monkeypatch.setitem(table, name, p(noted, function))
+    with gaps.filled(DEVICE.upper()):
+        yield found
+
+
+def results(name, inputs):
+    torch.manual_seed(1)
+    if name in FORWARD:
+        return [FORWARD[name][0](*inputs).cpu()]
+    return [each.cpu() for each in with_gradients(DIFFERENTIABLE[name][0], *inputs)]
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE | FORWARD)
+def test_it_agrees_with_stock(name, used):
+    for dtype in (torch.float32, torch.float64):
+        inputs = list(map(transposed, inputs_of((DIFFERENTIABLE | FORWARD)[name][1:], dtype)))
+        used.clear()
+        expected = results(name, inputs)
+        assert not used
+        with deterministic():
+            found, again = (results(name, list(map(moved, inputs))) for _ in range(2))
+        # With a GPU, PyTorch has decompositions of its own for some.
+        assert used or DEVICE == "cuda"
+        assert same(found, again)
+        tolerance = 200 * torch.finfo(dtype).eps
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_gradcheck(name, used):
+    function, *shapes = DIFFERENTIABLE[name]
+    inputs = [moved(x).requires_grad_() for x in inputs_of(shapes, torch.float64)]
+    with deterministic():
+        assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+
+
+def test_the_form_with_out(used):
+    x, out = torch.randn(99, device=DEVICE), torch.empty(0, device=DEVICE)
+    with deterministic():
+        assert torch.histc(x, 4, out=out) is out
+    assert used
+    assert torch.equal(out.cpu(), torch.histc(x.cpu(), 4))
+
+
+@needs_gpu
+@pytest.mark.parametrize("start", ["samebits.seed(0)", "pass"])
+def test_seed_and_run_supply_them(project, start):
+    project.write(
+        "pool.py",
+        f"""
+        import torch, samebits
+        {start}
+        x = torch.randn(2, 3, 7, 7, device="cuda", requires_grad=True)
+        torch.nn.functional.adaptive_max_pool2d(x, 3).cumsum(2).sum().backward()
+        print(torch.are_deterministic_algorithms_enabled())
+        """,
+    )
+    done = project.samebits("run", "pool.py") if start == "pass" else project.python("pool.py")
+    assert done.stdout == "True\n"

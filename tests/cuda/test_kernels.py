@@ -1,0 +1,96 @@
+import programs
+import pytest
+import torch
+import torch.nn.functional as F
+from bits import restrided, same, transposed
+from both import DEVICE, check_same, moved, on_both
+from calls import BINARY, CALLS, DIFFERENTIABLE, FORWARD, PRODUCTS, SDPA, UNARY, any_numbers, inputs_of
+
+import samebits
+from samebits import devices
+
+
+def long(value):
+    return pytest.param(value, marks=pytest.mark.sweep)
+
+
+WIDE, NARROW = [torch.float32, long(torch.float64)], [torch.bfloat16, long(torch.float16)]
+ALL = [torch.float32, *map(long, (torch.float64, torch.bfloat16, torch.float16))]
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+@pytest.mark.parametrize("name", CALLS)
+def test_the_bits_are_the_cpus(name, dtype, launches):
+    function, *shapes = CALLS[name]
+    inputs = inputs_of(shapes, dtype)
+    check_same(function, restrided(inputs[0]), *map(transposed, inputs[1:]), backward=name not in FORWARD)
+    assert launches or name in ("integers", "ordering")
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("name", ["activations", "sums", "softmax", "layer norm", "embedding", "convolution"])
+def test_so_are_those_in_16_bits_away_from_the_tensor_cores(name, dtype):
+    function, *shapes = DIFFERENTIABLE[name]
+    check_same(function, *inputs_of(shapes, dtype))
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+@pytest.mark.parametrize("name", UNARY + BINARY)
+def test_functions_on_any_numbers(name, dtype):
+    inputs = [any_numbers(dtype, 400) for _ in range(1 + (name in BINARY))]
+    check_same(getattr(torch, name), *inputs, backward=False)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (), (1, 1)])
+def test_empty_and_single(shape):
+    check_same(lambda x: x.exp().softmax(-1).cumsum(-1).sum(-1), torch.randn(shape))
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_tensor_cores_are_within_rounding(name, dtype):
+    function, *shapes = PRODUCTS[name]
+    for found, expected in zip(*on_both(function, *inputs_of(shapes, dtype)), strict=True):
+        allowed = 2 * torch.finfo(dtype).eps * expected.abs().max().item()
+        torch.testing.assert_close(found, expected, rtol=0, atol=allowed)
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_on_the_tensor_cores_a_row_does_not_depend_on_its_batch(dtype):
+    x, weight, heads = map(moved, inputs_of([(133, 301), (19, 301), (3, 2, 9, 12)], dtype))
+    with samebits.portable():
+        assert same(F.linear(x, weight)[130:131], F.linear(x[130:131], weight))
+        assert same(SDPA(heads, heads, heads)[2:, :, -1:], SDPA(heads[2:, :, -1:], heads[2:], heads[2:]))
+
+
+def test_the_size_of_attentions_blocks_changes_nothing(monkeypatch):
+    from samebits.kernels.cuda import attention
+
+    monkeypatch.setattr(attention, "_MOST_SCORES", 1)
+    monkeypatch.setattr(attention, "_QUERIES", 4)
+    function, *shapes = PRODUCTS["causal attention"]
+    check_same(function, *inputs_of(shapes, torch.float32))
+
+
+def test_a_bad_class_is_an_error():
+    with samebits.portable(), pytest.raises(IndexError, match="index 5 is out of bounds"):
+        F.nll_loss(torch.zeros(2, 5, device=DEVICE), torch.tensor([1, 5], device=DEVICE))
+
+
+def trained(name, device):
+    model, *data = programs.build(name)
+    losses = programs.train(model.to(device), *(each.to(device) for each in data), 1)
+    return losses, [each.cpu() for each in model.state_dict().values()]
+
+
+@pytest.mark.parametrize("name", ["small_gpt", long("small_cnn"), long("encoder")])
+def test_a_training_step_gives_the_cpus_weights(name, launches):
+    with samebits.portable():
+        with devices.really_on_the_cpu():
+            expected, before = trained(name, "cpu"), list(programs.build(name)[0].state_dict().values())
+        assert not launches
+        found = trained(name, DEVICE)
+    assert launches
+    assert found[0] == expected[0]
+    assert same(found[1], expected[1])
+    assert not same(found[1][0], before[0])

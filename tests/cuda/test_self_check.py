@@ -1,0 +1,72 @@
+import chained_dot
+import pytest
+import torch
+from both import moved, needs_interpreter
+from triton.runtime.interpreter import InterpreterBuilder
+
+import samebits
+from samebits import devices
+from samebits.kernels.cuda import gemm, selfcheck, softmax
+
+
+@pytest.fixture(autouse=True)
+def first_use(monkeypatch):
+    monkeypatch.setattr(selfcheck, "_verdicts", {})
+    selfcheck.twin_of.cache_clear()
+    yield
+    selfcheck.twin_of.cache_clear()
+
+
+def refused(kernel, why):
+    return pytest.raises(samebits.NotPortableError, match=rf"{kernel} failed its self-check \({why}")
+
+
+@needs_interpreter
+def test_a_product_in_another_order_is_within_rounding_and_refused(monkeypatch):
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", chained_dot.UNORDERED)
+    a, b = torch.randn(301, 67).t(), torch.randn(301, 38)[:, ::2]
+    torch.testing.assert_close(gemm.product(a, b), a @ b, rtol=0, atol=1e-4)
+    with samebits.portable(), refused("gemm.product", "its results are not the CPU's"):
+        a @ b
+
+
+def test_one_wrong_bit_is_refused_and_other_kernels_go_on(monkeypatch):
+    forward, x = softmax.forward, moved(torch.randn(3, 5))
+
+    def flawed(*args):
+        result = forward(*args)
+        result.view(torch.int32).view(-1)[-1] ^= 1
+        return result
+
+    monkeypatch.setattr(softmax, "forward", flawed)
+    with samebits.portable():
+        for _ in range(2):
+            with refused("softmax.forward", "its results are not the CPU's"):
+                x.softmax(1)
+        assert x.exp().sum() > 0
+    with samebits.portable(strict=False), pytest.warns(match="softmax.forward failed its self-check"):
+        found = x.softmax(1)
+    assert torch.equal(found, x.softmax(1))
+
+
+def test_so_is_a_row_that_depends_on_its_batch(monkeypatch):
+    product, x = gemm.product, moved(torch.randn(3, 3).bfloat16())
+
+    def flawed(a, *args):
+        result = product(a, *args)
+        result.view(torch.int16).bitwise_xor_(int(len(a) == 1))
+        return result
+
+    monkeypatch.setattr(gemm, "product", flawed)
+    with samebits.portable(), refused("gemm.product", "a row alone gives other bits"):
+        x @ x
+
+
+def test_and_a_kernel_that_cannot_run_or_an_old_device(monkeypatch):
+    x = moved(torch.randn(3))
+    monkeypatch.setattr(devices, "launch", lambda *_, **__: 1 / 0)
+    with samebits.portable(), refused("elementwise.elementwise", "it could not run: ZeroDivisionError"):
+        x.exp()
+    monkeypatch.setattr(devices, "capability", lambda _: (7, 5))
+    with samebits.portable(), refused("reduce.reduce", "it needs a compute capability of 8.0"):
+        x.sum()
