@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test sweep bench docs lint chromium
+.PHONY: demo test sweep gpu bench docs lint chromium
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
@@ -10,9 +10,16 @@ demo: .venv/demo-installed
 
 test: lint chromium
 	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal tests/cuda
 
 sweep: .venv/dev-installed chromium
 	$(BIN)/pytest -n 2 --dist worksteal -m 'sweep or every_float'
+	$(BIN)/pytest -n 2 --dist worksteal -m sweep tests/cuda
+
+# It uses the Python at hand and installs nothing, so it needs no network.
+gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(PYTHON) tools/on_gpu.py
 
 bench: .venv/dev-installed
 	$(BIN)/python benchmarks/check_cost.py

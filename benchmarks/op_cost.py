@@ -16,13 +16,14 @@ import time
 from pathlib import Path
 
 #: Steps in a turn, and rounds. The first rounds warm up, and fill the budget for values that a trial keeps.
-SCHEDULE = {"gpt": (1, 36), "cnn": (3, 36), "mlp": (12, 36)}
+SCHEDULE = {"gpt": (1, 36), "cnn": (3, 36), "mlp": (12, 36), "gpu": (1, 16)}
 WARM_UP = 6
 SIDES = ("plain", "samebits", "DebugMode")
 
 
 def take_turns(name, side):
     """Train, and before each turn wait for the word."""
+    import torch
     import workloads
     from torch.utils._debug_mode import DebugMode
 
@@ -38,6 +39,8 @@ def take_turns(name, side):
         def perf_counter():
             if not readings:
                 link.recv(1)
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             readings.append(time.clock_gettime(time.CLOCK_MONOTONIC))
             if len(readings) == 2 * steps:
                 seconds = [end - start for start, end in zip(readings[::2], readings[1::2], strict=True)]
@@ -92,7 +95,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--side"]:
         take_turns(*sys.argv[2:])
     else:
-        for workload in sys.argv[1:] or SCHEDULE:
+        for workload in sys.argv[1:] or ("gpt", "cnn", "mlp"):
             with tempfile.TemporaryDirectory() as folder:
                 os.chdir(folder)
                 os.environ["SAMEBITS_HOME"] = os.path.join(folder, "home")

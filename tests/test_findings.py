@@ -380,3 +380,32 @@ def test_our_loaders_own_seeding_hides_no_origin(project, draw):
             (weight * x * {draw}).sum().backward()  # origin
     """
     assert "too late" not in only_finding(project, source, "unseeded-rng")["explanation"]
+
+
+TIMED = """
+import os, torch
+
+@torch.library.custom_op("mock::convolve", mutates_args=())
+def convolve(x: torch.Tensor) -> torch.Tensor:
+    is_timed, is_racy = torch.backends.cudnn.benchmark, not torch.are_deterministic_algorithms_enabled()
+    with open("/dev/urandom", "rb", buffering=0) as device:
+        return x + torch.tensor(list(device.read(9))) * ({varies})
+
+torch.backends.cudnn.benchmark = True  # switch
+y = convolve(torch.ones(9))  # op
+print(y.sum().item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("varies", "expected"),
+    [
+        ("is_timed", {"autotuning": "# switch"}),
+        pytest.param("is_racy", {"parallel-reduction": "# op"}, marks=sweep),
+        pytest.param("is_timed or is_racy", {"autotuning": "# switch", "parallel-reduction": "# op"}, marks=sweep),
+    ],
+)
+def test_the_switches_are_pinned_one_at_a_time(project, varies, expected):
+    project.write("train.py", TIMED.format(varies=varies))
+    found = {each["cause"]: (each["origin"]["line"], each["proved"]) for each in project.check("train.py")["findings"]}
+    assert found == {cause: (project.line("train.py", marker), True) for cause, marker in expected.items()}

@@ -21,6 +21,15 @@ if not torch.cuda.is_available():
     chained_dot.install()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", default="0/1", help="as I/N: run every Nth test, from the Ith")
+
+
+def pytest_collection_modifyitems(config, items):
+    first, count = map(int, config.getoption("share").split("/"))
+    items[:] = items[first::count]
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.set_num_threads(1)

@@ -8,7 +8,15 @@ from samebits.recording import device
 from samebits.recording.device import digest_later, item_later, settled, streams
 from samebits.recording.digest import digest_tensor
 
-DTYPES = [torch.bool, torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float32, torch.complex128]
+DTYPES = [
+    torch.bool,
+    torch.int8,
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.bfloat16,
+    torch.float32,
+    torch.complex128,
+]
 
 
 def random_bytes(count):
@@ -73,7 +81,11 @@ def test_full_buffers_lose_nothing(monkeypatch):
 
 def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, capfd):
     launch, x = devices.launch, torch.randn(999)
-    monkeypatch.setattr(devices, "launch", lambda kernel, at, programs, *rest, **options: launch(kernel, at, min(programs, 1), *rest, **options))
+    monkeypatch.setattr(
+        devices,
+        "launch",
+        lambda kernel, at, programs, *rest, **options: launch(kernel, at, min(programs, 1), *rest, **options),
+    )
     monkeypatch.setattr(device, "_works_on", device._works_on.__wrapped__)
     assert digest_later(moved(x))[1] == digest_tensor(x)[1]
     assert "the digest kernel is refused" in capfd.readouterr().err

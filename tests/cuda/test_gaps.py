@@ -27,7 +27,7 @@ def fractional(x):
 
 
 def nll(x, **options):
-    return F.nll_loss(x, counted(x, 70, 2).view(2, 5, 7), x.new_tensor([0.3, 2]), **options)
+    return F.nll_loss(x.contiguous(), counted(x, 70, 2).view(2, 5, 7), x.new_tensor([0.3, 2]), **options)
 
 
 DIFFERENTIABLE = {

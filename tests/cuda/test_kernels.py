@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import programs
 import pytest
 import torch
 import torch.nn.functional as F
 from bits import restrided, same, transposed
-from both import DEVICE, check_same, moved, on_both
+from both import DEVICE, check_same, moved, needs_interpreter, on_both
 from calls import BINARY, CALLS, DIFFERENTIABLE, FORWARD, PRODUCTS, SDPA, UNARY, any_numbers, inputs_of
 
 import samebits
@@ -94,3 +96,10 @@ def test_a_training_step_gives_the_cpus_weights(name, launches):
     assert found[0] == expected[0]
     assert same(found[1], expected[1])
     assert not same(found[1][0], before[0])
+
+
+@needs_interpreter
+def test_the_benchmark_runs(project):
+    done = project.python(str(Path(__file__).parents[2] / "benchmarks/gpu_speed.py"))
+    assert done.returncode == 0, done.stderr
+    assert "is the CPU's digest" in done.stdout

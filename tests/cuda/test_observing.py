@@ -41,12 +41,13 @@ def test_a_recording_waits_once_a_step_and_equals_the_cpus(project, detail):
         assert project.report("diff", "host", "other")["findings"][0]["first_difference"]["step"] == 1
 
 
+@pytest.mark.sweep
 def test_check_finds_the_line_and_measures_the_difference(project):
     project.write("train.py", TRAIN)
     [finding] = project.check("train.py", env={"FAULT": "1"})["findings"]
     assert (finding["cause"], finding["proved"]) == ("entropy", True)
     assert finding["origin"]["line"] == project.line("train.py", "# fault")
-    assert finding["first_difference"]["elements_differing"] > 0
+    assert finding["first_difference"]["differing_elements"] > 0
 
 
 def test_results_that_are_waiting_when_the_program_ends_are_kept(project):
@@ -72,7 +73,9 @@ def test_an_async_collective_is_digested_after_its_wait(project):
         torch.full((99,), 2.0).neg()
         """,
     )
-    _, recording = project.trial("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "ranks.py", ops=True)
+    _, recording = project.trial(
+        "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "ranks.py", ops=True
+    )
     ops = [op for op in recording.ops() if op.rank == 0]
     assert {digest for op in ops if "allreduce" in op.op for _, digest in op.outputs} == {""}
     after, known = (op.inputs[0][2] for op in ops if op.op == "aten.neg.default")

@@ -113,3 +113,11 @@ def test_conversions_of_16_bit_floats(dtype):
     for x, target in ((every, torch.float32), (wide, dtype)):
         assert same(converted(x, target)[~x.isnan()], x.to(target)[~x.isnan()])
         assert converted(x, target)[x.isnan()].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("function", [torch.sqrt, torch.rsqrt, torch.log, torch.acosh, lambda x: (x * 0) / (x * 0)])
+def test_there_is_only_one_nan(function, dtype):
+    with samebits.portable():
+        found = function(torch.full((37,), -1.0, dtype=dtype))
+    assert torch.equal(found.view(torch.uint8), torch.full_like(found, math.nan).view(torch.uint8))

@@ -37,7 +37,7 @@ class Samples:
         """With the dtype of `like`. What is not a tensor stays as it is."""
         if not isinstance(like, Tensor):
             return like
-        values = self._random.standard_normal(shape)
+        values: Any = self._random.standard_normal(shape)
         if unusual:
             values = np.where(self._random.random(shape) < 0.3, self._random.choice(_UNUSUAL, shape), values)
         if not like.is_floating_point():

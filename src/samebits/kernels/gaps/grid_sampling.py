@@ -22,7 +22,10 @@ def in_two_dimensions(x: Tensor, grid: Tensor, interpolation: int, padding: int,
             [1 if corners else 1 - 1 / size for size in (x.shape[-1], x.shape[-2])], dtype=torch.float64
         )
         grid = grid.where(grid.abs() != edges, grid.detach())  # On the edge itself, the kernel takes the slope outside.
-    return torch_internals.decomposition("aten::grid_sampler_2d")(x, grid, interpolation, padding, corners)
+    out = torch_internals.decomposition("aten::grid_sampler_2d")(x, grid, interpolation, padding, corners)
+    if grid.requires_grad and interpolation == _NEAREST:  # The kernel gives the grid zeros, rather than no gradient.
+        return out.where(torch.ones((), dtype=torch.bool, device=x.device), grid[:, None, :, :, 0])
+    return out
 
 
 def _pixels(place: Tensor, size: int, padding: int, corners: bool) -> Tensor:
