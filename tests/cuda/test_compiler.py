@@ -30,7 +30,7 @@ def compiled(architecture, dtype, *names):
 
 
 def instructions(ptx):
-    return set(re.findall(r"(?:^|[{;])\s*(?:@!?%?\w+\s+)?([a-z]+(?:\.[\w:]+)+)\s", ptx, re.MULTILINE))
+    return set(re.findall(r"(?:^|[{;])\s*(?:@!?%?\w+\s+)?([a-z]\w*(?:\.[\w:]+)+)\s", ptx, re.MULTILINE))
 
 
 def loose_in(ptx):

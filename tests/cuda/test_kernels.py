@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import programs
@@ -99,7 +100,9 @@ def test_a_training_step_gives_the_cpus_weights(name, launches):
 
 
 @needs_interpreter
-def test_the_benchmark_runs(project):
-    done = project.python(str(Path(__file__).parents[2] / "benchmarks/gpu_speed.py"))
-    assert done.returncode == 0, done.stderr
-    assert "is the CPU's digest" in done.stdout
+def test_the_benchmark_runs(monkeypatch, capsys):
+    folder = Path(__file__).parents[2] / "benchmarks"
+    monkeypatch.syspath_prepend(folder)
+    with pytest.raises(SystemExit, match="False"):
+        runpy.run_path(str(folder / "gpu_speed.py"), run_name="__main__")
+    assert "is the CPU's digest" in capsys.readouterr().out

@@ -151,7 +151,7 @@ def test_leaving_a_pass_early():
         {"batch_sampler": [[1, 0], [6]]},
         {"batch_size": 2, "sampler": data.DistributedSampler(range(7), 2, 1, shuffle=False)},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_batches_are_those_of_pytorch(options):
     dataset = data.Subset([{"x": np.full(2, at), "name": f"n{at}", "pair": (at, 0.5)} for at in range(9)], range(7))
