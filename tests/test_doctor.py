@@ -113,7 +113,7 @@ def test_reductions(monkeypatch):
     chance = random.Random(0)
     noises = {"gaussian": lambda: chance.gauss(0, 1), "skewed": lambda: chance.expovariate(1)}
     found = reductions.run(strategies={name: lambda x, f=f: x.sum() + f() / 100 for name, f in noises.items()})
-    assert found.stock.startswith("of 2 ways, 2 vary") and len(found.plots) == 2
+    assert found.stock.startswith("of 2 inexact ways, 2 vary") and len(found.plots) == 2
     assert [(row["gaussian"], row["vc"] > 0.9) for row in rows(found, "strategies")[:2]] == [
         (True, True),
         (False, True),

@@ -385,14 +385,16 @@ def test_our_loaders_own_seeding_hides_no_origin(project, draw):
 TIMED = """
 import os, torch
 
-@torch.library.custom_op("mock::convolve", mutates_args=())
-def convolve(x: torch.Tensor) -> torch.Tensor:
+def convolve(x):
     is_timed, is_racy = torch.backends.cudnn.benchmark, not torch.are_deterministic_algorithms_enabled()
     with open("/dev/urandom", "rb", buffering=0) as device:
         return x + torch.tensor(list(device.read(9))) * ({varies})
 
+library = torch.library.Library("mock", "DEF")
+library.define("convolve(Tensor x) -> Tensor")
+library.impl("convolve", convolve, "CPU")
 torch.backends.cudnn.benchmark = True  # switch
-y = convolve(torch.ones(9))  # op
+y = torch.ops.mock.convolve(torch.ones(9))  # op
 print(y.sum().item())
 """
 

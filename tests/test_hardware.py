@@ -46,7 +46,7 @@ PROGRAM = """
     ("fault", "cause", "proved", "words"),
     [
         pytest.param("core", "hardware-fault", True, "core", marks=pytest.mark.skipif(len(CORES) < 2, reason="1 core")),
-        ("transient", "hardware-fault", False, "once gave another"),
+        pytest.param("transient", "hardware-fault", False, "once gave another", marks=pytest.mark.sweep),
         pytest.param("nature", "parallel-reduction", False, "equal inputs", marks=pytest.mark.sweep),
     ],
 )

@@ -1,6 +1,7 @@
 """The demo's check works from an installed copy, away from the checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*command, **options):
+    options["env"] = {name: value for name, value in options.get("env", os.environ).items() if name != "PYTHONPATH"}
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True, **options).stdout
 
 

@@ -93,7 +93,7 @@ NAMES = {
 
 @pytest.mark.parametrize(
     "lost",
-    ["torch schedule", "buffer optimizer position", *(pytest.param(name, marks=sweep) for name in NAMES)],
+    ["torch schedule", *(pytest.param(name, marks=sweep) for name in ("buffer optimizer position", *NAMES))],
 )
 def test_what_is_lost_is_named_and_nothing_else(project, lost):
     project.write("train.py", PROGRAM)
@@ -209,6 +209,7 @@ def test_the_example_passes_on_every_axis_that_it_promises(project):
     assert [row["verdict"] for row in report["axes"]] == ["reproducible"] * 4
 
 
+@sweep
 def test_stock_ddp_depends_on_the_number_of_ranks(project):
     source = """
         import torch, torch.distributed as dist
