@@ -114,10 +114,8 @@ def decoding_agrees(model, mode):
     positions, cache, pieces = (mask.cumsum(1) - 1).clamp(min=0), None, []
     with mode():
         for a, b in ((0, 150), (150, 334), (334, 335), (335, 336), (336, 337)):
-            out = model(
-                batch[:, a:b], attention_mask=mask[:, :b], position_ids=positions[:, a:b], past_key_values=cache
-            )
-            cache = out.past_key_values
+            out = model(batch[:, a:b], attention_mask=mask[:, :b], position_ids=positions[:, a:b], cache=cache)
+            cache = out.cache
             pieces.append(out.logits[0].detach())
         return same(torch.cat(pieces)[pads:], whole)
 
