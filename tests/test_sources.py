@@ -100,10 +100,11 @@ def test_every_patch_can_be_undone(project):
         "train.py",
         """
         import os, time
-        from samebits.runtime.patching import undo_all
+        from samebits.runtime.patching import _undo
         kinds = lambda: [type(f).__name__ for f in (time.time, os.urandom, vars(set)["__iter__"], iter({"a", "b"}))]
         print(kinds() == EXPECTED)
-        undo_all()
+        for undo in reversed(list(_undo)):
+            undo()
         print(kinds() == EXPECTED)
         """.replace("EXPECTED", "['builtin_function_or_method'] * 2 + ['wrapper_descriptor', 'set_iterator']"),
     )

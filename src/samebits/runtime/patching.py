@@ -42,11 +42,6 @@ def replace(owner: Any, name: str, value: Any) -> Undo:
     return on_undo(lambda: _assign(owner, name, previous) if vars(owner).get(name) is value else None)
 
 
-def undo_all() -> None:
-    for undo in reversed(list(_undo)):
-        undo()
-
-
 def on_undo(action: Callable[[], object]) -> Undo:
     """Register how to take a change back. The function that is returned does so, once."""
 
