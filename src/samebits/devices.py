@@ -43,6 +43,11 @@ def really_on_the_cpu() -> Iterator[None]:
         _thread.is_on_cpu = before
 
 
+def is_capturing() -> bool:
+    """Work that goes into a CUDA graph does not run yet, and is replayed with the arguments that it has now."""
+    return HAS_CUDA_BUILD and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def why_no_triton() -> str | None:
     try:

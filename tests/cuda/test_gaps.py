@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from bits import same, transposed, with_gradients
-from both import DEVICE, moved, needs_gpu
+from both import DEVICE, moved, needs_gpu, needs_interpreter
 from calls import counted, inputs_of
 
+from samebits import torch_internals
 from samebits.kernels import gaps
 
 p = functools.partial
@@ -73,6 +74,7 @@ DIFFERENTIABLE = {
 FORWARD = {
     "histc": (p(torch.histc, bins=7), (999,)),
     "histc in a range": (p(torch.histc, bins=5, min=-1, max=0.5), (33, 9)),
+    "histc on the edges": (lambda x: torch.histc((torch.arange(101, dtype=x.dtype) / 100).to(x), 100, 0, 1), (1,)),
     "histc of equal numbers": (lambda x: torch.histc(x * 0, 3), (9,)),
     "bincount": (lambda x: torch.bincount(counted(x, 99, 5), x, 7), (99,)),
 }
@@ -97,9 +99,8 @@ def used(monkeypatch):
         found.extend([function] * (result is not NotImplemented))
         return result
 
-    for table in (gaps.KERNELS, gaps.COMPOSITES):
-        for name, function in table.items():
-            monkeypatch.setitem(table, name, p(noted, function))
+    for name, function in gaps.KERNELS.items():
+        monkeypatch.setitem(gaps.KERNELS, name, p(noted, function))
     with gaps.filled(DEVICE.upper()):
         yield found
 
@@ -133,6 +134,62 @@ def test_gradcheck(name, used):
     inputs = [moved(x).requires_grad_() for x in inputs_of(shapes, torch.float64)]
     with deterministic():
         assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
+
+
+def test_histc_of_one_huge_number(used):
+    with deterministic():
+        assert torch.histc(torch.full((4,), 1e20, device=DEVICE), 3).tolist() == [0, 4, 0]
+
+
+def assert_gradient_is_the_transpose(function, x):
+    """Of a linear function, as it is computed without a gradient."""
+    with deterministic():
+        y = function(x)
+        upstream = torch.randn_like(y)
+        (grad,) = torch.autograd.grad(function(x.requires_grad_()), x, upstream)
+    torch.testing.assert_close((grad * x).sum(), (upstream * y).sum(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("size", [3, 7, 11, 14])
+def test_nearest_samples_on_ties(dims, size, used):
+    grid = F.affine_grid(torch.eye(dims, dims + 1)[None], (1, 1, *[size] * dims), align_corners=False)
+    halved = p(F.grid_sample, grid=moved(grid), mode="nearest", align_corners=False)
+    assert_gradient_is_the_transpose(halved, moved(torch.randn(1, 2, *[2 * size] * dims)))
+    assert used
+
+
+@pytest.mark.parametrize("name", [name for name in DIFFERENTIABLE if "grid_sample" in name and "zeros" in name])
+def test_a_nan_reaches_only_the_samples_that_read_it(name, used):
+    x, grid = inputs_of(DIFFERENTIABLE[name][1:], torch.float32)
+    x.flatten(2)[..., 0] = torch.nan
+    expected = results(name, [x, grid])
+    with deterministic():
+        torch.testing.assert_close(results(name, [moved(x), moved(grid)]), expected, equal_nan=True)
+
+
+def test_the_gradient_that_cudnn_would_compute():
+    x, grid, grad = inputs_of([IMAGE, (2, 3, 4, 2), (2, 2, 3, 4)], torch.float64)
+    expected = torch.ops.aten.grid_sampler_2d_backward(grad, x, grid, 0, 0, True, [True, True])
+    torch.testing.assert_close(gaps.KERNELS["cudnn_grid_sampler_backward"](x, grid, grad), expected)
+
+
+@pytest.mark.parametrize("factors", [(1.1, 1.1), (1.1, 2.0)])
+@pytest.mark.parametrize("name", ["upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bicubic2d_aa"])
+def test_a_factor_that_leaves_a_size_as_it_is(name, factors, used):
+    resized = p(getattr(torch.ops.aten, name).vec, output_size=None, align_corners=False, scale_factors=factors)
+    assert_gradient_is_the_transpose(resized, moved(torch.randn(IMAGE)))
+
+
+@needs_interpreter
+def test_a_forward_op_that_copies_at_equal_sizes(used):
+    """As CUDA's does, and the CPU's does not."""
+    copying = torch_internals.Overrides()
+    copying.add([("aten::upsample_bicubic2d", "CPU", lambda x, *settings: x.clone())])
+    try:
+        assert_gradient_is_the_transpose(p(F.interpolate, scale_factor=1.1, mode="bicubic"), torch.randn(IMAGE))
+    finally:
+        copying.reset()
 
 
 def test_the_form_with_out(used):

@@ -70,3 +70,12 @@ def test_and_a_kernel_that_cannot_run_or_an_old_device(monkeypatch):
     monkeypatch.setattr(devices, "capability", lambda _: (7, 5))
     with samebits.portable(), refused("reduce.reduce", "it needs a compute capability of 8.0"):
         x.sum()
+
+
+@pytest.mark.parametrize("draw", [torch.nn.functional.dropout, torch.randn_like, torch.rand_like])
+def test_a_draw_in_a_cuda_graph_is_refused(draw, monkeypatch):
+    x = moved(torch.ones(9))
+    with samebits.portable():
+        monkeypatch.setattr(devices, "is_capturing", lambda: True)
+        with pytest.raises(samebits.NotPortableError, match="every replay"):
+            draw(x)

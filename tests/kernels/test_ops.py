@@ -197,6 +197,11 @@ LIKE_STOCK = {
     "grid on the edge": lambda x: F.grid_sample(
         POINTS, (x.sign() + (x - x.detach()))[..., 1:3], "bilinear", "border", True
     ),
+    "grid beside a NaN": lambda x: F.grid_sample(
+        POINTS.where(POINTS != 0, torch.nan), x[..., :2].abs() * 2, align_corners=False
+    ),
+    "volume": lambda x: F.grid_sample(x[:, None], x[..., None, :3] * 2, "bilinear", "reflection", False),
+    "values on the edges of bins": lambda x: x.sum() + torch.histc(torch.arange(101) / 100, 100, 0, 1),
     "equal points": lambda x: torch.cdist(x[0, 0], x[0, 0]),
     "traced": lambda x: torch.jit.trace(lambda x: F.conv2d(x, POINTS[:, :, :2, :2]), x)(x),
     "jacobian": lambda x: (

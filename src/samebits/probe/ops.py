@@ -22,7 +22,7 @@ from samebits.probe.op_kinds import COMPILED, OpKind, kind_of
 from samebits.probe.op_places import Places
 from samebits.probe.replay import replay
 from samebits.probe.taping import Taper
-from samebits.recording.device import is_capturing, settled
+from samebits.recording.device import settled
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
 from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, SHARED, TASK, VIEW, Op
 from samebits.runtime import backlog
@@ -232,7 +232,7 @@ def _generator_state(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | Non
     generator = next((value for value in arguments if isinstance(value, torch.Generator)), None)
     device = kwargs.get("device") or next((tensor.device for tensor in _tensors(arguments, [])), None)
     is_on_gpu = device is not None and device.type == "cuda" and torch.cuda.is_initialized()
-    if is_on_gpu and is_capturing():
+    if is_on_gpu and devices.is_capturing():
         return None
     if generator is None and device is not None and is_on_gpu and not is_portable():  # That draws from the CPU's.
         generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]

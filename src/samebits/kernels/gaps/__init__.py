@@ -20,9 +20,7 @@ from samebits.kernels.gaps import counting, ctc, grid_sampling, pooling, resizin
 Kernel = Callable[..., Any]
 
 #: By the name of the op. Each returns `NotImplemented` for arguments on which PyTorch's kernel is deterministic.
-KERNELS: dict[str, Kernel] = {**resizing.KERNELS, **pooling.KERNELS, **counting.KERNELS, **ctc.KERNELS}
-#: These stand above autograd, which differentiates the ops that they call.
-COMPOSITES: dict[str, Kernel] = {"grid_sampler": grid_sampling.differentiable}
+KERNELS: dict[str, Kernel] = resizing.KERNELS | pooling.KERNELS | grid_sampling.KERNELS | counting.KERNELS | ctc.KERNELS
 
 _lock = threading.Lock()
 _overrides = torch_internals.Overrides()
@@ -60,8 +58,6 @@ def _install(key: str) -> None:
         namespace, _, base = name.partition(".")[0].partition("::")
         if namespace == "aten" and base in KERNELS:
             _add(name, key, KERNELS[base])
-    for base, function in COMPOSITES.items():
-        _add(f"aten::{base}", f"Autograd{key}", function)
 
 
 def _add(name: str, key: str, function: Kernel) -> None:

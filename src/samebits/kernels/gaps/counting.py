@@ -17,13 +17,17 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
         return NotImplemented
     if not x.numel():
         return x.new_zeros(bins)
+    values = widened(x)
     if low == high:
         low, high = float(x.min()), float(x.max())
-        low, high = (low - 1, high + 1) if low == high else (low, high)
+        margin = max(1, abs(low) * torch.finfo(values.dtype).eps) if low == high else 0
+        low, high = low - margin, high + margin
     check(math.isfinite(low) and math.isfinite(high), f"torch.histc: range of [{low}, {high}] is not finite")
     check(low < high, "torch.histc: max must be larger than min")
-    inside = x[(x >= low) & (x <= high)].double()
-    return torch.bincount(((inside - low) * bins / (high - low)).long().clamp_(0, bins - 1), minlength=bins).to(x.dtype)
+    # PyTorch's steps in PyTorch's precision, so that a value on an edge falls into the same bin.
+    first, last = values.new_tensor([low, high])
+    places = (values[(values >= first) & (values <= last)] - first) * bins / (last - first)
+    return torch.bincount(places.nan_to_num(0).clamp(0, bins).long().clamp_(max=bins - 1), minlength=bins).to(x.dtype)
 
 
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:

@@ -1,64 +1,85 @@
-"""`grid_sample` in terms of indexing, whose gradient is deterministic."""
+"""`grid_sample` and its gradients, in terms of indexing. Images are held as one row of channels a pixel."""
 
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits import torch_internals
 from samebits.kernels.gaps.adding import widened
-
-_LINEAR, _NEAREST, _BICUBIC = range(3)  # As PyTorch numbers the options.
-_ZEROS, _BORDER, _REFLECTION = range(3)
-
-
-def in_two_dimensions(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Any:
-    """Its gradient has no decomposition, so autograd differentiates that of the op."""
-    if grid.requires_grad and padding != _ZEROS and interpolation != _BICUBIC:
-        edges = grid.new_tensor(
-            [1 if corners else 1 - 1 / size for size in (x.shape[-1], x.shape[-2])], dtype=torch.float64
-        )
-        grid = grid.where(grid.abs() != edges, grid.detach())  # On the edge itself, the kernel takes the slope outside.
-    out = torch_internals.decomposition("aten::grid_sampler_2d")(x, grid, interpolation, padding, corners)
-    if grid.requires_grad and interpolation == _NEAREST:  # The kernel gives the grid zeros, rather than no gradient.
-        return out.where(torch.ones((), dtype=torch.bool, device=x.device), grid[:, None, :, :, 0])
-    return out
+from samebits.kernels.gaps.grids import BICUBIC, LINEAR, NEAREST, ZEROS, Tap, taps
+from samebits.kernels.ops.arguments import check
 
 
-def _pixels(place: Tensor, size: int, padding: int, corners: bool) -> Tensor:
-    place = (place + 1) / 2 * (size - 1) if corners else ((place + 1) * size - 1) / 2
-    if padding == _REFLECTION and size > 1:
-        low, span = (0, size - 1) if corners else (-0.5, size)
-        place = span - ((place - low).remainder(2 * span) - span).abs() + low
-    if padding == _ZEROS:
-        return place
-    return place.where((place > 0) & (place < size - 1), place.detach().clamp(0, size - 1))
+def _rows(x: Tensor) -> Tensor:
+    return widened(x).movedim(1, -1).flatten(0, -2)
 
 
-def _in_three_dimensions(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Tensor:
-    choices = []
-    for place, size in zip(grid.unbind(-1)[::-1], x.shape[2:], strict=True):
-        place = _pixels(place, size, padding, corners)
-        low = place.round() if interpolation == _NEAREST else place.floor()
-        taps = [(low, 1 + 0 * low)] if interpolation == _NEAREST else [(low, low + 1 - place), (low + 1, place - low)]
-        inside = [(at >= 0) & (at < size) for at, _ in taps]
-        choices.append(
-            [(at.where(ok, 0).long(), share.where(ok, 0)) for (at, share), ok in zip(taps, inside, strict=True)]
-        )
-    samples, total = torch.arange(len(x), device=x.device).view(-1, 1, 1, 1), x.new_zeros(())
-    for (d, a), (h, b), (w, c) in itertools.product(*choices):
-        total = total + x[samples, :, d, h, w] * (a * b * c)[..., None]
-    return total.movedim(-1, 1).contiguous()
+def _images(rows: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return rows.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).contiguous().to(dtype)
 
 
-def differentiable(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Any:
-    fits = x.dim() == grid.dim() == grid.shape[-1] + 2 and len(x) == len(grid) and x.dtype is grid.dtype
-    is_known = x.dim() == 4 or (x.dim() == 5 and interpolation != _BICUBIC)
-    if not (torch.is_grad_enabled() and (x.requires_grad or grid.requires_grad) and fits and is_known and x.numel()):
-        return NotImplemented
-    sample = in_two_dimensions if x.dim() == 4 else _in_three_dimensions
-    with torch_internals.no_autocast():
-        return sample(widened(x), widened(grid), interpolation, padding, corners).to(x.dtype)
+def _taps(x: Tensor, grid: Tensor, *settings: Any) -> list[list[Tap]]:
+    coordinates = widened(grid).flatten(0, -2).split(1, 1)[::-1]
+    return [taps(each, size, *settings) for each, size in zip(coordinates, x.shape[2:], strict=True)]
+
+
+def _nearest_taps(x: Tensor, grid: Tensor, *settings: Any) -> list[list[Tap]]:
+    """Devices break ties differently, so the forward op samples the pixels' own numbers. They count from 1."""
+    grid = widened(grid)
+    ramps = [torch.arange(1, size + 1, device=x.device).to(grid.dtype) for size in x.shape[2:]]
+    numbers = torch.stack(torch.meshgrid(ramps, indexing="ij"))
+    forward = torch.grid_sampler_2d if x.dim() == 4 else torch.grid_sampler_3d
+    picked = _rows(forward(numbers.expand(len(x), *numbers.shape), grid, *settings))
+    return [[Tap(each - 1, 1, 0)] for each in picked.split(1, 1)]
+
+
+def _corners(x: Tensor, grid: Tensor, along: list[list[Tap]]) -> Iterator[tuple[Tensor, Tensor, Sequence[Tap]]]:
+    """For each choice of a tap in every dimension: the rows that it reads, which of them exist, and the taps."""
+    samples = torch.arange(len(x), device=x.device)[:, None].expand(-1, math.prod(grid.shape[1:-1])).reshape(-1, 1)
+    for chosen in itertools.product(*along):
+        index, inside = samples, torch.ones_like(samples, dtype=torch.bool)
+        for tap, size in zip(chosen, x.shape[2:], strict=True):
+            inside = inside & (tap.pixel >= 0) & (tap.pixel < size)
+            index = index * size + tap.pixel.where(inside, 0).long()
+        yield index.flatten(), inside, chosen
+
+
+def sampled(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Any:
+    fits = x.dim() == grid.dim() == grid.shape[-1] + 2 and len(x) == len(grid) and all(x.shape[2:])
+    if not (fits and x.dtype is grid.dtype and x.is_floating_point()):
+        return NotImplemented  # It raises.
+    check(interpolation != BICUBIC or x.dim() == 4, "grid_sampler(): bicubic interpolation only supports 4D input")
+    rows = _rows(x)
+    total = rows.new_zeros(())
+    for index, inside, chosen in _corners(x, grid, _taps(x, grid, interpolation, padding, corners)):
+        total = total + rows.index_select(0, index).where(inside, 0) * math.prod(tap.weight for tap in chosen)
+    return _images(total, (*x.shape[:2], *grid.shape[1:-1]), x.dtype)
+
+
+def gradients(
+    grad: Tensor, x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool, needed: Sequence[bool]
+) -> tuple[Tensor | None, Tensor]:
+    along = (_nearest_taps if interpolation == NEAREST else _taps)(x, grid, interpolation, padding, corners)
+    rows, upstream = _rows(x), _rows(grad)
+    to_rows, to_grid = rows.new_zeros(rows.shape), rows.new_zeros((len(upstream), len(along)))
+    for index, inside, chosen in _corners(x, grid, along):
+        weights = [tap.weight for tap in chosen]
+        if needed[0]:
+            to_rows.index_add_(0, index, (upstream * math.prod(weights)).where(inside, 0))
+        if needed[1] and interpolation != NEAREST:
+            effect = (rows.index_select(0, index) * upstream).sum(1, keepdim=True)
+            slopes = [math.prod([*weights[:dim], tap.slope, *weights[dim + 1 :]]) for dim, tap in enumerate(chosen)]
+            to_grid += torch.cat([effect * slope for slope in slopes[::-1]], 1).where(inside, 0)
+    return _images(to_rows, x.shape, x.dtype) if needed[0] else None, to_grid.view(grid.shape).to(grid.dtype)
+
+
+KERNELS: dict[str, Any] = {
+    "grid_sampler_2d_backward": gradients,
+    "grid_sampler_3d_backward": gradients,
+    "cudnn_grid_sampler_backward": lambda x, grid, grad: gradients(grad, x, grid, LINEAR, ZEROS, True, (True, True)),
+}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samebits.kernels.gaps.adding import added_at, widened
@@ -24,8 +25,24 @@ def _spread(grad: Tensor, maps: Sequence[Taps]) -> Tensor:
     return grad
 
 
+def _is_copied(forward: Callable[[Tensor], Tensor], shape: Sequence[int], dim: int, device: torch.device) -> bool:
+    """Whether stripes across that dimension stay as they are."""
+    stripes = (torch.arange(shape[dim], device=device) % 2).float().view(-1, *[1] * (len(shape) - dim - 1))
+    return bool((forward(stripes.expand(1, 1, *shape).contiguous()) - stripes).abs().max() < 1e-5)
+
+
 def _interpolation(name: str, grad: Tensor, sizes: Sequence[int], shape: Sequence[int], *settings: Any) -> Tensor:
-    return in_format_of(_spread(grad, filters.maps(name, shape, sizes, settings)).to(grad.dtype), grad)
+    """A factor such as 1.1 can leave a size as it is. Whether it then applies differs by device, mode and release, so
+    the forward op is asked.
+    """
+
+    def forward(x: Tensor) -> Any:
+        return getattr(torch.ops.aten, name)(x, sizes, *settings)
+
+    def is_copied(dim: int) -> bool:
+        return _is_copied(forward, shape[2:], dim, grad.device)
+
+    return in_format_of(_spread(grad, filters.maps(name, shape, sizes, settings, is_copied)).to(grad.dtype), grad)
 
 
 def _unpool(grad: Tensor, x: Tensor, found: list[pools.Windows]) -> Tensor:

@@ -27,11 +27,11 @@ for _name in _PLAIN.split():
 # Only its `out=` form has a kernel of its own.
 decomposed("mvlgamma")(torch.mvlgamma)
 
+decomposed("grid_sampler_2d", "grid_sampler_3d")(grid_sampling.sampled)
+decomposed("grid_sampler_2d_backward", "grid_sampler_3d_backward")(grid_sampling.gradients)
+
 
 # The gradients of these have no decomposition, so autograd differentiates those of the ops.
-composite("grid_sampler_2d")(grid_sampling.in_two_dimensions)
-
-
 @composite("multi_margin_loss")
 def multi_margin_loss(x: Tensor, target: Tensor, *settings: Any) -> Any:
     loss = _adopted("multi_margin_loss", x, target, *settings)

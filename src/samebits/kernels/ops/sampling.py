@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits import devices
 from samebits.kernels import table
 from samebits.kernels.backend import elementwise, scan
 from samebits.kernels.broadcasting import POSITION, Bits, Formula
@@ -22,6 +23,7 @@ from samebits.kernels.maths.trigonometric import tan
 from samebits.kernels.monoids import ADD
 from samebits.kernels.operands import FLOATS, broadcast_shape, require_float
 from samebits.kernels.ops.arguments import check
+from samebits.kernels.refusal import Unsupported
 from samebits.kernels.table import decomposed, op
 
 Generator = torch.Generator | None
@@ -29,6 +31,8 @@ Generator = torch.Generator | None
 
 def draw_key(generator: Generator) -> int:
     """The next two words of the Mersenne Twister. The CPU's is the default for every device, so that they agree."""
+    if devices.is_capturing():
+        raise Unsupported("has no portable kernel in a CUDA graph, where every replay would draw the same numbers")
     holder = torch.empty((), dtype=torch.int64, device="cpu" if generator is None else generator.device)
     return int(table.stock("aten::random_.from", holder)(holder, -(1 << 63), None, generator=generator))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def _taps(mode: str, size: int, count: int, corners: bool, factor: float | None)
             return raw / np.where(totals == 0, 1, totals)
 
         return Taps.of_windows(size, starts, stops, weight)
-    if mode == "linear" and count == size:
+    if mode == "linear" and count == size and not factor:
         return Taps(count, size, outputs, outputs, np.ones(count))
     places = outputs * step if corners else (outputs + 0.5) * step - 0.5
     places = np.maximum(places, 0) if mode == "linear" else places
@@ -65,12 +65,19 @@ def _taps(mode: str, size: int, count: int, corners: bool, factor: float | None)
     )
 
 
-def maps(name: str, shape: Sizes, sizes: Sizes, settings: tuple[Any, ...]) -> list[Taps]:
+def maps(
+    name: str, shape: Sizes, sizes: Sizes, settings: tuple[Any, ...], is_copied: Callable[[int], bool] | None = None
+) -> list[Taps]:
+    """`is_copied` says whether a dimension that keeps its size ignores its factor. On the CPU, linear ones do."""
     mode, dims = OPS[name]
     fits = len(shape) == dims + 2 and len(sizes) == dims and min(*shape[1:], *sizes) > 0
     check(fits, f"{name} cannot resize {list(shape)} to {list(sizes)}")
     corners, *factors = (False, *settings) if mode.startswith("nearest") else settings
     factors = [each if each and each > 0 else None for each in (*factors, *[None] * dims)]
+    for dim in range(dims):
+        is_open = shape[2 + dim] == sizes[dim] and factors[dim] is not None
+        if is_open and (corners or factors[dim] == 1 or (is_copied(dim) if is_copied else mode == "linear")):
+            factors[dim] = None
     return [
         _taps(mode, size, count, corners, factor)
         for size, count, factor in zip(shape[2:], sizes, factors, strict=False)

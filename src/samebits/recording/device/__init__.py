@@ -25,17 +25,12 @@ def settled(value: Any) -> Any:
     return value() if callable(value) else value
 
 
-def is_capturing() -> bool:
-    """Work that goes into a CUDA graph does not run, so there is nothing to read."""
-    return devices.HAS_CUDA_BUILD and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def digest_later(tensor: torch.Tensor, *, as_it_lies: bool = False) -> tuple[int, Digest] | None:
     """As `digest_tensor`. `as_it_lies` reads a tensor that fills its storage in the order of memory."""
     with internals.no_function_modes():
         if not devices.uses_triton(tensor) or internals.holds_no_data(tensor):
             return digest_tensor(tensor)
-        if is_capturing():
+        if devices.is_capturing():
             return None
         if (parts := internals.inner_tensors(tensor)) is not None:
             found = [each for part in parts if (each := digest_later(part))]
@@ -61,7 +56,7 @@ def item_later(tensor: torch.Tensor) -> Callable[[], Any] | None:
             return None
         if not devices.uses_triton(tensor) or internals.holds_no_data(tensor) or tensor.is_quantized:
             return None
-        if is_capturing():
+        if devices.is_capturing():
             return lambda: None
         slot, dtype = _started(tensor), tensor.dtype
 
