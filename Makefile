@@ -53,6 +53,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet $(TORCH) scikit-learn --editable .
 	touch $@
 
+# pip would compile every file on one core. Some of PyTorch's are for a newer Python, so errors are ignored.
 .venv/dev-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/(?!auto)\w+/' .venv/lib || true
 	touch $@

@@ -170,6 +170,7 @@ class Scaled(nn.Module):
         return images.flatten(1)[:, :10] * self.scale * self.factor()
 
 
+@sweep
 def test_training():
     assert_none_found(clean := training.run(make=lambda: Scaled(lambda: 1), steps=5))
     assert [row["first_differing_step"] for row in rows(clean, "pairs")][1:] == [None, None]
@@ -195,6 +196,7 @@ def test_each_seed_of_the_dqn_reaches_its_weights():
 
 
 @pytest.mark.skipif(len(cores()) < 2, reason="there is one core")
+@sweep
 def test_hardware():
     allowed, stock = cores(), torch.Tensor.softmax
 

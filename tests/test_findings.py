@@ -51,6 +51,7 @@ def test_three_faults_get_three_findings(project):
     assert [f["first_difference"]["step"] for f in findings if f["cause"] == "unseeded-rng"] == [4]
 
 
+@sweep
 def test_a_fault_on_one_torchrun_rank_is_blamed_on_that_rank(project):
     source = """
         import numpy as np
@@ -189,6 +190,7 @@ def test_the_first_difference_is_one_that_feeds_a_result_and_is_measured(project
     assert (first["differing_elements"], first["elements"], first["max_ulp"]) == (1, 4, 0x34800000)
 
 
+@sweep
 def test_a_source_without_a_pin_is_located_and_not_called_proved(project):
     source = (
         MODEL

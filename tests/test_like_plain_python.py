@@ -133,7 +133,8 @@ print(dict(counters["stats"]))
 """
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=sweep)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@sweep
 def test_torch_compile_builds_the_same_graphs(project, backend):
     project.write("train.py", COMPILED.replace("BACKEND", repr(backend)) + DIGEST)
     plain = project.python("train.py").stdout

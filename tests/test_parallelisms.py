@@ -67,7 +67,8 @@ def test_check(project, kind):
     assert_blames_rank_1(project, finding)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.sweep] * (kind != "fsdp")) for kind in KINDS])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_record(project, kind):
     project.write("train.py", PROGRAM)
     for name in "ab":

@@ -35,8 +35,9 @@ def test_a_planted_fault_is_found_at_its_step_tensor_and_line(recorded, fault):
         assert (found["file"], found["line"]) == ("train.py", recorded.line("train.py", f"# {fault}"))
 
 
-@pytest.mark.parametrize("when", ["before the update", pytest.param("before the forward pass", marks=sweep)])
-@pytest.mark.parametrize("fault", ["sign", *(pytest.param(fault, marks=sweep) for fault in ("ulp", "swap"))])
+@pytest.mark.parametrize("when", ["before the update", "before the forward pass"])
+@pytest.mark.parametrize("fault", ["sign", "ulp", "swap"])
+@sweep
 def test_step_detail_names_the_tensor_and_the_commands_that_zoom_in(project, fault, when):
     project.write("train.py", TRAIN)
     faults = {"a.sbr": "", "b.sbr": fault}
@@ -111,6 +112,7 @@ def test_kills_at_random_moments(project):
         assert Tape(str(project.folder / "file")).steps in (done, done + 1)
 
 
+@sweep
 def test_the_thread_count_is_blamed_and_portable_kernels_cure_it(project):
     name = project.copy("sensor_calibration.py")
     for threads in "12":

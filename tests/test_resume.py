@@ -72,6 +72,7 @@ def test_a_correct_program_passes_and_its_files_are_left_alone(project):
     assert project.snapshot() == before
 
 
+@sweep
 def test_a_program_that_starts_anew_is_not_tested(project):
     project.write("train.py", PROGRAM.replace("np.save", "print"))
     report = project.check("--vary", "resume,world-size", "train.py", "--on-request")

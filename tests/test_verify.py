@@ -63,6 +63,7 @@ def test_it_never_runs_the_command_in_the_file(recorded):
         assert recorded.samebits("verify", "--bisect", *arguments).returncode == 125
 
 
+@sweep
 def test_git_bisect_finds_the_commit(project):
     def git(*arguments):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", *arguments]
@@ -89,6 +90,7 @@ def test_git_bisect_finds_the_commit(project):
     assert f"{planted} is the first bad commit" in log and "code-change" in log
 
 
+@sweep
 def test_the_certificate_of_a_check(project):
     project.write("data.txt", "3")
     source = """

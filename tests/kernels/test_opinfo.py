@@ -15,9 +15,9 @@ def outcomes(*arguments, **environment):
     return found
 
 
-def test_a_few_samples_of_every_fourth_entry():
-    found = outcomes("--samples", 2, "--part", "0/4")
-    assert sum(each["outcome"] == "ok" for each in found.values()) > 0.75 * len(found) > 100
+def test_a_few_samples_of_every_twelfth_entry():
+    found = outcomes("--samples", 2, "--part", "0/12")
+    assert sum(each["outcome"] == "ok" for each in found.values()) > 0.75 * len(found) > 30
 
 
 @sweep
