@@ -8,21 +8,15 @@ from pathlib import Path
 import pytest
 
 EXPECTED = json.loads((Path(__file__).parent / "cases/expected.json").read_text())
-#: To keep `make test` short, it has only these faults, and the controls.
-QUICK = {
-    "gated_mixer.py",
-    "ratings_factors.py",
-    "word_vectors.py",
-    "linear_probe.py",
-    "tagger_vocab.py",
-    "cartpole_q.py",
-}
+#: To keep `make test` short, it has only these faults and controls.
+QUICK = {"gated_mixer.py", "cartpole_q.py", "linear_probe.py", "tagger_vocab.py"}
+QUICK |= {"replay_regressor.py", "housing_mlp.py", "stroke_classifier.py", "weight_monitor.py"}
 
 
 def attempts():
     for case in (case for case in EXPECTED if not case["vary"]):
         for attempt in (1, 2, 3):
-            marks = [pytest.mark.sweep] if attempt > 1 or (case["faults"] and case["file"] not in QUICK) else []
+            marks = [pytest.mark.sweep] if attempt > 1 or case["file"] not in QUICK else []
             yield pytest.param(case, attempt, id=f"{case['file']}-{attempt}", marks=marks)
 
 
@@ -63,7 +57,7 @@ def test_a_fault_that_needs_another_machine_raises_no_alarm_on_this_one(project,
     assert project.check(project.copy(case["file"]))["verdict"] == "reproducible"
 
 
-@pytest.mark.parametrize("case", each(VARIED, ["sensor_calibration.py", "document_embedder.py"]))
+@pytest.mark.parametrize("case", each(VARIED, ["document_embedder.py"]))
 def test_varying_finds_it(project, case):
     name, [fault] = project.copy(case["file"]), case["faults"]
     report = project.check("--vary", case["vary"], name)
@@ -98,7 +92,7 @@ def test_five_pinned_runs_print_one_hash(project, name):
     assert losses and all(math.isfinite(float(loss)) for loss in losses)
 
 
-@pytest.mark.parametrize("name", each(PINNABLE, ["gated_mixer.py", "tagger_vocab.py"]))
+@pytest.mark.parametrize("name", each(PINNABLE, ["gated_mixer.py"]))
 def test_a_pinned_check_shows_the_cure(project, name):
     report = project.check("--pinned", project.copy(name))
     assert (report["verdict"], report["runs"]) == ("reproducible", 2)

@@ -162,6 +162,7 @@ def test_a_set_built_in_another_file(project):
     assert (first["differing_elements"], first["elements"], first["max_ulp"]) == (5, 5, None)
 
 
+@sweep
 def test_the_first_difference_is_one_that_feeds_a_result_and_is_measured(project):
     source = """
         import random

@@ -92,6 +92,7 @@ assert pickle.loads(pickle.dumps(copy.deepcopy(linear))).bias.sum() == 0
 """
 
 
+@sweep
 def test_training_features_give_the_plain_bits(project):
     project.write("train.py", FEATURES + DIGEST)
     printed, recording = project.trial("train.py", default=1)

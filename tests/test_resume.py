@@ -92,10 +92,8 @@ NAMES = {
 }
 
 
-@pytest.mark.parametrize(
-    "lost",
-    ["torch schedule", *(pytest.param(name, marks=sweep) for name in ("buffer optimizer position", *NAMES))],
-)
+@sweep
+@pytest.mark.parametrize("lost", ["torch schedule", "buffer optimizer position", *NAMES])
 def test_what_is_lost_is_named_and_nothing_else(project, lost):
     project.write("train.py", PROGRAM)
     findings = project.check("--vary", "resume", "train.py", *lost.split())["findings"]

@@ -32,6 +32,7 @@ def test_the_bits_are_the_cpus(name, dtype, launches):
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("name", ["activations", "sums", "softmax", "layer norm", "embedding", "convolution"])
+@pytest.mark.sweep
 def test_so_are_those_in_16_bits_away_from_the_tensor_cores(name, dtype):
     function, *shapes = DIFFERENTIABLE[name]
     check_same(function, *inputs_of(shapes, dtype))
