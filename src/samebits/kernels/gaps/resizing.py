@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,22 +25,16 @@ def _spread(grad: Tensor, maps: Sequence[Taps]) -> Tensor:
     return grad
 
 
-def _is_copied(forward: Callable[[Tensor], Tensor], shape: Sequence[int], dim: int, device: torch.device) -> bool:
-    """Whether stripes across that dimension stay as they are."""
-    stripes = (torch.arange(shape[dim], device=device) % 2).float().view(-1, *[1] * (len(shape) - dim - 1))
-    return bool((forward(stripes.expand(1, 1, *shape).contiguous()) - stripes).abs().max() < 1e-5)
-
-
 def _interpolation(name: str, grad: Tensor, sizes: Sequence[int], shape: Sequence[int], *settings: Any) -> Tensor:
     """A factor such as 1.1 can leave a size as it is. Whether it then applies differs by device, mode and release, so
     the forward op is asked.
     """
 
-    def forward(x: Tensor) -> Any:
-        return getattr(torch.ops.aten, name)(x, sizes, *settings)
-
     def is_copied(dim: int) -> bool:
-        return _is_copied(forward, shape[2:], dim, grad.device)
+        """Whether stripes across that dimension stay as they are."""
+        stripes = (torch.arange(sizes[dim], device=grad.device) % 2).float().view(-1, *[1] * (len(sizes) - dim - 1))
+        resized = getattr(torch.ops.aten, name)(stripes.expand(1, 1, *shape[2:]).contiguous(), sizes, *settings)
+        return bool((resized - stripes).abs().max() < 1e-5)
 
     return in_format_of(_spread(grad, filters.maps(name, shape, sizes, settings, is_copied)).to(grad.dtype), grad)
 
