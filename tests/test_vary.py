@@ -25,12 +25,12 @@ def test_axes_that_cannot_apply_are_no_pass(project):
 @sweep
 def test_no_axis_is_tested_if_the_control_diverges(project):
     report = project.check("--vary", "all", project.copy("sine_regressor.py"))
-    assert list(table(report).values()) == ["diverges"] + ["not tested"] * 5
+    assert list(table(report).values()) == ["diverges"] + ["not tested"] * 7
     assert report["findings"][0]["fix"].endswith("; or: samebits run sine_regressor.py")
 
 
 @sweep
-def test_a_careful_program_passes_on_every_axis(project):
+def test_a_careful_program_passes_on_every_axis_that_applies(project):
     for name in "abc":
         project.write(f"data/{name}", name)
     project.write(
@@ -52,7 +52,11 @@ def test_a_careful_program_passes_on_every_axis(project):
         """,
     )
     report = project.check("--vary", "all", "--vary-env", "TZ=Asia/Tokyo", "train.py")
-    assert report["verdict"] == "reproducible" and list(table(report).values()) == ["reproducible"] * 7
+    passed = ["control", "threads", "isa", "workers", "listdir", "batch", "TZ=Asia/Tokyo"]
+    assert table(report) == dict.fromkeys(passed, "reproducible") | dict.fromkeys(
+        ["resume", "world-size"], "not tested"
+    )
+    assert report["verdict"] == "reproducible"
     assert "count of its own" in report["axes"][1]["detail"]
 
 
