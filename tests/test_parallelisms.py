@@ -12,12 +12,13 @@ PROGRAM = """
 
     kind = sys.argv[1]
     dist.init_process_group("gloo")
-    rank, step = dist.get_rank(), 0
+    rank, step, kept = dist.get_rank(), 0, []
 
     class Middle(nn.Module):
         def forward(self, x):
             if rank == 1 and step == 2 and "FAULT" in os.environ:
                 x = x * np.random.default_rng().random()  # origin
+                kept.append(x)  # No later tensor gets its address, which could lead to it by luck.
             return x.tanh()
 
     torch.manual_seed(0)
@@ -30,7 +31,18 @@ PROGRAM = """
             fully_shard(part)
     elif kind == "tensor":
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-        parallelize_module(model, dist.init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        for _ in range(2):  # The fault passes through three all-reduces.
+            model.extend([nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)])
+        plan = {"[036]": ColwiseParallel(), "[258]": RowwiseParallel()}
+        parallelize_module(model, dist.init_device_mesh("cpu", (2,)), plan)
+    elif kind == "gather":
+        class Exchange(nn.Module):
+            def forward(self, x):
+                dist.all_gather(parts := [torch.empty_like(x) for _ in range(2)], x.detach())
+                return sum(parts) @ self.weight
+        for _ in range(3):
+            model.append(Exchange())
+            model[-1].weight = nn.Parameter(torch.randn(4, 4))
     else:
         from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
         model = model[1:] if rank else model[:1]
@@ -47,7 +59,7 @@ PROGRAM = """
     dist.barrier()
     dist.destroy_process_group()
 """
-KINDS = ["ddp", "fsdp", "tensor", "pipeline"]
+KINDS = ["ddp", "fsdp", "tensor", "gather", "pipeline"]
 
 
 def assert_blames_rank_1(project, finding):

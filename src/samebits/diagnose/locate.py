@@ -16,6 +16,7 @@ from samebits.recording.store import Recording
 from samebits.recording.tape.layout import TapedOp
 
 AnyOp = Op | TapedOp
+_MOST_WALKS = 4
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,12 @@ def locate(reference: Recording, other: Recording, difference: Difference) -> Lo
 
 def _locate(reference: Recording, other: Recording, difference: Difference) -> Located | None:
     ours, theirs = (other, reference) if difference.other else (reference, other)
-    walk = _Walk(ours, theirs, difference, set())
-    if walk.collectives:  # Again, now also following what the other ranks gave to them.
-        walk = _Walk(ours, theirs, difference, walk.collectives)
+    collectives: set[object] = set()
+    for _ in range(_MOST_WALKS):  # Each also follows what the other ranks gave to the collectives met so far.
+        walk = _Walk(ours, theirs, difference, collectives)
+        if walk.collectives <= collectives:
+            break
+        collectives |= walk.collectives
     return walk.first and Located(*walk.first, ours, theirs, walk.shared_write, walk.reads_fresh_memory)
 
 
@@ -99,6 +103,11 @@ def first_differing_draw(located: Located) -> Op | None:
 def differing_inputs(op: AnyOp, twin: AnyOp | None) -> list[list[Any]]:
     theirs = [digest for _, _, digest in twin.inputs] if twin else []
     return [entry for at, entry in enumerate(op.inputs) if at >= len(theirs) or theirs[at] != entry[2]]
+
+
+def new_storages(collective: AnyOp) -> set[int]:
+    """Those that it allocated, at addresses that may have belonged to others."""
+    return {storage for storage, _ in collective.outputs} - {storage for _, storage, _ in collective.inputs}
 
 
 def same_arguments(op: AnyOp, twin: AnyOp | None) -> bool:
@@ -127,12 +136,7 @@ class _Walk:
     def _visit(self, op: Op) -> None:
         here = [(op.process, storage) for storage, _ in op.outputs if (op.process, storage) in self._wanted]
         if op.flags & OPAQUE:
-            name = op.op, op.step, op.nth
-            if name in self._known_collectives:
-                for storage, _ in op.outputs:
-                    self._want((op.process, storage), "")
-            elif here:
-                self.collectives.add(name)
+            self._visit_collective(op, is_wanted=bool(here))
             return
         made = [digest for _, digest in op.outputs if digest]
         sent = [digest for digest in made if self._received.get(digest, op.process) != op.process]
@@ -158,6 +162,17 @@ class _Walk:
                 self.shared_write = op
             for _, storage, digest in differing_inputs(op, twin):
                 self._want((op.process, int(storage)), digest)
+
+    def _visit_collective(self, op: Op, *, is_wanted: bool) -> None:
+        name = op.op, op.step, op.nth
+        if is_wanted:
+            self.collectives.add(name)
+        for storage in new_storages(op):
+            self._forget((op.process, storage))
+        if is_wanted or name in self._known_collectives:
+            for _, storage, _ in op.inputs:
+                if (op.process, storage) not in self._wanted:
+                    self._want((op.process, storage), "")
 
     def _want(self, place: tuple[str, int], digest: str) -> None:
         self._forget(place)

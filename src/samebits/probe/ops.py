@@ -153,6 +153,8 @@ class _Recorder:
                     written.append(tensor)
                 if name not in kind.unread and (found := digest(tensor, True)):
                     inputs.append((name, *found))
+                elif kind.flags == OPAQUE:
+                    inputs.append((name, _storage_of(tensor), ""))
         before = _generator_state(args, kwargs) if kind.is_random else None
 
         result = op(*args, **kwargs)

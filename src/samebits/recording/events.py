@@ -99,7 +99,7 @@ class Op(NamedTuple):
     scalars: str
     #: The digest of the generator's state, if the op drew from one.
     generator: str | None
-    #: [argument name, storage, digest] for each tensor read.
+    #: [argument name, storage, digest] for each tensor read. A collective has all its tensors here, without digests.
     inputs: list[list[Any]]
     #: [storage, digest] for each tensor written.
     outputs: list[list[Any]]

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from samebits.diagnose.describe import NEARBY, op_detail, site_of
 from samebits.diagnose.findings import FirstDifference, NearbyOp
-from samebits.diagnose.locate import differing_inputs, same_arguments
+from samebits.diagnose.locate import differing_inputs, new_storages, same_arguments
 from samebits.diagnose.tapes.steps import Parting
 from samebits.recording.events import FRESH, IMPORTED, IN_PLACE, OPAQUE, VIEW
 from samebits.recording.tape.layout import TapedOp
@@ -113,6 +113,8 @@ def _pass_blame(
 ) -> None:
     twins, made_there = _twins(ops, theirs), {(op.op, _made(op)) for op in theirs}
     for at, (op, twin) in enumerate(zip(ops[:count], twins, strict=False)):
+        if op.flags & OPAQUE:
+            _pass_through_collective(blame, op)
         if op.flags & (VIEW | OPAQUE):
             continue
         is_extra_write = twin is None and op.flags & IN_PLACE
@@ -128,6 +130,15 @@ def _pass_blame(
                 blame[storage] = culprit
             elif not op.flags & IN_PLACE:
                 blame.pop(storage, None)
+
+
+def _pass_through_collective(blame: dict[int, Culprit], op: TapedOp) -> None:
+    """It has no digests, so what differs in one of its tensors may reach all the others."""
+    for storage in new_storages(op):
+        blame.pop(storage, None)
+    if given := [blame[storage] for _, storage, _ in op.inputs if storage in blame]:
+        for storage, _ in op.outputs:
+            blame.setdefault(storage, min(given, key=_time))
 
 
 def _time(culprit: Culprit) -> tuple[int, int]:
