@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test sweep gpu bench docs lint chromium
+.PHONY: demo test test-cuda sweep gpu bench docs lint chromium
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
 	$(BIN)/samebits check examples/digits.py; test $$? -eq 1
 
-test: lint chromium
+# The first three each leave a core idle for a while, so they run side by side.
+test:
+	$(MAKE) -j 3 chromium lint test-cuda
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-cuda: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal tests/cuda
 
 sweep: .venv/dev-installed chromium

@@ -92,7 +92,7 @@ def test_five_pinned_runs_print_one_hash(project, name):
     assert losses and all(math.isfinite(float(loss)) for loss in losses)
 
 
-@pytest.mark.parametrize("name", each(PINNABLE, ["gated_mixer.py"]))
+@pytest.mark.parametrize("name", each(PINNABLE))
 def test_a_pinned_check_shows_the_cure(project, name):
     report = project.check("--pinned", project.copy(name))
     assert (report["verdict"], report["runs"]) == ("reproducible", 2)

@@ -91,7 +91,8 @@ def test_sampling_after_the_last_model_call(project):
     assert "too late" not in finding["explanation"]
 
 
-@pytest.mark.parametrize("ending", ["pass", pytest.param("torch.jit.script(model).save('model.pt')", marks=sweep)])
+@pytest.mark.parametrize("ending", ["pass", "torch.jit.script(model).save('model.pt')"])
+@sweep
 def test_a_model_that_is_local_to_main_and_changes_after_its_last_use(project, ending):
     source = f"""
         import random

@@ -46,10 +46,11 @@ PROGRAM = """
     ("fault", "cause", "proved", "words"),
     [
         pytest.param("core", "hardware-fault", True, "core", marks=pytest.mark.skipif(len(CORES) < 2, reason="1 core")),
-        pytest.param("transient", "hardware-fault", False, "once gave another", marks=pytest.mark.sweep),
-        pytest.param("nature", "parallel-reduction", False, "equal inputs", marks=pytest.mark.sweep),
+        ("transient", "hardware-fault", False, "once gave another"),
+        ("nature", "parallel-reduction", False, "equal inputs"),
     ],
 )
+@pytest.mark.sweep
 def test_injected_bit_flips(project, fault, cause, proved, words):
     project.write("train.py", PROGRAM)
     [finding] = project.check("train.py", fault)["findings"]

@@ -26,7 +26,7 @@ def first(report):
     return report["findings"][0]["first_difference"]
 
 
-@pytest.mark.parametrize("fault", ["ulp", "swap", "sign"])
+@pytest.mark.parametrize("fault", ["ulp", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("swap", "sign"))])
 def test_a_planted_fault_is_found_at_its_step_tensor_and_line(recorded, fault):
     recorded.record(fault, *OPS, "train.py", FAULT=fault)
     for files in (["clean", fault], [fault, "clean"]):
@@ -272,6 +272,7 @@ def test_recording_changes_no_bit_and_seeds_nothing(recorded):
     assert causes(recorded.report("diff", "u1", "u2")) == ["unknown"]
 
 
+@sweep
 def test_a_loop_without_steps_that_ends_early_and_a_renamed_layer(project):
     source = """
         import os, torch

@@ -119,6 +119,7 @@ print(model.weight.tolist())
 )
 
 
+@sweep
 def test_a_finished_job_that_resumes_is_only_a_note(project):
     project.write("train.py", RESUMING)
     report = project.check("train.py")

@@ -101,6 +101,7 @@ def test_a_training_step_gives_the_cpus_weights(name, launches):
 
 
 @needs_interpreter
+@pytest.mark.sweep
 def test_the_benchmark_runs(monkeypatch, capsys):
     folder = Path(__file__).parents[2] / "benchmarks"
     monkeypatch.syspath_prepend(folder)

@@ -172,6 +172,7 @@ def test_an_operand_may_overlap_the_result(portable):
     assert x.tolist() == [0, *range(1, 198, 2)]
 
 
+@sweep
 def test_promotion_and_out_arguments_are_like_stock():
     dtypes = [torch.bool, torch.uint8, torch.int64, torch.bfloat16, torch.float16, torch.float32, torch.float64]
     operands = [torch.full(shape, 3).to(dtype) for dtype in dtypes for shape in ((), (2,))] + [True, 2, 2.5]
