@@ -11,5 +11,5 @@ from samebits.trials.workspace import Workspace
 
 if __name__ == "__main__":
     pins = Pins.from_json(sys.argv[2]) if sys.argv[2] else None
-    run = Runner([sys.executable, *sys.argv[3:]], Workspace(print), pins=pins)
+    run = Runner([sys.executable, *sys.argv[3:]], Workspace(), pins=pins)
     print(run(Plan.from_json(sys.argv[1]), "", lambda _: False).path)

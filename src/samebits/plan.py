@@ -62,7 +62,7 @@ class Plan:
     #: The kinds of state to put back by force (a generator with its name), and the folder in which they were kept.
     put_back: list[str] = field(default_factory=list)
     state_folder: str = ""
-    #: Keep the files that the trial writes.
+    #: List the files that the trial writes, to be compared or laid out for another.
     keep_files: bool = False
     #: The axes whose knobs are observed. A setting under an axis's name turns all of its knobs.
     axes: list[str] = field(default_factory=list)

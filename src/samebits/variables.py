@@ -8,13 +8,14 @@ TRIAL = "SAMEBITS_TRIAL"  # The folder that holds the plan and takes the streams
 BOOT = "SAMEBITS_BOOT"  # The folder with our sitecustomize.
 PROJECT = "SAMEBITS_PROJECT"  # The folder in which the check was started.
 PROCESS = "SAMEBITS_PROCESS"  # The name that the next Python process is to take.
-JOURNAL = "SAMEBITS_JOURNAL"  # Set if the probe has to guard the files, because the keeper cannot.
+HOME = "SAMEBITS_STATE"  # The folder in which the check keeps its own files.
+GUARD_IN_PYTHON = "SAMEBITS_GUARD_IN_PYTHON"  # Set if the probe has to guard the files, because the keeper cannot.
 GUARD_ONLY = "SAMEBITS_GUARD_ONLY"  # Set for the --prepare command.
 PINS = "SAMEBITS_PINS"  # The options of a pinned run.
 TAPE = "SAMEBITS_TAPE"  # The options of a recorded run.
 CLAIMS = "SAMEBITS_CLAIMS"  # The folder in which the processes of one run claim their names.
 STREAM = "SAMEBITS_STREAM"  # The ranks that the parent had, a space, and the random stream that it offers its child.
-ALL = (TRIAL, BOOT, PROJECT, PROCESS, JOURNAL, GUARD_ONLY, PINS, TAPE, CLAIMS, STREAM)
+ALL = (TRIAL, BOOT, PROJECT, PROCESS, HOME, GUARD_IN_PYTHON, GUARD_ONLY, PINS, TAPE, CLAIMS, STREAM)
 
 
 def with_entry(entry: str, path: str | None) -> str:

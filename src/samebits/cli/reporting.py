@@ -102,6 +102,7 @@ class Report:
     #: The folder with what the first runs wrote, and how many runs there were.
     _kept: str | None = None
     _runs: int = 0
+    _workspace: Any = None
 
     def __post_init__(self) -> None:
         if self.html and self.certificate and os.path.realpath(self.html) == os.path.realpath(self.certificate):
@@ -122,7 +123,7 @@ class Report:
         from samebits.trials.workspace import Workspace
 
         with contextlib.closing(Progress()) as progress:
-            workspace, runner = Workspace(progress.tell), None
+            workspace, runner = Workspace(), None
             try:
                 progress.tell(announcement)
                 yield (runner := Runner(command, workspace, progress=progress, **options)), progress
@@ -130,6 +131,7 @@ class Report:
                 workspace.close()
                 self._kept = str(workspace.kept) if os.path.isdir(workspace.kept) else None
                 self._runs = runner.runs if runner else 0
+                self._workspace = workspace
 
     def _deliver(self, work: Callable[[], Outcome]) -> int:
         import sqlite3
@@ -140,6 +142,9 @@ class Report:
             outcome = work()
         except (SamebitsError, OSError, sqlite3.OperationalError) as error:
             outcome = Outcome(reason=str(error), runs=self._runs)
+        if self._workspace:
+            outcome.notes += self._workspace.notes
+            outcome.not_observed = list(dict.fromkeys(outcome.not_observed + self._workspace.not_observed))
         self._print(outcome)
         status = status_of(outcome.verdict, self.could_not_tell)
         return after_writing(lambda: self._write_files(outcome, has_passed=status == 0), status, self.could_not_tell)

@@ -1,4 +1,4 @@
-"""Package and download caches, which trials may fill and which are never rolled back."""
+"""Download and compiler caches. What a trial adds to one stays there; what it changes in one is restored."""
 
 from __future__ import annotations
 
@@ -13,7 +13,14 @@ _VARIABLES = (
     "TRITON_CACHE_DIR CUDA_CACHE_PATH NUMBA_CACHE_DIR PIP_CACHE_DIR UV_CACHE_DIR PYTHONPYCACHEPREFIX SAMEBITS_CACHE"
 )
 _IN_HOME = (".cache/samebits/kernels", ".cache", "Library/Caches", ".triton", ".nv", "scikit_learn_data", "nltk_data")
-_BY_NAME = re.compile(r".*?/(?:__pycache__|site-packages|dist-packages)(?=/|$)")
+#: People point those variables at folders that hold their own work too. So a folder is a cache only if it has one of
+#: these names, and otherwise only its subfolders that have.
+_NAME = re.compile(
+    r".*cache.*|\.?(hf|hf[_-].*|huggingface|torch|torch_home|torch_extensions|(torch)?inductor.*|triton|numba|nv|pip|uv)"
+    r"|hub|xet|modules|assets|(hf_)?datasets|(models|datasets|spaces)--.*|\.locks|kernels|scikit_learn_data|nltk_data",
+    re.IGNORECASE,
+)
+_BYTECODE = re.compile(r".*?/__pycache__(?=/|$)")
 
 
 @functools.cache
@@ -26,19 +33,25 @@ def _folders() -> tuple[list[str], str, str]:
 
 
 def is_within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies below it, going by their text."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
 def cache_of(path: str) -> str | None:
     """The cache that the absolute `path` lies in. A project that itself stands inside a cache is no part of it."""
     folders, compiler, project = _folders()
-    found = [folder for folder in folders if is_within(path, folder)]
+    found = []
+    for folder in folders:
+        if is_within(path, folder):
+            inner = os.path.join(folder, path[len(folder) :].lstrip(os.sep).partition(os.sep)[0])
+            found += [each for each in (folder, inner) if _NAME.fullmatch(os.path.basename(each))]
     if path.startswith(compiler):
         found.append(compiler + path[len(compiler) :].partition(os.sep)[0])
-    if match := _BY_NAME.match(path):
+    if match := _BYTECODE.match(path):
         found.append(match.group())
     return next((cache for cache in found if not (is_within(project, cache) and is_within(path, project))), None)
 
 
 def is_cache(path: str) -> bool:
+    """Whether the absolute `path` lies in a cache."""
     return cache_of(path) is not None

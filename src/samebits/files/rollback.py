@@ -1,16 +1,38 @@
-"""Undoing what a journal lists, and laying one trial's leftovers out for another."""
+"""Undoes what a journal lists, and leaves what other programs did meanwhile."""
 
 from __future__ import annotations
 
 import contextlib
-import filecmp
+import errno
 import os
+import re
 import shutil
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from samebits.files.caches import is_within
-from samebits.files.journal import ABSENT, CACHE, FILE, FOLDER, LINK, Entry, Journal, read_entries
+from samebits.files import others
+from samebits.files.contents import Contents, have_same_bytes
+from samebits.files.history import (
+    ABSENT,
+    CLOSED_UP,
+    FILE,
+    FOLDER,
+    LINK,
+    LOG,
+    SPECIAL,
+    UNSEEN,
+    Change,
+    Entry,
+    PathHistory,
+    kind_of,
+    status_of,
+)
+from samebits.files.journal import Journal
+from samebits.files.keeping import Keep, appended_part, shown
+
+#: An SQLite database and these files beside it make sense only together.
+_DATABASE_PART = re.compile(r"-(wal|shm|journal)$")
 
 
 @dataclass
@@ -20,146 +42,355 @@ class Rollback:
     #: Files that the trial wrote anew with the bytes that they had.
     rewritten: list[str] = field(default_factory=list)
     caches: list[str] = field(default_factory=list)
+    #: A sentence for each path that is not as the trial found it, because of another program.
+    notes: list[str] = field(default_factory=list)
     #: What could not be restored. The journal stays on disk if there is any.
     errors: list[str] = field(default_factory=list)
 
 
-def roll_back(journal: str, keep_in: str | None, project: str) -> Rollback:
-    """Restore every path in the journal, then remove it. What the trial left goes to `keep_in`, if given.
+def roll_back(journal: Journal, keep: Keep, *, ended: float | None = None) -> Rollback:
+    """Undo the trial's changes, then remove the journal. Safe to repeat after an interruption.
 
-    Safe to repeat after an interruption.
+    `ended` is given for a trial that ended long ago. A file that is newer than that is not the trial's.
     """
-    entries, _ = read_entries(journal)
-    outcome = Rollback(caches=[entry.path for entry in entries if entry.kind == CACHE])
-    entries = [entry for entry in entries if entry.kind != CACHE]
-    shallow_first = sorted(entries, key=lambda entry: entry.path.count(os.sep))
-
-    def attempt(action: object, entry: Entry, *arguments: str) -> None:
-        try:
-            action(entry, *arguments)  # type: ignore[operator]
-        except OSError as error:
-            copy = f" (the original is {os.path.join(journal, entry.saved)})" if entry.kind == FILE else ""
-            outcome.errors.append(f"{entry.path}: {error.strerror or error}{copy}")
-
-    for entry in shallow_first:
-        # Folders come first, so that no path below one leads through a link that the trial put in its place.
-        if keep_in is not None:
-            with contextlib.suppress(OSError):  # Failing to keep a trial's file must not stop the restoring.
-                _keep(entry, journal, _place(entry.path, keep_in, project), outcome)
-        attempt(_clear, entry)
-    # Latest first: of two hard links to one file, the earlier entry has the untouched bytes.
-    for entry in reversed(entries):
-        attempt(_restore, entry, journal)
-    for entry in reversed(shallow_first):
-        attempt(_restore_details, entry)
+    log = os.path.join(journal.folder, LOG)
+    if not os.path.exists(log):
+        return Rollback()
+    with journal.locked():
+        outcome = _Undoing(journal, keep, ended).run()
+        if not outcome.errors:
+            os.unlink(log)
     if not outcome.errors:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(journal, "log"))
-        shutil.rmtree(journal, ignore_errors=True)
+        journal.reservations.release(journal.history.paths)
+        journal.reservations.close()
+        shutil.rmtree(journal.folder, ignore_errors=True)
+    keep.make_room_if_full()
+    if keep.has_dropped:
+        outcome.changes = {path: copy for path, copy in outcome.changes.items() if not copy or os.path.lexists(copy)}
+        outcome.notes.append(f"there was no room in {keep.folder} for the files that the run itself wrote")
     return outcome
 
 
-def lay_out(leftovers: dict[str, str | None], journal: Journal) -> None:
-    for path, copy in leftovers.items():
-        journal.protect(path, follow=False, tree=True)
-        remove(path)
-        if copy is not None:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            _copy(copy, path)
+class _Undoing:
+    def __init__(self, journal: Journal, keep: Keep, ended: float | None) -> None:
+        self._journal, self._keep, self._ended = journal, keep, ended
+        self._paths = journal.history.paths
+        self._outcome = Rollback(caches=sorted(set(journal.history.cached.values())))
+        #: The paths that stay as they are, and those at which something of the trial's was taken away.
+        self._left: set[str] = set()
+        self._cleared: set[str] = set()
+        self._shared_folders: list[str] = []
 
+    def run(self) -> Rollback:
+        shallow_first = sorted(self._paths.values(), key=lambda history: history.found.path.count(os.sep))
+        self._each(shallow_first, self._open_up)
+        self._leave_shared_databases()
+        self._each(shallow_first[::-1], self._clear)
+        self._each(shallow_first, self._put_back)
+        self._each(shallow_first[::-1], self._finish)
+        outcome = self._outcome
+        outcome.changes = {path: copy for path, copy in outcome.changes.items() if self._is_topmost(path)}
+        for folder in self._shared_folders:
+            if os.path.dirname(folder) not in self._shared_folders:
+                self._note(folder, "was made by the run, and stays because it holds files that are not the run's")
+        return outcome
 
-def remove(path: str) -> None:
-    if _kind(path) == FOLDER:
-        os.chmod(path, stat.S_IRWXU)
-        for name in os.listdir(path):
-            remove(os.path.join(path, name))
-        os.rmdir(path)
-    elif os.path.lexists(path):
-        os.unlink(path)
+    def _each(self, histories: list[PathHistory], action: Callable[[PathHistory], None]) -> None:
+        for history in histories:
+            try:
+                action(history)
+            except OSError as error:
+                found = history.found
+                copy = f" (the original is {self._copy_of(found)})" if found.kind == FILE else ""
+                self._outcome.errors.append(f"{found.path}: {error.strerror or error}{copy}")
 
-
-def _kind(path: str) -> str:
-    if os.path.islink(path):
-        return LINK
-    return FOLDER if os.path.isdir(path) else FILE if os.path.lexists(path) else ABSENT
-
-
-def _place(path: str, keep_in: str, project: str) -> str:
-    inside = is_within(path, project)
-    return os.path.join(keep_in, os.path.relpath(path, project) if inside else f"_elsewhere{path}")
-
-
-def _is_intact(entry: Entry, journal: str) -> bool:
-    if _kind(entry.path) != entry.kind:
-        return False
-    if entry.kind == FILE:
-        filecmp.clear_cache()
-        return filecmp.cmp(entry.path, os.path.join(journal, entry.saved), shallow=False)
-    return entry.kind != LINK or os.readlink(entry.path) == entry.saved
-
-
-def _keep(entry: Entry, journal: str, place: str, outcome: Rollback) -> None:
-    if _is_intact(entry, journal):
-        if entry.kind == FILE and os.stat(entry.path).st_mtime_ns != entry.modified:
-            outcome.rewritten.append(entry.path)
-        return
-    if not os.path.lexists(entry.path):
-        outcome.changes[entry.path] = None
-        return
-    os.makedirs(os.path.dirname(place), exist_ok=True)
-    if entry.kind == ABSENT:
-        shutil.move(entry.path, place)
-    else:
-        _copy(entry.path, place)
-    outcome.changes[entry.path] = place
-
-
-def _copy(source: str, target: str) -> None:
-    if _kind(source) == FOLDER:
-        os.mkdir(target)
-        for name in os.listdir(source):
-            _copy(os.path.join(source, name), os.path.join(target, name))
-    elif os.path.islink(source) or os.path.isfile(source):
-        shutil.copy2(source, target, follow_symlinks=False)
-
-
-def _clear(entry: Entry) -> None:
-    """Remove whatever is of the wrong kind, and leave a writable folder where there was one."""
-    if _kind(entry.path) != entry.kind or (entry.kind == FILE and not os.path.isfile(entry.path)):
-        remove(entry.path)
-    if entry.kind == FOLDER:
-        if not os.path.isdir(entry.path):
-            os.makedirs(entry.path)
-        elif entry.mode != stat.S_IMODE(os.stat(entry.path).st_mode):
-            os.chmod(entry.path, entry.mode | stat.S_IRWXU)
-
-
-def _restore(entry: Entry, journal: str) -> None:
-    if entry.kind == LINK and not _is_intact(entry, journal):
-        remove(entry.path)
-        os.symlink(entry.saved, entry.path)
-    elif entry.kind == FILE:
-        if os.path.exists(entry.path) and not os.access(entry.path, os.R_OK):
-            os.chmod(entry.path, stat.S_IRWXU)
-        if _is_intact(entry, journal):
+    def _open_up(self, history: PathHistory) -> None:
+        """The trial may have taken away the permissions that undoing needs."""
+        path = history.found.path
+        status = status_of(path)
+        if status is None or kind_of(status) not in (FILE, FOLDER):
             return
-        if os.path.exists(entry.path) and not os.access(entry.path, os.W_OK):
-            os.chmod(entry.path, stat.S_IRWXU)
-        if os.path.exists(entry.path) and os.stat(entry.path).st_ino != entry.inode:
-            os.unlink(entry.path)  # Another file took its name, and may have names of its own.
-        # In place, which keeps its hard links.
-        shutil.copyfile(os.path.join(journal, entry.saved), entry.path)
+        is_folder = kind_of(status) == FOLDER
+        if is_folder:
+            is_affected = history.has_new_details or history.has_folder
+        else:
+            is_affected = any(file.is_changed or file.has_new_details for file in history.candidates)
+        if is_affected and not os.access(path, os.R_OK | os.W_OK | (os.X_OK if is_folder else 0)):
+            with contextlib.suppress(PermissionError):
+                os.chmod(path, status.st_mode | (stat.S_IRWXU if is_folder else stat.S_IRUSR | stat.S_IWUSR))
+                history.has_new_details = True
+
+    def _leave_shared_databases(self) -> None:
+        databases: dict[str, list[PathHistory]] = {}
+        for path, history in self._paths.items():
+            if _DATABASE_PART.search(path):
+                databases.setdefault(_DATABASE_PART.sub("", path), []).append(history)
+        for path, parts in databases.items():
+            whole = [*parts, *filter(None, [self._paths.get(path)])]
+            with contextlib.suppress(OSError):
+                is_shared = any(part.is_shared for part in parts) or any(each.conflicts for each in whole)
+                if is_shared or not all(map(self._is_trials, whole)) or _is_locked(path):
+                    self._left |= {each.found.path for each in whole}
+
+    def _is_trials(self, history: PathHistory) -> bool:
+        status = status_of(history.found.path)
+        if self._ended is not None and status and kind_of(status) == FILE and status.st_mtime > self._ended:
+            return False
+        return history.is_explained()
+
+    def _clear(self, history: PathHistory) -> None:
+        """Take away what the trial has put in place of the original."""
+        found, path = history.found, history.found.path
+        status = status_of(path)
+        kind = kind_of(status)
+        if path in self._left or not history.is_replaced or kind == SPECIAL:
+            return
+        if status is None:
+            if found.kind != ABSENT and history.is_removed:
+                self._outcome.changes[path] = None
+        elif kind == FOLDER:
+            if found.kind != FOLDER and history.has_folder:
+                self._clear_folder(path)
+        elif kind == LINK:
+            if os.readlink(path) in history.links and (found.kind, found.saved) != (LINK, os.readlink(path)):
+                self._take_away(history)
+        elif not history.is_original(status):
+            file = history.file(status.st_ino)
+            if self._is_trials(history) and not others.is_being_written(path):
+                self._take_away(history, file)
+            elif file is not None and file.is_only_appended_to:
+                is_closed_up = self._close_up(path, file)
+                if is_closed_up and found.kind == ABSENT:
+                    history.files.clear()  # Nothing of the trial's is left here.
+
+    def _clear_folder(self, path: str) -> None:
+        for name in os.listdir(path):
+            inner = os.path.join(path, name)
+            if kind_of(status_of(inner)) == SPECIAL:  # A socket or a pipe, which no guard sees being made.
+                os.unlink(inner)
+            elif name == "__pycache__" and inner not in self._paths:
+                shutil.rmtree(inner, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.makedirs(place := self._keep.place(path), exist_ok=True)
+            self._outcome.changes[path] = place
+        try:
+            os.rmdir(path)
+            self._cleared.add(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            if not any(cache.startswith(path + os.sep) for cache in self._outcome.caches):
+                self._shared_folders.append(path)
+
+    def _take_away(self, history: PathHistory, file: Contents | None = None) -> None:
+        path = history.found.path
+        if file is not None and history.found.kind == FILE and _is_equal(path, self._copy_of(history.found)):
+            self._outcome.rewritten.append(path)
+        else:
+            self._keep_own(path, file, move=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        self._cleared.add(path)
+
+    def _keep_own(self, path: str, file: Contents | None, *, move: bool = False) -> None:
+        if path in self._cleared:  # The trial had removed it, but it may have a name beside this one and the journal's.
+            if os.stat(path).st_nlink > 2:
+                self._keep.own(path, inside="_removed")
+            return
+        if (copy := self._keep.own(path, move=move)) is None:
+            return
+        self._outcome.changes[path] = copy
+        if file is not None and file.is_only_appended_to and (file is self._paths[path].original or not file.copies):
+            scratch = os.path.dirname(os.path.dirname(self._journal.folder))
+            with (
+                contextlib.suppress(OSError),
+                open(copy, "rb") as whole,
+                open(appended_part(copy, scratch), "wb") as part,
+            ):
+                for start, end in file.find_appended(whole.fileno()):
+                    part.write(os.pread(whole.fileno(), end - start, start))
+
+    def _put_back(self, history: PathHistory) -> None:
+        found, path = history.found, history.found.path
+        status, is_original = status_of(path), False
+        if path in self._left:
+            pass
+        elif status is not None:
+            is_original = history.is_original(status)
+        elif found.kind != ABSENT and (history.is_removed or path in self._cleared):
+            self._cleared.add(path)
+            is_original = self._bring_back(history)
+        if is_original and history.original and (history.original.is_changed or history.original.has_new_details):
+            self._restore(history, history.original)
+        for entry in history.conflicts:
+            self._keep_version(entry, history)
+
+    def _bring_back(self, history: PathHistory) -> bool:
+        """Returns whether it is the very file again, which the trial may have changed before it removed it."""
+        found, parent = history.found, os.path.dirname(history.found.path)
+        if os.path.realpath(parent) != parent:
+            return False
+        try:
+            os.makedirs(parent, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):  # Another program has put a file there.
+            return False
+        if found.kind == FOLDER:
+            os.mkdir(found.path)
+            history.has_new_details = True
+        elif found.kind == LINK:
+            os.symlink(found.saved, found.path)
+        elif history.held is not None and os.path.exists(history.held):
+            os.link(history.held, found.path)
+            return True
+        else:
+            self._replace(found)
+        return False
+
+    def _replace(self, found: Entry) -> None:
+        """Put a whole new file at the path, or none."""
+        draft = os.path.join(os.path.dirname(found.path), f".samebits-{found.saved}")
+        try:
+            try:
+                shutil.copyfile(self._copy_of(found), draft)
+            except OSError:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(draft)
+                self._keep.make_room()
+                try:
+                    shutil.copyfile(self._copy_of(found), draft)
+                except OSError as error:
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(draft)
+                    if os.stat(self._copy_of(found)).st_dev != found.device:
+                        raise error
+                    os.link(self._copy_of(found), draft)  # That takes no room.
+            _set_details(draft, found)
+            os.replace(draft, found.path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def _restore(self, history: PathHistory, file: Contents) -> None:
+        """In place, which keeps the file's other names, its attributes and the descriptors that others have of it."""
+        found, path = history.found, history.found.path
+        if _is_equal(path, self._copy_of(found)):
+            if file.is_changed and os.stat(path).st_mtime_ns != found.modified and path not in self._cleared:
+                self._outcome.rewritten.append(path)
+            return _set_details(path, found, mode=file.has_new_details or history.has_new_details)
+        if file.is_only_appended_to:
+            if self._close_up(path, file) and _is_equal(path, self._copy_of(found)):
+                _set_details(path, found, mode=False)
+        elif file.is_changed and (os.path.getsize(path) or not others.is_being_written(path)):
+            if not self._is_trials(history) or _is_locked(path):
+                return None
+            self._keep_own(path, file)
+            with contextlib.suppress(OSError):  # If we are killed now, the mixture has to pass for the trial's.
+                self._journal.record(Change(UNSEEN, path, found.inode))
+            try:
+                _overwrite(path, self._copy_of(found))
+            except OSError:
+                self._replace(found)
+            _set_details(path, found, mode=False)
+        if file.has_new_details or history.has_new_details:
+            with contextlib.suppress(PermissionError):
+                os.chmod(path, found.mode)
+        return None
+
+    def _close_up(self, path: str, file: Contents) -> bool:
+        """Take the trial's lines out from among those of others. Returns whether it could."""
+        self._keep_own(path, file)
+        with open(path, "r+b", buffering=0) as opened:
+            descriptor = opened.fileno()
+            if others.is_locked(descriptor) or not others.wait_for_quiet(descriptor):
+                return False
+            is_whole = file.explains(descriptor) or len(file.find_appended(descriptor)) == len(file.appended)
+            file.remove_appended(descriptor)
+            with contextlib.suppress(OSError):
+                self._journal.record(Change(CLOSED_UP, path, file.inode))
+            file.appended.clear()
+        if not is_whole:
+            self._paths[path].conflicts.append(self._paths[path].found)
+        return True
+
+    def _finish(self, history: PathHistory) -> None:
+        """Say what became of each path that is not as it was found, and keep the original."""
+        found, path = history.found, history.found.path
+        kind = kind_of(status_of(path))
+        if found.kind == kind == FOLDER:
+            if history.has_new_details:
+                _set_details(path, found)
+        elif path in self._left:
+            if not history.conflicts:
+                self._keep_version(found, history)
+        elif found.kind in (ABSENT, FOLDER):
+            if kind in (FILE, LINK) and history.is_changed:
+                self._note(path, "was written by the run and by another program, and is left as it is")
+        elif found.kind == LINK:
+            if history.is_changed and (kind != LINK or os.readlink(path) != found.saved):
+                self._keep_version(found, history)
+        elif found not in history.conflicts and (kind != FILE or not _is_equal(path, self._copy_of(found))):
+            self._keep_version(found, history)
+
+    def _keep_version(self, entry: Entry, history: PathHistory) -> None:
+        if entry.path in self._left:
+            what = "is a database that another program used during the run, so it stays, with any change by the run"
+        elif entry is history.found and not history.is_changed and entry not in history.conflicts:
+            what = "was changed by another program during the run, and that change stays"
+        else:
+            what = "was changed by the run and by another program, whose version stays and may hold the run's change"
+        if entry.kind == FILE and os.path.exists(self._copy_of(entry)):
+            what += f"; the earlier version is {self._keep.version(entry.path, self._copy_of(entry))}"
+        elif entry.kind == LINK:
+            what += f"; it was a link to {entry.saved}"
+        if not (entry.path in self._left and _DATABASE_PART.search(entry.path)):
+            self._note(entry.path, what)
+
+    def _note(self, path: str, what: str) -> None:
+        self._outcome.notes.append(f"{shown(path, self._keep.project)} {what}")
+
+    def _copy_of(self, entry: Entry) -> str:
+        return os.path.join(self._journal.folder, entry.saved)
+
+    def _is_topmost(self, path: str) -> bool:
+        while path != (path := os.path.dirname(path)):
+            if path in self._outcome.changes:
+                return False
+        return True
 
 
-def _restore_details(entry: Entry) -> None:
-    if entry.kind not in (FILE, FOLDER):
-        return
-    status = os.stat(entry.path)
-    with contextlib.suppress(PermissionError):  # Only a file's owner may set these.
-        if (status.st_uid, status.st_gid) != (entry.owner, entry.group):
-            os.chown(entry.path, entry.owner, entry.group)
+def _is_equal(path: str, copy: str) -> bool:
+    with open(path, "rb", buffering=0) as file, open(copy, "rb", buffering=0) as other:
+        return have_same_bytes(file.fileno(), other.fileno())
+
+
+def _is_locked(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
+        return others.is_locked(file.fileno())
+    return False
+
+
+def _overwrite(path: str, copy: str) -> None:
+    """The file grows to its size first, so that a full disk is met before any byte is changed."""
+    with open(copy, "rb") as source, open(path, "r+b") as target:
+        size, needed = os.fstat(target.fileno()).st_size, os.fstat(source.fileno()).st_size
+        if needed > size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(target.fileno(), size, needed - size)
+            except OSError as error:
+                target.truncate(size)
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+        shutil.copyfileobj(source, target, 1 << 20)
+        target.truncate()
+
+
+def _set_details(path: str, entry: Entry, *, mode: bool = True) -> None:
+    status = os.stat(path)
+    with contextlib.suppress(OSError):  # Only a file's owner may set these.
+        if mode and (status.st_uid, status.st_gid) != (entry.owner, entry.group):
+            os.chown(path, entry.owner, entry.group)
     with contextlib.suppress(PermissionError):
-        if stat.S_IMODE(status.st_mode) != entry.mode:
-            os.chmod(entry.path, entry.mode)
+        if mode and stat.S_IMODE(status.st_mode) != entry.mode:
+            os.chmod(path, entry.mode)
         if entry.kind == FILE and status.st_mtime_ns != entry.modified:
-            os.utime(entry.path, ns=(status.st_atime_ns, entry.modified))
+            os.utime(path, ns=(status.st_atime_ns, entry.modified))

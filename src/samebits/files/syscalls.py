@@ -1,194 +1,298 @@
-"""Pauses a trial's system calls that change files until the journal has a copy. Linux 5.5 and later.
-
-A seccomp filter sends those calls, and no others, to a listener in the launching process. That covers native code and
-shell commands as well as Python, and never mistakes another program's writes for the trial's.
-"""
+"""The guard that tells the journal of a trial's system calls, and so covers native code and shells too."""
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
-import fcntl
+import functools
 import os
-import platform
-import select
+import stat
 import struct
-import sys
 import threading
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from samebits.files import seccomp
+from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
 from samebits.files.journal import Journal
+from samebits.files.seccomp import EQUALS, HAS_BITS, Condition
 
 T = TypeVar("T")
+#: The argument with the descriptor of a path's folder, and the one with its name.
+_Place = tuple[int | None, int | None]
+#: The path, and what to tell the journal. Reading the call comes first, since only the telling may refuse it.
+_Told = tuple[str, Callable[[], object]] | None
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CURRENT_FOLDER, _NO_FOLLOW, _FOLLOW, _EXCHANGE, _APPEND_THIS, _KEEP_SIZE = -100, 0x100, 0x400, 2, 0x10, 1
+_CLONE_FILE, _MAP_SHARED, _PROT_WRITE, _CURRENT_POSITION = 0x40049409, 1, 2, (1 << 64) - 1
+#: Programs that have a daemon start their work.
+_LAUNCHERS = frozenset(
+    "srun sbatch qsub qrsh bsub blaunch aprun jsrun flux ssh pdsh docker podman kubectl systemd-run tmux at".split()  # noqa: SIM905
+)
+
+
+class _Paused:
+    """One system call, read from the memory of its thread."""
+
+    def __init__(self, journal: Journal, launchers: set[str], thread: int, arguments: list[int]) -> None:
+        self._journal, self._launchers, self._thread, self._arguments = journal, launchers, thread, arguments
+
+    def open(self, place: _Place, flags_at: int | None) -> _Told:
+        flags = os.O_CREAT | os.O_TRUNC if flags_at is None else self._arguments[flags_at]
+        return (path := self._path(place)), lambda: self._journal.open(path, flags)
+
+    def open_with_options(self) -> _Told:
+        self._arguments[2] = self._number_at(self._arguments[2])
+        return self.open((0, 1), 2) if self._arguments[2] & _WRITING else None
+
+    def make_folder(self, place: _Place) -> _Told:
+        return (path := self._path(place)), lambda: self._journal.make_folder(path)
+
+    def make_node(self, place: _Place, mode_at: int) -> _Told:
+        if stat.S_IFMT(self._arguments[mode_at]) not in (0, stat.S_IFREG):
+            return None
+        return self.open(place, None)
+
+    def make_link(self, place: _Place) -> _Told:
+        target = self._text(self._arguments[0])
+        return (path := self._path(place)), lambda: self._journal.make_link(path, target)
+
+    def remove(self, place: _Place) -> _Told:
+        return (path := self._path(place)), lambda: self._journal.remove(path)
+
+    def move(self, old: _Place, new: _Place, flags_at: int | None = None) -> _Told:
+        source, target = self._path(old), self._path(new)
+
+        def tell() -> None:
+            self._journal.move(source, target)
+            if flags_at is not None and self._arguments[flags_at] & _EXCHANGE:
+                self._journal.move(target, source)
+
+        return target, tell
+
+    def link(self, old: _Place, new: _Place, flags_at: int | None = None) -> _Told:
+        source, target = self._path(old), self._path(new)
+        if flags_at is not None and self._arguments[flags_at] & _FOLLOW:
+            source = os.path.realpath(source)
+        if source.endswith(" (deleted)"):  # It was opened without a name.
+            return target, lambda: self._journal.open(target, os.O_CREAT | os.O_EXCL, unseen=True)
+        return target, lambda: self._journal.move(source, target, keeps_source=True)
+
+    def change(self, action: str, place: _Place, flags_at: int | None = None) -> _Told:
+        follow = flags_at is None or not self._arguments[flags_at] & _NO_FOLLOW
+        return (path := self._path(place)), lambda: self._journal.change(action, path, follow=follow)
+
+    def write(self, position_at: int | None = None, *, is_vector: bool = False, flags_at: int | None = None) -> _Told:
+        descriptor, address, size = self._arguments[:3]
+        if (file := self._file(descriptor)) is None:
+            return None
+        pieces = [(address, size)]
+        if is_vector:
+            pieces = list(struct.iter_unpack("QQ", self._memory(address, 16 * min(size, 1024))))
+        position = _CURRENT_POSITION if position_at is None else self._arguments[position_at]
+        appends = flags_at is not None and bool(self._arguments[flags_at] & _APPEND_THIS)
+        start, thread = self._start(descriptor, position, appends=appends)
+
+        def read(address: int, size: int) -> bytes:
+            try:
+                return self._memory(address, size)
+            except OSError:  # The thread is gone, and the write with it.
+                return b""
+
+        def tell() -> None:
+            # Each piece for itself, since a buffered header is the same in every checkpoint and what follows it is not.
+            at = start
+            if at is None:
+                return self._journal.write(
+                    *file, None, sum(size for _, size in pieces), lambda _: b"".join(read(*each) for each in pieces)
+                )
+            for address, size in pieces:
+                self._journal.write(*file, at, size, functools.partial(read, address), thread)
+                at += size
+            return None
+
+        return file[0], tell
+
+    def copy(
+        self, target_at: int, to_at: int | None, source_at: int, from_at: int | None, size_at: int | None
+    ) -> _Told:
+        """From one descriptor to another. `to_at` and `from_at` are pointers to positions."""
+        arguments = self._arguments
+        if (file := self._file(arguments[target_at])) is None:
+            return None
+        source = f"/proc/{self._thread}/fd/{arguments[source_at]}"
+        if not stat.S_ISREG((status := os.stat(source)).st_mode):
+            return file[0], lambda: self._journal.change(UNSEEN, file[0])
+        to = self._number_at(arguments[to_at]) if to_at and arguments[to_at] else _CURRENT_POSITION
+        if size_at is None:
+            offset, size, to = 0, status.st_size, 0
+        else:
+            has_offset = from_at and arguments[from_at]
+            offset = self._number_at(has_offset) if has_offset else self._state(arguments[source_at])[0]
+            size = max(0, min(arguments[size_at], status.st_size - offset))
+        start, thread = self._start(arguments[target_at], to, appends=False)
+        if start is None:  # The kernel refuses that.
+            return None
+        with open(source, "rb", buffering=0) as opened:
+            sample = os.pread(opened.fileno(), 4096, offset)
+        return file[0], lambda: self._journal.write(*file, start, size, lambda most: sample[:most], thread)
+
+    def change_open(self, action: str, descriptor_at: int) -> _Told:
+        file = self._file(self._arguments[descriptor_at])
+        return file and (file[0], lambda: self._journal.change(action, file[0]))
+
+    def allocate(self) -> _Told:
+        moves_bytes = self._arguments[1] & ~_KEEP_SIZE
+        return self.change_open(UNSEEN if moves_bytes else TRUNCATE, 0)
+
+    def write_in_background(self) -> _Told:
+        return "io_uring", self._journal.lose_sight
+
+    def execute(self) -> _Told:
+        path = self._path((None, 0))
+        if os.path.basename(path) in _LAUNCHERS and os.path.exists(path):
+            self._launchers.add(os.path.basename(path))
+        return None
+
+    def _file(self, descriptor: int) -> tuple[str, int] | None:
+        """The path and the number of a file that needs guarding. Most writes go to pipes, sockets and our own files."""
+        link = f"/proc/{self._thread}/fd/{descriptor & 0xFFFFFFFF}"
+        path = os.readlink(link)
+        if self._journal.is_ignored(path):
+            return None
+        status = os.stat(link)
+        if not (stat.S_ISREG(status.st_mode) and status.st_nlink):
+            return None
+        return path if os.path.lexists(path) else path.removesuffix(" (deleted)"), status.st_ino
+
+    def _state(self, descriptor: int) -> tuple[int, int]:
+        """Its position and its flags."""
+        with open(f"/proc/{self._thread}/fdinfo/{descriptor & 0xFFFFFFFF}", "rb", buffering=0) as info:
+            _, position, _, flags, *_ = info.read(128).split()
+        return int(position), int(flags, 8)
+
+    def _start(self, descriptor: int, position: int, *, appends: bool) -> tuple[int | None, int]:
+        """The `start` and the `thread` of a write, as the journal takes them."""
+        current, flags = self._state(descriptor)
+        if appends or flags & os.O_APPEND:
+            return None, 0
+        return (current, self._thread) if position == _CURRENT_POSITION else (position, 0)
+
+    def _memory(self, address: int, size: int) -> bytes:
+        memory = os.open(f"/proc/{self._thread}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        finally:
+            os.close(memory)
+
+    def _number_at(self, address: int) -> int:
+        return int.from_bytes(self._memory(address, 8), "little")
+
+    def _text(self, address: int) -> str:
+        return os.fsdecode(self._memory(address, 4096).partition(b"\0")[0]) if address else ""
+
+    def _path(self, place: _Place) -> str:
+        folder_at, name_at = place
+        name = "" if name_at is None else self._text(self._arguments[name_at])
+        if os.path.isabs(name):
+            return f"/proc/{self._thread}/{name[11:]}" if name.startswith("/proc/self/") else name
+        descriptor = _CURRENT_FOLDER if folder_at is None else ctypes.c_int(self._arguments[folder_at]).value
+        folder = os.readlink(f"/proc/{self._thread}/{'cwd' if descriptor == _CURRENT_FOLDER else f'fd/{descriptor}'}")
+        return os.path.join(folder, name) if name else folder
 
 
 class _Call(NamedTuple):
     x86_64: int
     aarch64: int | None
-    #: For each path that the call changes, the argument with its folder's descriptor and the one with its name.
-    paths: tuple[tuple[int | None, int | None], ...]
-    follow: bool = False
-    tree: bool = False
-    #: The argument with `open` flags, which lets plain reads pass without a pause.
-    flags: int | None = None
+    read: Callable[[_Paused], _Told]
+    #: These let plain reads pass without a pause.
+    conditions: tuple[Condition, ...] = ()
 
 
 _CALLS = {
-    "open": _Call(2, None, ((None, 0),), follow=True, flags=1),
-    "openat": _Call(257, 56, ((0, 1),), follow=True, flags=2),
-    "openat2": _Call(437, 437, ((0, 1),), follow=True),
-    "creat": _Call(85, None, ((None, 0),), follow=True),
-    "truncate": _Call(76, 45, ((None, 0),), follow=True),
-    "rename": _Call(82, None, ((None, 0), (None, 1)), tree=True),
-    "renameat": _Call(264, 38, ((0, 1), (2, 3)), tree=True),
-    "renameat2": _Call(316, 276, ((0, 1), (2, 3)), tree=True),
-    "mkdir": _Call(83, None, ((None, 0),)),
-    "mkdirat": _Call(258, 34, ((0, 1),)),
-    "mknod": _Call(133, None, ((None, 0),)),
-    "mknodat": _Call(259, 33, ((0, 1),)),
-    "rmdir": _Call(84, None, ((None, 0),)),
-    "unlink": _Call(87, None, ((None, 0),)),
-    "unlinkat": _Call(263, 35, ((0, 1),)),
-    "link": _Call(86, None, ((None, 0), (None, 1))),
-    "linkat": _Call(265, 37, ((0, 1), (2, 3))),
-    "symlink": _Call(88, None, ((None, 1),)),
-    "symlinkat": _Call(266, 36, ((1, 2),)),
-    "chmod": _Call(90, None, ((None, 0),), follow=True),
-    "fchmod": _Call(91, 52, ((0, None),), follow=True),
-    "fchmodat": _Call(268, 53, ((0, 1),), follow=True),
-    "fchmodat2": _Call(452, 452, ((0, 1),), follow=True),
-    "utimensat": _Call(280, 88, ((0, 1),), follow=True),
+    "open": _Call(2, None, lambda call: call.open((None, 0), 1), (Condition(1, HAS_BITS, _WRITING),)),
+    "openat": _Call(257, 56, lambda call: call.open((0, 1), 2), (Condition(2, HAS_BITS, _WRITING),)),
+    "openat2": _Call(437, 437, _Paused.open_with_options),
+    "creat": _Call(85, None, lambda call: call.open((None, 0), None)),
+    "mknod": _Call(133, None, lambda call: call.make_node((None, 0), 1)),
+    "mknodat": _Call(259, 33, lambda call: call.make_node((0, 1), 2)),
+    "mkdir": _Call(83, None, lambda call: call.make_folder((None, 0))),
+    "mkdirat": _Call(258, 34, lambda call: call.make_folder((0, 1))),
+    "symlink": _Call(88, None, lambda call: call.make_link((None, 1))),
+    "symlinkat": _Call(266, 36, lambda call: call.make_link((1, 2))),
+    "rmdir": _Call(84, None, lambda call: call.remove((None, 0))),
+    "unlink": _Call(87, None, lambda call: call.remove((None, 0))),
+    "unlinkat": _Call(263, 35, lambda call: call.remove((0, 1))),
+    "rename": _Call(82, None, lambda call: call.move((None, 0), (None, 1))),
+    "renameat": _Call(264, 38, lambda call: call.move((0, 1), (2, 3))),
+    "renameat2": _Call(316, 276, lambda call: call.move((0, 1), (2, 3), 4)),
+    "link": _Call(86, None, lambda call: call.link((None, 0), (None, 1))),
+    "linkat": _Call(265, 37, lambda call: call.link((0, 1), (2, 3), 4)),
+    "chmod": _Call(90, None, lambda call: call.change(DETAILS, (None, 0))),
+    "fchmod": _Call(91, 52, lambda call: call.change(DETAILS, (0, None))),
+    "fchmodat": _Call(268, 53, lambda call: call.change(DETAILS, (0, 1))),
+    "fchmodat2": _Call(452, 452, lambda call: call.change(DETAILS, (0, 1), 3)),
+    "utimensat": _Call(280, 88, lambda call: call.change(DETAILS, (0, 1), 3)),
+    "truncate": _Call(76, 45, lambda call: call.change(TRUNCATE, (None, 0))),
+    "ftruncate": _Call(77, 46, lambda call: call.change_open(TRUNCATE, 0)),
+    "fallocate": _Call(285, 47, _Paused.allocate),
+    "write": _Call(1, 64, _Paused.write),
+    "pwrite64": _Call(18, 68, lambda call: call.write(3)),
+    "writev": _Call(20, 66, lambda call: call.write(is_vector=True)),
+    "pwritev": _Call(296, 70, lambda call: call.write(3, is_vector=True)),
+    "pwritev2": _Call(328, 287, lambda call: call.write(3, is_vector=True, flags_at=5)),
+    "sendfile": _Call(40, 71, lambda call: call.copy(0, None, 1, 2, 3)),
+    "copy_file_range": _Call(326, 285, lambda call: call.copy(2, 3, 0, 1, 4)),
+    "splice": _Call(275, 76, lambda call: call.copy(2, 3, 0, 1, 4)),
+    "ioctl": _Call(16, 29, lambda call: call.copy(0, None, 2, None, None), (Condition(1, EQUALS, _CLONE_FILE),)),
+    "mmap": _Call(
+        9,
+        222,
+        lambda call: call.change_open(UNSEEN, 4),
+        (Condition(2, HAS_BITS, _PROT_WRITE), Condition(3, HAS_BITS, _MAP_SHARED)),
+    ),
+    "io_setup": _Call(206, 0, _Paused.write_in_background),
+    "io_uring_setup": _Call(425, 425, _Paused.write_in_background),
+    "execve": _Call(59, 221, _Paused.execute),
 }
-#: The audit architecture and the number of `seccomp` itself.
-_MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
-_NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
-_SET_FILTER, _NEW_LISTENER, _WAIT_KILLABLE, _CONTINUE, _NO_NEW_PRIVILEGES = 1, 8, 32, 1, 38
-_CURRENT_FOLDER = -100
-
-
-def _filter(machine: str) -> bytes:
-    load, equals, has_bits, answer, allow, notify = 0x20, 0x15, 0x45, 0x06, 0x7FFF0000, 0x7FC00000
-    program = [(load, 0, 0, 4), (equals, 1, 0, _MACHINES[machine][0]), (answer, 0, 0, allow), (load, 0, 0, 0)]
-    for call in _CALLS.values():
-        if (number := getattr(call, machine)) is None:
-            continue
-        body = [(answer, 0, 0, notify)]
-        if call.flags is not None:
-            body = [(load, 0, 0, 16 + 8 * call.flags), (has_bits, 0, 1, _WRITING), *body, (answer, 0, 0, allow)]
-        program += [(equals, 0, len(body), number), *body]
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in [*program, (answer, 0, 0, allow)])
 
 
 class SyscallGuard:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._machine = platform.machine()
-        self._calls = {getattr(call, self._machine, None): name for name, call in _CALLS.items()}
+        numbered = ((getattr(call, seccomp.MACHINE, None), call) for call in _CALLS.values())
+        self._calls = {number: call for number, call in numbered if number is not None}
+        #: Held while a call is dealt with.
         self.lock = threading.Lock()
-        self.paths_read = 0
-        #: Changes that were refused because no copy could be made, and those that went ahead unseen.
+        self.calls_read = 0
+        #: Why each change was refused, and how many went ahead unseen.
         self.refused: list[str] = []
         self.unseen = 0
+        #: The programs that were started and that have a daemon do their work.
+        self.launchers: set[str] = set()
 
     def launch(self, start: Callable[[], T]) -> T:
         """Call `start`, and guard the processes that it starts. Raises OSError where the system cannot."""
-        if sys.platform != "linux" or self._machine not in _MACHINES or struct.calcsize("P") != 8:
-            raise OSError(errno.ENOSYS, "no seccomp here")
-        if tuple(int(part) for part in platform.release().replace("-", ".").split(".")[:2]) < (5, 5):
-            raise OSError(errno.ENOSYS, "this kernel cannot resume a paused call")
-        started: list[T] = []
-        errors: list[OSError] = []
-        listener: list[int] = []
-        ready = threading.Event()
+        return seccomp.launch(start, [(number, call.conditions) for number, call in self._calls.items()], self._before)
 
-        def serve() -> None:
-            ready.wait()
-            if listener:
-                self._serve(listener[0])
-
-        def filtered() -> None:
-            # A filter holds for one thread and its descendants, so the rest of this process stays free.
-            try:
-                listener.append(self._install())
-                ready.set()
-                started.append(start())
-            except OSError as error:
-                errors.append(error)
-                ready.set()
-
-        threading.Thread(target=serve, daemon=True).start()
-        launcher = threading.Thread(target=filtered)
-        launcher.start()
-        launcher.join()
-        if errors:
-            raise errors[0]
-        return started[0]
-
-    def _install(self) -> int:
-        libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_ulong
-        code = _filter(self._machine)
-        buffer = ctypes.create_string_buffer(code)
-        program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
-        for unprivileged in (False, True):
-            if unprivileged:
-                libc.prctl(_NO_NEW_PRIVILEGES, word(1), word(0), word(0), word(0))
-            for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):
-                listener = libc.syscall(word(_MACHINES[self._machine][1]), word(_SET_FILTER), word(flags), program)
-                if listener >= 0:
-                    return int(listener)
-        raise OSError(ctypes.get_errno(), "seccomp refused a listener")
-
-    def _serve(self, listener: int) -> None:
-        waiting = select.poll()
-        waiting.register(listener, select.POLLIN)
-        while waiting.poll()[0][1] & select.POLLIN:
-            notification = bytearray(_NOTIFICATION.size)
-            with contextlib.suppress(OSError):  # The caller was killed or interrupted meanwhile.
-                fcntl.ioctl(listener, _RECEIVE, notification)
-                ticket, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(notification)
-                with self.lock:
-                    error = self._before(self._calls[number], thread, arguments)
-                fcntl.ioctl(listener, _SEND, _RESPONSE.pack(ticket, 0, -error, 0 if error else _CONTINUE))
-
-    def _before(self, name: str, thread: int, arguments: list[int]) -> int:
-        """Journal what the call is about to change. Returns the errno to refuse it with, or 0."""
-        call = _CALLS[name]
+    def _before(self, number: int, thread: int, arguments: list[int]) -> int:
         try:
-            if name == "openat2" and not int.from_bytes(_read(thread, arguments[2])[:4], sys.byteorder) & _WRITING:
-                return 0
-            paths = [_path(thread, arguments, *positions) for positions in call.paths]
-        except PermissionError:
+            told = self._calls[number].read(_Paused(self._journal, self.launchers, thread, arguments))
+        except PermissionError:  # A process that hides its memory.
             self.unseen += 1
+            told = "a hidden process", self._journal.lose_sight
+        except (OSError, OverflowError, ValueError, struct.error):  # A bad descriptor or address, as the call will say.
             return 0
-        except (OSError, OverflowError):  # A bad descriptor or address, which the call itself will report.
+        if told is None:
             return 0
-        for path in filter(os.path.isabs, paths):
-            self.paths_read += 1
+        path, tell = told
+        with self.lock:
+            self.calls_read += 1
             try:
-                self._journal.protect(path, follow=call.follow, tree=call.tree)
-            except OSError as error:
-                self.refused.append(f"{path}: {error.strerror}")
-                return error.errno or errno.EIO
+                tell()
+            except Exception as error:  # Whatever went wrong, the change must not go ahead, nor the caller hang.
+                if not self._journal.reservations.is_over.is_set():
+                    self.refused.append(f"{path}: {getattr(error, 'strerror', None) or repr(error)}")
+                return getattr(error, "errno", None) or errno.EIO
         return 0
-
-
-def _read(thread: int, address: int) -> bytes:
-    memory = os.open(f"/proc/{thread}/mem", os.O_RDONLY)
-    try:
-        return os.pread(memory, 4096, address)
-    finally:
-        os.close(memory)
-
-
-def _path(thread: int, arguments: list[int], folder_at: int | None, name_at: int | None) -> str:
-    address = 0 if name_at is None else arguments[name_at]
-    name = os.fsdecode(_read(thread, address).partition(b"\0")[0]) if address else ""
-    if os.path.isabs(name):
-        return name
-    descriptor = _CURRENT_FOLDER if folder_at is None else ctypes.c_int(arguments[folder_at]).value
-    folder = os.readlink(f"/proc/{thread}/cwd" if descriptor == _CURRENT_FOLDER else f"/proc/{thread}/fd/{descriptor}")
-    return os.path.join(folder, name) if name else folder

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 def start() -> None:
     folder, pins = os.environ.get(variables.TRIAL), os.environ.get(variables.PINS)
-    if folder and (journal := os.environ.get(variables.JOURNAL)):
+    if folder:
         from samebits.probe import file_guard
 
-        file_guard.install(journal, ours=os.path.dirname(folder))
+        file_guard.insist_on_guard(folder)
     if os.environ.get(variables.GUARD_ONLY):
         return
     plan, taping = _read_plan(folder) if folder else Plan(passive=True), os.environ.get(variables.TAPE)

@@ -1,74 +1,187 @@
-"""Guards the user's files from inside Python, on systems where the keeper cannot intercept system calls."""
+"""Sees to it that this process's changes to files are guarded: by a keeper, or failing that from inside Python."""
 
 from __future__ import annotations
 
 import _thread
+import contextlib
+import fcntl
+import functools
+import io
 import os
+import stat
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from samebits.files.journal import Journal
+from samebits import variables
+from samebits.files import keepers
+from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap
+from samebits.runtime.patching import replace
 
+if TYPE_CHECKING:
+    from samebits.files.journal import Journal
+
+_fileno = io.FileIO.fileno
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-#: For each audit event: where each changed path and its folder's descriptor stand, and whether links are followed.
-_EVENTS: dict[str, tuple[list[tuple[int, int | None]], bool]] = {
-    "open": ([(0, None)], True),
-    "os.truncate": ([(0, None)], True),
-    "os.chmod": ([(0, 2)], True),
-    "os.utime": ([(0, 3)], True),
-    "os.mkdir": ([(0, 2)], False),
-    "os.remove": ([(0, 1)], False),
-    "os.rmdir": ([(0, 1)], False),
-    "os.rename": ([(0, 2), (1, 3)], False),
-    "os.link": ([(0, 2), (1, 3)], False),
-    "os.symlink": ([(1, 2)], False),
-    "shutil.rmtree": ([(0, None)], False),
-    "sqlite3.connect": ([(0, None)], True),
-}
+#: What SQLite's authorizer calls pragma, read, select, transaction, function, savepoint and recursion.
+_PRAGMA, _READING = 19, (19, 20, 21, 22, 31, 32, 33)
+_WRITING_PRAGMAS = ("journal_mode", "user_version", "application_id", "auto_vacuum", "wal_checkpoint", "optimize")
 
 
-def install(folder: str, *, ours: str) -> None:
-    journal = Journal(folder, ours=ours)
-    busy = _thread._local()
+def insist_on_guard(trial: str) -> None:
+    """Call this first. A process that no keeper has started is started again by one, and does not return."""
+    if keepers.is_over(trial):
+        message = f"the check that started this process is over, or its folder {trial} cannot be reached from here"
+        os.write(2, os.fsencode(f"samebits: {message}; on a cluster, set SAMEBITS_HOME to a shared folder\n"))
+        os._exit(2)
+    if not keepers.is_kept(trial, os.getpid()):
+        os.execv(sys.executable, keepers.command("task_keeper", sys.executable, *sys.orig_argv[1:]))
+    if os.environ.get(variables.GUARD_IN_PYTHON):
+        from samebits.files.journal import Journal
 
-    def protect(path: Any, descriptor: int | None = None, *, follow: bool = True, tree: bool = False) -> None:
-        if getattr(busy, "now", False) or not isinstance(path, str | bytes | os.PathLike):
-            return
-        busy.now = True
+        _Guard(Journal(os.path.join(trial, "journal"), home=os.environ[variables.HOME])).install()
+
+
+class _Guard:
+    """Follows the writes of file objects. Once the program has a bare descriptor, native code may write through it."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._busy = _thread._local()
+
+    def install(self) -> None:
+        sys.addaudithook(self._audit)
+        _before(io.FileIO, "write", lambda file, data: self._tell(self._write, _fileno(file), data))
+        _before(io.FileIO, "truncate", lambda file, *_: self._tell(self._change, _fileno(file), TRUNCATE))
+        _before(io.FileIO, "fileno", lambda file: self._tell(self._change, _fileno(file), UNSEEN))
+        _before(os, "write", lambda descriptor, data: self._tell(self._write, descriptor, data))
+        when_imported("torch", self._guard_torch)
+        when_imported("safetensors", lambda module: _before(module, "serialize_file", self._save_natively))
+        when_imported("sqlite3", self._guard_sqlite)
+
+    def _tell(self, action: Callable[..., object], *arguments: Any) -> None:
+        if not getattr(self._busy, "now", False):  # The journal has files of its own to write.
+            self._busy.now = True
+            try:
+                action(*arguments)
+            finally:
+                self._busy.now = False
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event.startswith("os.") or (event == "open" and arguments[2] & _WRITING):
+            self._tell(self._event, event, arguments)
+
+    def _event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        journal = self._journal
+
+        def path(name_at: int, folder_at: int | None = None) -> str:
+            return _absolute(arguments[name_at], None if folder_at is None else arguments[folder_at])
+
+        if event == "open" and not isinstance(arguments[0], int):
+            journal.open(path(0), arguments[2], unseen=arguments[1] is None and not arguments[2] & os.O_APPEND)
+        elif event == "os.truncate":
+            journal.change(TRUNCATE, path(0))
+        elif event in ("os.chmod", "os.utime"):
+            journal.change(DETAILS, path(0, -1))
+        elif event == "os.mkdir":
+            journal.make_folder(path(0, 2))
+        elif event in ("os.remove", "os.rmdir"):
+            journal.remove(path(0, 1))
+        elif event in ("os.rename", "os.link"):
+            journal.move(path(0, 2), path(1, 3), keeps_source=event == "os.link")
+        elif event == "os.symlink":
+            journal.make_link(path(1, 2), os.fsdecode(arguments[0]))
+
+    def _write(self, descriptor: int, data: Any) -> None:
         try:
-            base = os.getcwd() if descriptor is None or descriptor < 0 else _path_of(descriptor)
-            journal.protect(os.path.join(base, os.fsdecode(path)), follow=follow, tree=tree)
-        finally:
-            busy.now = False
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or (event == "open" and not arguments[2] & _WRITING):
+            status, size = os.fstat(descriptor), memoryview(data).nbytes
+            appends = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+            start = None if appends else os.lseek(descriptor, 0, os.SEEK_CUR)
+        except (OSError, TypeError):  # A pipe, or a mistake that the call itself will report.
             return
-        positions, follow = _EVENTS[event]
-        for name_at, folder_at in positions:
-            descriptor = None if folder_at is None else arguments[folder_at]
-            protect(arguments[name_at], descriptor, follow=follow, tree=event in ("os.rename", "shutil.rmtree"))
+        if stat.S_ISREG(status.st_mode) and status.st_nlink:
+            path, thread = _absolute(descriptor).removesuffix(" (deleted)"), _thread.get_native_id()
+            self._journal.write(path, status.st_ino, start, size, lambda most: _start_of(data, most), thread)
 
-    def protect_second_argument(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        protect(args[1] if len(args) > 1 else kwargs.get("filename"))
-        return original(*args, **kwargs)
+    def _change(self, descriptor: int, action: str) -> None:
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        # A log's descriptor is mostly wanted to lock it.
+        if flags & (os.O_WRONLY | os.O_RDWR) and not (flags & os.O_APPEND and action == UNSEEN):
+            self._journal.change(action, _absolute(descriptor))
 
-    def guard_torch(_: object) -> None:
+    def _save_natively(self, *args: Any, **kwargs: Any) -> None:
+        name = args[1] if len(args) > 1 else kwargs.get("filename")
+        self._tell(self._journal.replace_unseen, _absolute(name))
+
+    def _guard_torch(self, _: object) -> None:
         from samebits import torch_internals
 
-        wrap(*torch_internals.native_file_writer(), protect_second_argument)
+        _before(*torch_internals.native_file_writer(), self._save_natively)
 
-    sys.addaudithook(audit)
-    when_imported("torch", guard_torch)
-    when_imported("safetensors", lambda module: wrap(module, "serialize_file", protect_second_argument))
+    def _guard_sqlite(self, module: Any) -> None:
+        connect = module.connect
+
+        @functools.wraps(connect)
+        def guarded(database: Any, *args: Any, **kwargs: Any) -> Any:
+            name = os.fsdecode(database)
+            if name.startswith("file:"):
+                from urllib.parse import unquote, urlsplit
+
+                name = "" if "mode=memory" in name or "mode=ro" in name else unquote(urlsplit(name).path)
+            if name in ("", ":memory:"):
+                return connect(database, *args, **kwargs)
+            path = os.path.realpath(name)
+            self._tell(self._journal.open, path, os.O_RDWR | os.O_CREAT)
+            for suffix in ("-wal", "-shm"):  # Even a reader makes these, and writes to the second.
+                if not os.path.exists(path + suffix):
+                    self._tell(
+                        functools.partial(self._journal.open, path + suffix, os.O_CREAT, unseen=suffix == "-shm")
+                    )
+            connection = connect(database, *args, **kwargs)
+            connection.set_authorizer(functools.partial(self._authorize, path, []))
+            return connection
+
+        replace(module, "connect", guarded)
+        replace(module.dbapi2, "connect", guarded)
+
+    def _authorize(self, path: str, told: list[bool], action: int, first: str | None, *_: object) -> int:
+        """SQLite asks before it compiles a statement. If this raises, it refuses the statement."""
+        if not told and (action not in _READING or (action == _PRAGMA and str(first).lower() in _WRITING_PRAGMAS)):
+            for suffix in ("", "-journal", "-wal", "-shm"):
+                self._tell(functools.partial(self._journal.open, path + suffix, os.O_CREAT, unseen=True))
+            told.append(True)
+        return 0
+
+
+def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
+    """Unlike an observer, this one stops the call if it raises."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    replace(owner, name, guarded)
+
+
+def _start_of(data: Any, size: int) -> bytes:
+    return memoryview(data).cast("B")[:size].tobytes()
+
+
+def _absolute(name: Any, folder: int | None = None) -> str:
+    """Of a path or a descriptor. What is neither gives a path that the journal ignores."""
+    with contextlib.suppress(OSError, TypeError):
+        if isinstance(name, int):
+            return _path_of(name)
+        if "\0" not in (name := os.fsdecode(name)):
+            base = os.sep if os.path.isabs(name) else os.getcwd() if folder is None or folder < 0 else _path_of(folder)
+            return os.path.join(base, name)
+    return os.devnull
 
 
 def _path_of(descriptor: int) -> str:
-    import fcntl
-
     if request := getattr(fcntl, "F_GETPATH", None):
         return os.fsdecode(fcntl.fcntl(descriptor, request, bytes(1024)).partition(b"\0")[0])
     return os.readlink(f"/proc/self/fd/{descriptor}")

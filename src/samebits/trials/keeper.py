@@ -9,20 +9,28 @@ output.
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import select
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import asdict, dataclass, field
 
-from samebits import variables
+from samebits import process_tree, variables
+from samebits.files import keepers, survey
 from samebits.files.journal import Journal
-from samebits.files.rollback import lay_out, roll_back
-from samebits.files.syscalls import SyscallGuard
-from samebits.launch.processes import adopt_orphans, kill_descendants
+from samebits.files.keeping import Keep
+from samebits.files.leftovers import lay_out
+from samebits.files.rollback import Rollback, roll_back
+from samebits.trials.guarding import Guarded
+
+_FROM_A_DAEMON = (
+    "files changed by processes that a daemon started for the program: those of Python were guarded, and anything "
+    "else, such as a shell script around them, was not"
+)
+_NOT_STOPPED = "what a process on another host did to files after the run, since it could not be stopped"
 
 
 @dataclass(frozen=True)
@@ -31,11 +39,12 @@ class Job:
     environment: dict[str, str]
     prepare: str | None
     stdin: int
-    #: This trial's folder, and the one that holds all of samebits's files.
+    #: This trial's folder, the one that holds all of samebits's files, and the user's.
     folder: str
-    workspace: str
+    home: str
+    project: str
     leftovers: dict[str, str | None]
-    keep_in: str | None
+    keep_in: str
 
 
 @dataclass
@@ -45,84 +54,106 @@ class Report:
     prepare_status: int | None = 0
     #: Why the trial could not be started.
     error: str | None = None
-    guarded_syscalls: bool = False
     refused: list[str] = field(default_factory=list)
-    changes: dict[str, str | None] = field(default_factory=dict)
-    rewritten: list[str] = field(default_factory=list)
-    caches: list[str] = field(default_factory=list)
-    not_restored: list[str] = field(default_factory=list)
+    not_observed: list[str] = field(default_factory=list)
+    #: The project's files that changed during the trial, and not through a guarded process.
+    changed_by_others: list[str] = field(default_factory=list)
+    rollback: Rollback = field(default_factory=Rollback)
 
 
 class _Keeper:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._journal = Journal(os.path.join(job.folder, "journal"), ours=job.workspace)
-        self._guard = SyscallGuard(self._journal)
+        self._journal = Journal(os.path.join(job.folder, "journal"), home=job.home)
         self._report = Report()
         self._group: int | None = None
-        self._stopping = False
+        self._stopping = self._journal.reservations.is_over
         self._wakeups, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: setattr(self, "_stopping", True))
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        self._child_ended = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        """On a thread, since the main one may be waiting for another check's file."""
+        while 0 not in select.select([0, self._wakeups], [], [])[0]:
+            if set(os.read(self._wakeups, 512)) - {signal.SIGCHLD}:
+                break
+            self._child_ended.set()
+        self._stopping.set()
+        self._child_ended.set()
 
     def keep(self) -> Report:
         job, report = self._job, self._report
-        os.mkdir(self._journal.folder)
-        adopt_orphans()
-        try:
-            report.guarded_syscalls = self._can_guard_syscalls()
-            lay_out(job.leftovers, self._journal)
-            if job.prepare is not None:
-                report.prepare_status = self._run(["/bin/sh", "-c", job.prepare], observe=False)
-            if report.prepare_status == 0:
-                report.status = self._run(job.command, observe=True)
-        except OSError as error:
-            report.error = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        finally:
-            kill_descendants(self._group)
-            with self._guard.lock:
-                rollback = roll_back(self._journal.folder, job.keep_in, os.getcwd())
-        report.guarded_syscalls &= not self._guard.unseen
-        report.refused, report.not_restored = self._guard.refused, rollback.errors
-        report.changes, report.rewritten, report.caches = rollback.changes, rollback.rewritten, rollback.caches
+        before = survey.survey(job.project, job.home)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(keepers.join(job.folder))
+                stack.enter_context(self._journal.begin(job.project))
+                self._run_all()
+            except OSError as error:
+                report.error = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+            finally:
+                self._stop_tasks()
+                report.rollback = roll_back(self._journal, Keep(job.keep_in, job.project))
+        changed = survey.changed(before, survey.survey(job.project, job.home))
+        report.changed_by_others = [path for path in changed if path not in self._journal.history.paths]
         return report
 
-    def _can_guard_syscalls(self) -> bool:
-        if os.environ.get("SAMEBITS_FILE_GUARD") == "python":
-            return False
-        with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
-            self._guard.launch(lambda: subprocess.Popen(["/bin/sh", "-c", ": > /dev/null"])).wait(10)
-        return self._guard.paths_read > 0
+    def _run_all(self) -> None:
+        job, report, guarded = self._job, self._report, Guarded(self._journal)
+        try:
+            lay_out(job.leftovers, self._journal)
+            if job.prepare is not None:
+                report.prepare_status = self._run(guarded, ["/bin/sh", "-c", job.prepare], observe=False)
+            if report.prepare_status == 0:
+                report.status = self._run(guarded, job.command, observe=True)
+        finally:
+            guarded.stop(self._group)
+            report.refused, report.not_observed = guarded.refused, guarded.not_observed
 
-    def _run(self, command: list[str], *, observe: bool) -> int | None:
+    def _run(self, guarded: Guarded, command: list[str], *, observe: bool) -> int | None:
         job = self._job
-        environment = dict(job.environment)
+        environment = job.environment | {variables.HOME: job.home}
         if not observe:
             environment[variables.GUARD_ONLY] = "1"
-        if not self._report.guarded_syscalls:
-            environment[variables.JOURNAL] = self._journal.folder
         with open(f"{job.folder}/stdout", "ab") as stdout, open(f"{job.folder}/stderr", "ab") as stderr:
-            start = functools.partial(
-                subprocess.Popen,
-                command,
-                env=environment,
-                stdin=job.stdin if observe else subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                start_new_session=True,
-            )
-            process = self._guard.launch(start) if self._report.guarded_syscalls else start()
+            stdin = job.stdin if observe else subprocess.DEVNULL
+            options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "start_new_session": True}
+            process = guarded.start(command, environment, **options)
         self._group = process.pid
-        while process.poll() is None and not self._stopping:
-            readable, _, _ = select.select([0, self._wakeups], [], [], 1.0)
-            if 0 in readable:
-                break
-            if readable:
-                os.read(self._wakeups, 512)
+        while process.poll() is None and not self._stopping.is_set():
+            self._child_ended.wait(1.0)
+            self._child_ended.clear()
         return process.poll()
+
+    def _stop_tasks(self) -> None:
+        """Those that daemons have started."""
+        report = self._report
+        found = stop_tasks(self._job.folder)
+        if found and not any("a daemon" in what for what in report.not_observed):
+            report.not_observed.append(_FROM_A_DAEMON)
+        for text in found:
+            if text is None:
+                report.not_observed.append(_NOT_STOPPED)
+            elif text:
+                findings = json.loads(text)
+                report.refused += findings["refused"]
+                report.not_observed += findings["not_observed"]
+
+
+def stop_tasks(trial: str) -> list[str | None]:
+    """Stop the processes that daemons started. Returns what `keepers.end` does, and "" for each that had no keeper."""
+    found: list[str | None] = []
+    # Shell scripts first, since one would go on to its next command once its Python is stopped.
+    for pid in process_tree.started_with(variables.TRIAL, trial):
+        if not keepers.is_kept(trial, pid):
+            found.append("")
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+    return found + keepers.end(trial)
 
 
 def main() -> None:

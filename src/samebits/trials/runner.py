@@ -8,21 +8,20 @@ import os
 import select
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-import samebits
 from samebits import variables
 from samebits.errors import SamebitsError
-from samebits.files.rollback import roll_back
+from samebits.files import keepers
+from samebits.files.rollback import Rollback
 from samebits.launch import tapes
 from samebits.launch.environment import trial_environment
-from samebits.launch.processes import adopt_orphans, kill_descendants
 from samebits.launch.stdin import Replay
 from samebits.plan import Pins, Plan, Taping
+from samebits.process_tree import adopt_orphans, kill_descendants
 from samebits.recording.events import MAIN, StreamReader
 from samebits.recording.store import TAPE, Ending, Recording
 from samebits.trials import output
@@ -32,10 +31,6 @@ from samebits.trials.workspace import Workspace
 _POLL_SECONDS = 0.05
 #: Once one process has reached --steps, how long the others may stay silent before the trial is stopped.
 _STRAGGLER_SECONDS = 20
-_UNGUARDED = (
-    "files written by native code or by programs other than Python: this system offers no way to intercept them, "
-    "so they were not restored"
-)
 
 
 class Runner:
@@ -80,13 +75,15 @@ class Runner:
         finally:
             with _uninterrupted():
                 report = self._dismiss(keeper, folder)
+        if not plan.keep_files:
+            self._workspace.share_space(folder.name)
         seconds = time.monotonic() - started
         recording.add(streams.read_rest())
         tail = output.tail(folder)
         if report.error:
             raise SamebitsError(f"cannot run the program: {report.error}")
         if report.refused:
-            raise SamebitsError(f"stopped the program changing a file that could not be copied: {report.refused[0]}")
+            raise SamebitsError(f"stopped the program changing a file that could not be restored: {report.refused[0]}")
         if report.prepare_status:
             self.runs -= 1  # The program never started.
             raise SamebitsError(f"the --prepare command failed with status {report.prepare_status}\n{tail}".strip())
@@ -98,10 +95,10 @@ class Runner:
                 seconds=seconds,
                 output=tail,
                 stdout_digest=output.digest(folder / "stdout"),
-                changes=report.changes,
-                rewritten=report.rewritten,
-                caches=report.caches,
-                not_observed=[] if report.guarded_syscalls else [_UNGUARDED],
+                changes=report.rollback.changes if plan.keep_files else {},
+                rewritten=report.rollback.rewritten if plan.keep_files else [],
+                caches=report.rollback.caches,
+                not_observed=report.not_observed,
             )
         )
         return recording
@@ -117,14 +114,13 @@ class Runner:
             prepare=self._prepare,
             stdin=self._stdin.open(),
             folder=str(folder),
-            workspace=str(self._workspace.home),
+            home=self._workspace.home,
+            project=self._workspace.project,
             leftovers=plan.carried(),
-            keep_in=str(self._workspace.kept / folder.name) if plan.keep_files else None,
+            keep_in=str(self._workspace.kept / folder.name),
         )
-        packages = str(Path(samebits.__file__).parents[1])
-        code = f"import sys; sys.path.append({packages!r}); from samebits.trials.keeper import main; main()"
         keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", code],
+            keepers.command("keeper"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=(job.stdin, self._workspace.lock),
@@ -164,17 +160,18 @@ class Runner:
                 return "timeout"
         return None
 
-    @staticmethod
-    def _dismiss(keeper: subprocess.Popen[bytes], folder: Path) -> Report:
+    def _dismiss(self, keeper: subprocess.Popen[bytes], folder: Path) -> Report:
         answer, _ = keeper.communicate()
         if keeper.returncode == 0 and answer:
-            report = Report(**json.loads(answer))
+            fields = json.loads(answer)
+            report = Report(**fields | {"rollback": Rollback(**fields["rollback"])})
         else:
             kill_descendants()
-            errors = roll_back(str(folder / "journal"), None, os.getcwd()).errors
-            report = Report(error=f"the process guarding it ended with status {keeper.returncode}", not_restored=errors)
-        if report.not_restored:
-            raise SamebitsError("could not restore these files:\n  " + "\n  ".join(report.not_restored))
+            rollback = self._workspace.roll_back(folder, self._workspace.kept / folder.name)
+            report = Report(error=f"the process guarding it ended with status {keeper.returncode}", rollback=rollback)
+        self._workspace.take_note(self.runs, report)
+        if report.rollback.errors:
+            raise SamebitsError("could not restore these files:\n  " + "\n  ".join(report.rollback.errors))
         return report
 
 

@@ -2,12 +2,14 @@
 
 import os
 import resource
+import shutil
 import signal
+import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
+from waiting import wait_for
 
 GUARDS = ["syscalls", "python"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs seccomp and /proc")
@@ -40,13 +42,6 @@ def furnish(project):
     (project.folder / "link.txt").symlink_to("target.txt")
     (project.folder / "dangling").symlink_to("nowhere")
     os.link(project.folder / "log.txt", project.folder / "twin.txt")
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def processes_in(folder):
@@ -163,7 +158,7 @@ def test_the_next_check_restores_what_a_power_cut_left(project, stubborn):
             os.kill(pid, number)
     process.communicate()
     assert project.snapshot() != stubborn
-    assert "restored the files of an interrupted check" in project.samebits("check", "--", "true").stderr
+    assert "restored the files of an interrupted check" in project.check("--", "true")["notes"][0]
     assert project.snapshot() == stubborn
     assert [path.read_text() for path in project.home.rglob("recovered-*/model.pt")] == ["half written"]
 
@@ -189,8 +184,88 @@ def test_a_file_that_cannot_be_copied_aside_is_not_changed(project):
     assert project.snapshot() == before
 
 
-def test_caches_are_left_alone_and_named(project, tmp_path):
-    project.write("train.py", "import os\nos.makedirs(os.environ['HF_HOME'])\nopen(os.environ['HF_HOME'] + '/m', 'w')")
-    report = project.check("train.py", env={"HF_HOME": str(tmp_path / "hub")})
-    assert (tmp_path / "hub/m").exists()
-    assert str(tmp_path / "hub") in report["not_observed"][0]
+@pytest.mark.parametrize("variable", ["HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "HF_HUB_CACHE"])
+def test_a_cache_keeps_its_downloads_and_the_work_around_it_is_restored(project, tmp_path, variable):
+    scratch = tmp_path / "me"
+    for name in ("ckpt/best.pt", "hub/mine.pt"):
+        project.write(scratch / name, "mine")
+    names = "ckpt/best.pt ckpt/last.pt hub/mine.pt hub/download"
+    report = project.check("--", "sh", "-c", f"cd {scratch}; echo trial | tee {names}", env={variable: str(scratch)})
+    found = {str(path.relative_to(scratch)): path.read_text() for path in scratch.glob("*/*")}
+    assert found == {"ckpt/best.pt": "mine", "hub/mine.pt": "mine", "hub/download": "trial\n"}
+    assert str(scratch / "hub") in report["not_observed"][0]
+
+
+@linux_only
+def test_every_way_of_writing_is_known_for_the_trials_own(project):
+    names = ["mapped", "copied", "sent", "shared", "nameless", "holes", "positioned", "logged", "rotated"]
+    for name in [*names, "source"]:
+        project.write(name, f"the user's {name}" * 500)
+    project.write(
+        "train.py",
+        """
+        import mmap, os, shutil, subprocess, threading
+        with open("mapped", "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+            memory[:5] = b"trial"
+        subprocess.run(["cp", "source", "copied"])
+        os.system("(for i in 1 2 3 4; do seq 3000 | grep --line-buffered . & done; wait) > shared")
+        shutil.copyfile("source", "sent")
+        os.write(nameless := os.open(".", os.O_TMPFILE | os.O_WRONLY), b"trial")
+        os.remove("nameless")
+        os.link(f"/proc/self/fd/{nameless}", "nameless", src_dir_fd=nameless, follow_symlinks=True)
+        os.truncate("holes", 3)
+        os.truncate("holes", 9000)
+        os.pwritev(os.open("positioned", os.O_RDWR), [b"one", b"two"], 20_000)
+        def log():
+            for number in range(200):
+                with open("logged", "a") as file:
+                    print(number, file=file)
+        for _ in range(4):
+            threading.Thread(target=log).start()
+        with open("rotated", "a") as file:
+            os.rename("rotated", "rotated.1")
+            file.write("after the move")
+            file.flush()
+            os.remove("rotated.1")
+            file.write("after the removal")
+        """,
+    )
+    before = project.snapshot()
+    report = project.check("train.py")
+    assert "no result" in report["reason"], report["output"]
+    assert (project.snapshot(), report["notes"]) == (before, [])
+
+
+def test_what_later_runs_wrote_is_kept_too_and_equal_files_share_their_space(project):
+    project.write("train.py", "import samebits\nopen('out.txt', 'w').write('same')\nsamebits.watch('x', 1)")
+    kept = Path(project.check("--runs", "3", "train.py")["kept_files"])
+    assert (kept / "run-3/out.txt").read_text() == "same"
+    assert any((kept / "run-3/out.txt").samefile(kept / f"run-{run}/out.txt") for run in (1, 2))
+
+
+@pytest.mark.parametrize("home", ["disk/home", "elsewhere"])
+@pytest.mark.parametrize("filler", ["model.pt", "log.txt"])
+def test_a_full_disk(project, tmp_path, home, filler):
+    project.write(
+        "fill.py",
+        f"""
+        open("model.pt", "w").close()
+        with open("{filler}", "ab", buffering=0) as file:
+            while True:
+                file.write(b"t" * 100_000)
+        """,
+    )
+    script = """
+        mkdir disk && mount -t tmpfs -o size=8m none disk && mkdir disk/project && cd disk/project || exit 77
+        yes mine | head -c 1000000 > model.pt; cp model.pt ../../original
+        samebits check ../../fill.py; cmp model.pt ../../original && echo restored; ls -A
+        samebits check -- sh -c 'echo more >> model.pt; echo the next check runs'; cmp model.pt ../../original
+    """
+    environment = project.environment | {"SAMEBITS_HOME": str(project.folder / home)}
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-Urm", "true"]).returncode:
+        pytest.skip("needs a user namespace, to mount a small disk")
+    command = ["unshare", "-Urm", "sh", "-c", script]
+    done = subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stdout + done.stderr
+    assert "No space left" in done.stdout and "restored\nmodel.pt\ninconclusive" in done.stdout, done.stdout
+    assert "| the next check runs" in done.stdout

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
-import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 _SET_CHILD_SUBREAPER = 36
 _PATIENCE_SECONDS = 30
@@ -17,6 +16,8 @@ _PATIENCE_SECONDS = 30
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent dies, so that a daemon cannot slip away. Linux only."""
     if sys.platform == "linux":
+        import ctypes
+
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
@@ -40,6 +41,30 @@ def kill_descendants(group: int | None = None) -> None:
         time.sleep(0.005)
 
 
+def lineage(pid: int) -> Iterator[int]:
+    """The process, its parent, and so on."""
+    parents = None
+    while pid:
+        yield pid
+        if pid == os.getpid():
+            pid = os.getppid()
+        elif sys.platform == "linux":
+            pid = _parent(pid)
+        else:
+            parents = parents or _parents()
+            pid = parents.get(pid, 0)
+
+
+def started_with(variable: str, value: str) -> list[int]:
+    """The processes that had this in their environment when they started. Linux only."""
+    found, wanted = [], os.fsencode(f"{variable}={value}")
+    for pid in _all() if sys.platform == "linux" else []:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
+            if wanted in environment.read().split(b"\0"):
+                found.append(pid)
+    return found
+
+
 def _descendants() -> list[int]:
     children: dict[int, list[int]] = {}
     for pid, parent in _parents().items():
@@ -50,13 +75,21 @@ def _descendants() -> list[int]:
     return found
 
 
+def _all() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def _parent(pid: int) -> int:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as status:
+        return int(status.read().rpartition(b")")[2].split()[1])
+    return 0
+
+
 def _parents() -> dict[int, int]:
-    parents = {}
-    if os.path.exists("/proc/self/stat"):
-        for pid in filter(str.isdecimal, os.listdir("/proc")):
-            with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as status:
-                parents[int(pid)] = int(status.read().rpartition(b")")[2].split()[1])
-        return parents
+    if sys.platform == "linux":
+        return {pid: _parent(pid) for pid in _all()}
+    import subprocess
+
     with subprocess.Popen(["ps", "-A", "-o", "pid=", "-o", "ppid="], stdout=subprocess.PIPE) as listing:
         rows = [line.split() for line in listing.communicate()[0].splitlines()]
     return {int(pid): int(parent) for pid, parent in rows if int(pid) != listing.pid}
