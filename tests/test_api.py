@@ -131,7 +131,6 @@ def test_it_leaves_the_process_as_it_was():
     assert all(abs(clock() - time.time()) < 600 for clock in kept)
 
 
-@pytest.mark.sweep
 def test_a_parallel_reduction():
     def scatter():
         torch.manual_seed(0)
@@ -145,7 +144,6 @@ def test_a_parallel_reduction():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.sweep
 def test_a_compiled_model_is_compiled_once():
     graphs = []
     model = torch.compile(nn.Linear(2, 2), backend=lambda graph, _: graphs.append(graph) or graph)
@@ -183,7 +181,6 @@ def test_seed(project):
     assert "NCCL_ALGO=Tree stands" in nccl and "cudnn.benchmark was on" in benchmark
 
 
-@pytest.mark.sweep
 def test_seed_has_nothing_to_say_under_run(project):
     project.write("train.py", "import samebits\nsamebits.seed(1)")
     assert project.samebits("run", "train.py").stderr == ""

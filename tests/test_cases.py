@@ -6,17 +6,15 @@ import re
 from pathlib import Path
 
 import pytest
+from support import swept
 
 EXPECTED = json.loads((Path(__file__).parent / "cases/expected.json").read_text())
-#: To keep `make test` short, it has only these faults and controls.
-QUICK = {"gated_mixer.py", "cartpole_q.py", "linear_probe.py", "tagger_vocab.py"}
-QUICK |= {"replay_regressor.py", "housing_mlp.py", "stroke_classifier.py", "weight_monitor.py"}
 
 
 def attempts():
     for case in (case for case in EXPECTED if not case["vary"]):
         for attempt in (1, 2, 3):
-            marks = [pytest.mark.sweep] if attempt > 1 or case["file"] not in QUICK else []
+            marks = [pytest.mark.sweep] if attempt > 1 else []
             yield pytest.param(case, attempt, id=f"{case['file']}-{attempt}", marks=marks)
 
 
@@ -43,21 +41,13 @@ CURED = {"unseeded-rng", "hash-order", "uninitialized-memory", "parallel-reducti
 PINNABLE = [case["file"] for case in EXPECTED if any(CURED & set(fault["cause"]) for fault in case["faults"])]
 
 
-def each(cases, quick=()):
-    """The others are left to the sweep."""
-    names = [case if isinstance(case, str) else case["file"] for case in cases]
-    return [
-        pytest.param(case, id=name, marks=[] if name in quick else [pytest.mark.sweep])
-        for case, name in zip(cases, names, strict=True)
-    ]
-
-
-@pytest.mark.parametrize("case", each(VARIED))
+@pytest.mark.sweep  # The control of the next test repeats it.
+@pytest.mark.parametrize("case", VARIED, ids=lambda case: case["file"])
 def test_a_fault_that_needs_another_machine_raises_no_alarm_on_this_one(project, case):
     assert project.check(project.copy(case["file"]))["verdict"] == "reproducible"
 
 
-@pytest.mark.parametrize("case", each(VARIED, ["document_embedder.py"]))
+@pytest.mark.parametrize("case", VARIED, ids=lambda case: case["file"])
 def test_varying_finds_it(project, case):
     name, [fault] = project.copy(case["file"]), case["faults"]
     report = project.check("--vary", case["vary"], name)
@@ -75,14 +65,14 @@ def test_varying_finds_it(project, case):
 
 
 @pytest.mark.parametrize(
-    "case", each([case for case in VARIED if case["vary"] in ("threads", "isa", "batch")], ["document_embedder.py"])
+    "case", [case for case in VARIED if case["vary"] in ("threads", "isa", "batch")], ids=lambda case: case["file"]
 )
 def test_portable_kernels_cure_it(project, case):
     report = project.check("--portable", "--vary", case["vary"], project.copy(case["file"]))
     assert [row["verdict"] for row in [report, *report["axes"]]] == ["reproducible"] * 3
 
 
-@pytest.mark.parametrize("name", each(PINNABLE))
+@pytest.mark.parametrize("name", swept(PINNABLE, but=["gated_mixer.py"]))
 def test_five_pinned_runs_print_one_hash(project, name):
     runs = [project.samebits("run", project.copy(name)) for _ in range(5)]
     assert {run.returncode for run in runs} == {0}
@@ -92,7 +82,7 @@ def test_five_pinned_runs_print_one_hash(project, name):
     assert losses and all(math.isfinite(float(loss)) for loss in losses)
 
 
-@pytest.mark.parametrize("name", each(PINNABLE))
+@pytest.mark.parametrize("name", swept(PINNABLE, but=["ratings_factors.py", "tagger_vocab.py"]))
 def test_a_pinned_check_shows_the_cure(project, name):
     report = project.check("--pinned", project.copy(name))
     assert (report["verdict"], report["runs"]) == ("reproducible", 2)

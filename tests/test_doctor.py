@@ -243,7 +243,6 @@ def test_the_command_and_its_page(project):
     ]
 
 
-@sweep
 def test_all_of_it(project):
     done = project.samebits("doctor", "--json", "--html", "page.html")
     experiments = json.loads(done.stdout)["experiments"]

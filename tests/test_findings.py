@@ -1,6 +1,7 @@
 """Each cause, in the forms that the cases don't cover. A comment in each program marks the line to be found."""
 
 import pytest
+from support import swept
 
 sweep = pytest.mark.sweep
 
@@ -23,7 +24,6 @@ def only_finding(project, source, cause, *, proved=True, arguments=("train.py",)
     return finding
 
 
-@sweep
 def test_three_faults_get_three_findings(project):
     project.write(
         "train.py",
@@ -51,7 +51,6 @@ def test_three_faults_get_three_findings(project):
     assert [f["first_difference"]["step"] for f in findings if f["cause"] == "unseeded-rng"] == [4]
 
 
-@sweep
 def test_a_fault_on_one_torchrun_rank_is_blamed_on_that_rank(project):
     source = """
         import numpy as np
@@ -75,7 +74,6 @@ def test_a_fault_on_one_torchrun_rank_is_blamed_on_that_rank(project):
     assert (first["rank"], first["step"], first["op"]) == (1, 2, "aten.mul.Tensor")
 
 
-@sweep
 def test_sampling_after_the_last_model_call(project):
     source = """
         import torch
@@ -92,7 +90,6 @@ def test_sampling_after_the_last_model_call(project):
 
 
 @pytest.mark.parametrize("ending", ["pass", "torch.jit.script(model).save('model.pt')"])
-@sweep
 def test_a_model_that_is_local_to_main_and_changes_after_its_last_use(project, ending):
     source = f"""
         import random
@@ -111,7 +108,6 @@ def test_a_model_that_is_local_to_main_and_changes_after_its_last_use(project, e
     assert (first["step"], "saved" in first["result"]) == (1, ending != "pass")
 
 
-@sweep
 def test_a_set_of_two_labels(project):
     source = (
         MODEL
@@ -123,7 +119,6 @@ print(model(x)[:, labels.index("yes")].sum().item())
     only_finding(project, source, "hash-order")
 
 
-@sweep
 def test_an_innocent_set_before_the_guilty_one(project):
     source = (
         MODEL
@@ -139,7 +134,6 @@ print(model(x * column["red"] / longest).sum().item())
     only_finding(project, source, "hash-order")
 
 
-@sweep
 def test_a_set_built_in_another_file(project):
     project.write("data/words.py", "def vocabulary(text):\n    return set(text.split())\n")
     source = """
@@ -163,7 +157,6 @@ def test_a_set_built_in_another_file(project):
     assert (first["differing_elements"], first["elements"], first["max_ulp"]) == (5, 5, None)
 
 
-@sweep
 def test_the_first_difference_is_one_that_feeds_a_result_and_is_measured(project):
     source = """
         import random
@@ -192,7 +185,6 @@ def test_the_first_difference_is_one_that_feeds_a_result_and_is_measured(project
     assert (first["differing_elements"], first["elements"], first["max_ulp"]) == (1, 4, 0x34800000)
 
 
-@sweep
 def test_a_source_without_a_pin_is_located_and_not_called_proved(project):
     source = (
         MODEL
@@ -287,14 +279,12 @@ FORMS = {
 }
 
 
-@sweep
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", swept(FORMS, but=["time budget", "scikit-learn"]))
 def test_form(project, form):
     cause, source = FORMS[form]
     only_finding(project, MODEL + source, cause)
 
 
-@sweep
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_loader_workers_that_do_not_fork(project, method):
     source = f"""
@@ -318,19 +308,16 @@ def test_loader_workers_that_do_not_fork(project, method):
     assert (first["phase"], first["line"]) == ("data", project.line("train.py", "# origin"))
 
 
-@sweep
 def test_a_program_that_works_on_a_thread_only(project):
     source = "import random, threading\nthreading.Thread(target=lambda: model(x * random.random())).start()  # origin"
     only_finding(project, MODEL + source, "unseeded-rng")
 
 
-@sweep
 def test_a_subprocess_with_an_environment_of_its_own(project):
     project.write("main.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], env={}, check=True)")
     only_finding(project, "import torch\nprint(torch.rand(3))  # origin", "unseeded-rng", arguments=["main.py"])
 
 
-@sweep
 def test_processes_that_share_weights_are_a_race_without_a_proof(project):
     source = """
         import os
@@ -356,7 +343,6 @@ def test_processes_that_share_weights_are_a_race_without_a_proof(project):
     only_finding(project, source, "data-race", proved=False)
 
 
-@sweep
 def test_a_difference_late_in_a_large_run_is_still_measured(project):
     source = """
         import random
@@ -372,8 +358,7 @@ def test_a_difference_late_in_a_large_run_is_still_measured(project):
     assert (first["differing_elements"], first["max_ulp"]) in [(3, 1), (1, 1)]
 
 
-@sweep
-@pytest.mark.parametrize("draw", ["random.random()", "np.random.rand()", "torch.rand(1)"])
+@pytest.mark.parametrize("draw", swept(["random.random()", "np.random.rand()", "torch.rand(1)"], but=["torch.rand(1)"]))
 def test_our_loaders_own_seeding_hides_no_origin(project, draw):
     source = f"""
         import random, numpy as np, torch, samebits

@@ -50,7 +50,6 @@ PROGRAM = """
         ("nature", "parallel-reduction", False, "equal inputs"),
     ],
 )
-@pytest.mark.sweep
 def test_injected_bit_flips(project, fault, cause, proved, words):
     project.write("train.py", PROGRAM)
     [finding] = project.check("train.py", fault)["findings"]

@@ -5,8 +5,6 @@ import subprocess
 
 import pytest
 
-sweep = pytest.mark.sweep
-
 WHO_AM_I = """
 import json, os, pickle, sys, time
 
@@ -92,7 +90,6 @@ assert pickle.loads(pickle.dumps(copy.deepcopy(linear))).bias.sum() == 0
 """
 
 
-@sweep
 def test_training_features_give_the_plain_bits(project):
     project.write("train.py", FEATURES + DIGEST)
     printed, recording = project.trial("train.py", default=1)
@@ -135,7 +132,6 @@ print(dict(counters["stats"]))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@sweep
 def test_torch_compile_builds_the_same_graphs(project, backend):
     project.write("train.py", COMPILED.replace("BACKEND", repr(backend)) + DIGEST)
     plain = project.python("train.py").stdout
@@ -146,7 +142,6 @@ def test_torch_compile_builds_the_same_graphs(project, backend):
         assert recording.steps() == 3
 
 
-@sweep
 def test_a_fault_inside_a_compiled_region(project):
     project.write(
         "train.py", COMPILED.replace("BACKEND", "'inductor'").replace("optimizer =", "torch.seed()\noptimizer =")
@@ -179,7 +174,6 @@ trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=T
 """
 
 
-@pytest.mark.sweep
 def test_a_clean_lightning_program(project):
     project.write("train.py", LIGHTNING.replace("SEED", "0"))
     before = project.snapshot()
@@ -188,14 +182,12 @@ def test_a_clean_lightning_program(project):
     assert project.snapshot() == before
 
 
-@sweep
 def test_a_faulty_lightning_program(project):
     project.write("train.py", LIGHTNING.replace("SEED", ""))
     [finding] = project.check("train.py")["findings"]
     assert (finding["cause"], finding["origin"]["line"]) == ("unseeded-rng", project.line("train.py", "# origin"))
 
 
-@sweep
 def test_distributed_data_parallel_with_steps(project):
     project.write(
         "train.py",

@@ -59,7 +59,6 @@ def test_the_page_of_a_diff(recorded, browse, tmp_path):
     assert lightness(dark, "body", "backgroundColor") < 0.2 < 0.8 < lightness(dark, "body", "color")
 
 
-@pytest.mark.sweep
 def test_the_page_of_a_check_shows_its_experiments(project, browse):
     report = project.check("--html", "page.html", project.copy("tagger_vocab.py"))
     page = browse(project.folder / "page.html")
@@ -70,14 +69,12 @@ def test_the_page_of_a_check_shows_its_experiments(project, browse):
     assert page.locator("#losses path").count() == 2 and page.locator(".ops .marked").count() == 1
 
 
-@pytest.mark.sweep
 def test_the_page_of_a_pass_shows_what_a_certificate_does(recorded, browse, tmp_path):
     recorded.report("verify", "--html", str(tmp_path / "page.html"), "clean", "train.py")
     text = browse(tmp_path / "page.html").inner_text("#attestation")
     assert recorded.final_fingerprint in text and "train.py" in text and "does not show" in text
 
 
-@pytest.mark.sweep
 def test_the_pages_of_checkpoints_and_of_errors(project, browse):
     project.python("-c", f"import numpy as np; [np.savez(n, **{{{HOSTILE!r}: [ord(n) / 2]}}) for n in 'ab']")
     project.report("diff", "--html", "page.html", "a.npz", "b.npz")

@@ -1,6 +1,7 @@
 """`check` and `record` on PyTorch's own ways of spreading a model, with a fault on rank 1 alone."""
 
 import pytest
+from support import swept
 
 TORCHRUN = ("--", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "train.py")
 
@@ -68,8 +69,7 @@ def assert_blames_rank_1(project, finding):
     assert first["line"] == project.line("train.py", "# origin")
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", swept(KINDS, but=["ddp"]))
 def test_check(project, kind):
     project.write("train.py", PROGRAM)
     assert project.check(*TORCHRUN, kind)["verdict"] == "reproducible"
@@ -79,8 +79,7 @@ def test_check(project, kind):
     assert_blames_rank_1(project, finding)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sweep
+@pytest.mark.parametrize("kind", swept(KINDS, but=["tensor"]))
 def test_record(project, kind):
     project.write("train.py", PROGRAM)
     for name in "ab":

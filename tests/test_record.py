@@ -9,6 +9,7 @@ import time
 
 import pytest
 from recorded_program import OPS, TRAIN
+from support import swept
 
 from samebits.launch.masking import masked
 from samebits.recording.tape.reader import Tape
@@ -26,7 +27,7 @@ def first(report):
     return report["findings"][0]["first_difference"]
 
 
-@pytest.mark.parametrize("fault", ["ulp", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("swap", "sign"))])
+@pytest.mark.parametrize("fault", swept(["ulp", "swap", "sign"], but=["ulp"]))
 def test_a_planted_fault_is_found_at_its_step_tensor_and_line(recorded, fault):
     recorded.record(fault, *OPS, "train.py", FAULT=fault)
     for files in (["clean", fault], [fault, "clean"]):
@@ -36,8 +37,7 @@ def test_a_planted_fault_is_found_at_its_step_tensor_and_line(recorded, fault):
 
 
 @pytest.mark.parametrize("when", ["before the update", "before the forward pass"])
-@pytest.mark.parametrize("fault", ["sign", "ulp", "swap"])
-@sweep
+@pytest.mark.parametrize("fault", swept(["sign", "ulp", "swap"], but=["sign"]))
 def test_step_detail_names_the_tensor_and_the_commands_that_zoom_in(project, fault, when):
     project.write("train.py", TRAIN)
     faults = {"a.sbr": "", "b.sbr": fault}
@@ -65,14 +65,12 @@ def test_a_commit_that_moves_lines_and_logs_more_changes_no_number(recorded):
     assert [sum(each.entry.kind == kind for each in results) for kind in ("step", "output", "watch")] == [10, 10, 100]
 
 
-@sweep
 def test_every_narrows_the_difference_to_a_range(recorded):
     recorded.record("sparse", "--every", "10", "train.py", FAULT="swap")
     report = recorded.report("diff", "clean", "sparse")
     assert first(report)["step"] in range(37, 41) and "--op-steps 3" in report["next_commands"][0]
 
 
-@sweep
 def test_a_timing_hides_no_real_difference(recorded):
     for name, fault in (("t1", ""), ("t2", ""), ("t3", "ulp")):
         recorded.record(name, "train.py", TIMING="1", FAULT=fault)
@@ -81,7 +79,6 @@ def test_a_timing_hides_no_real_difference(recorded):
     assert first(recorded.report("diff", "t1", "t3"))["step"] == 37
 
 
-@sweep
 def test_a_run_that_ends_earlier(recorded):
     recorded.record("short", "train.py", STEPS="60")
     assert first(recorded.report("diff", "clean", "short"))["result"].startswith("short ends after 60 steps")
@@ -112,7 +109,6 @@ def test_kills_at_random_moments(project):
         assert Tape(str(project.folder / "file")).steps in (done, done + 1)
 
 
-@sweep
 def test_the_thread_count_is_blamed_and_portable_kernels_cure_it(project):
     name = project.copy("sensor_calibration.py")
     for threads in "12":
@@ -131,7 +127,6 @@ CHANGING = """
 """
 
 
-@sweep
 def test_code_data_libraries_and_the_instruction_set_are_told_apart(project):
     def attempt(**env):
         project.record("b", "--force", "--detail", "ops", "train.py", **env)
@@ -156,7 +151,6 @@ def test_code_data_libraries_and_the_instruction_set_are_told_apart(project):
     assert causes(report) == ["library-version"] and "library was 1 and is 22" in report["findings"][0]["evidence"]
 
 
-@sweep
 def test_ranks_share_one_file_and_the_rank_where_it_began_is_named(project):
     project.write(
         "train.py",
@@ -247,7 +241,6 @@ def test_no_file_is_lost(project):
     assert "holds no result" in project.report("diff", "old", "old")["reason"]
 
 
-@sweep
 def test_a_full_disk_stops_the_recording_and_not_the_program(project):
     project.write(
         "train.py",
@@ -264,7 +257,6 @@ def test_a_full_disk_stops_the_recording_and_not_the_program(project):
     assert "steps agree" in project.report("diff", "file", "file")["reason"]
 
 
-@sweep
 def test_recording_changes_no_bit_and_seeds_nothing(recorded):
     assert recorded.python("train.py").stdout.strip() == recorded.final_fingerprint
     for file in ("u1", "u2"):
@@ -272,7 +264,6 @@ def test_recording_changes_no_bit_and_seeds_nothing(recorded):
     assert causes(recorded.report("diff", "u1", "u2")) == ["unknown"]
 
 
-@sweep
 def test_a_loop_without_steps_that_ends_early_and_a_renamed_layer(project):
     source = """
         import os, torch

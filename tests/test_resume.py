@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support import swept
 
 sweep = pytest.mark.sweep
 EXAMPLE = Path(__file__).parents[1] / "examples/adding_gpt.py"
@@ -72,7 +73,6 @@ def test_a_correct_program_passes_and_its_files_are_left_alone(project):
     assert project.snapshot() == before
 
 
-@sweep
 def test_a_program_that_starts_anew_is_not_tested(project):
     project.write("train.py", PROGRAM.replace("np.save", "print"))
     report = project.check("--vary", "resume,world-size", "train.py", "--on-request")
@@ -92,8 +92,7 @@ NAMES = {
 }
 
 
-@sweep
-@pytest.mark.parametrize("lost", ["torch schedule", "buffer optimizer position", *NAMES])
+@pytest.mark.parametrize("lost", swept(["torch schedule", "buffer optimizer position", *NAMES], but=["optimizer"]))
 def test_what_is_lost_is_named_and_nothing_else(project, lost):
     project.write("train.py", PROGRAM)
     findings = project.check("--vary", "resume", "train.py", *lost.split())["findings"]
@@ -138,7 +137,6 @@ def test_a_shuffling_loader(project, arguments):
     assert axis(report)[1].startswith("stopped and resumed at step 3")
 
 
-@sweep
 def test_a_forgotten_best_loss_shows_in_a_save_that_only_one_run_makes(project):
     source = BY_EPOCH.replace("    for epoch in", "    best = 9\n    for epoch in")
     project.write(
@@ -201,14 +199,12 @@ def test_frameworks(project, source, lost):
     assert axis(report)[0] == ("diverges" if lost else "reproducible")
 
 
-@sweep
 def test_the_example_passes_on_every_axis_that_it_promises(project):
     shutil.copy(EXAMPLE, project.folder)
     report = project.check("--vary", "workers,resume,world-size", *TORCHRUN, EXAMPLE.name, "--epochs=1", "--folder=c")
     assert [row["verdict"] for row in report["axes"]] == ["reproducible"] * 4
 
 
-@sweep
 def test_stock_ddp_depends_on_the_number_of_ranks(project):
     source = """
         import torch, torch.distributed as dist

@@ -185,7 +185,6 @@ def test_ranks_start_equal_and_nothing_else_of_theirs_repeats(project, target):
     assert all_differ(x for name, text in found.items() if name != "global1" for x in json.loads(text))
 
 
-@sweep
 def test_seed_per_rank(project):
     project.write("train.py", RANKS)
     found = lines(run(project, "--seed-per-rank", *TORCHRUN))
@@ -312,7 +311,6 @@ def test_a_conflict_is_told_once_for_all_processes(project):
     assert len(run(project, "train.py", env={"PYTHONHASHSEED": "random"}).stderr.splitlines()) == 1
 
 
-@sweep
 def test_an_op_without_a_deterministic_version(project):
     project.write("train.py", "import torch\nprint(torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)))")
     process = project.start("run", "train.py")
@@ -398,13 +396,11 @@ def test_a_pinned_check_runs_the_program_as_run_does(project):
     assert sorted(checked.splitlines()) == sorted(run(project, "--seed", "3", "train.py").stdout.splitlines())
 
 
-@sweep
 def test_a_pinned_check_still_finds_what_run_cannot_pin(project):
     report = project.check("--pinned", project.copy("series_forecaster.py"))
     [finding] = report["findings"]
     assert finding["cause"] == "clock" and "samebits run" not in finding["fix"]
 
 
-@sweep
 def test_checking_the_run_command_itself(project):
     assert project.check("--", "samebits", "run", project.copy("tagger_vocab.py"))["verdict"] == "reproducible"

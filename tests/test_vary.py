@@ -1,9 +1,5 @@
 """`check --vary`, beyond the cases: passes that are earned, and axes that cannot apply."""
 
-import pytest
-
-sweep = pytest.mark.sweep
-
 
 def table(report):
     return {row["axis"]: row["verdict"] for row in report["axes"]}
@@ -22,14 +18,12 @@ def test_axes_that_cannot_apply_are_no_pass(project):
     assert done.stdout.count("not tested  ") == 3
 
 
-@sweep
 def test_no_axis_is_tested_if_the_control_diverges(project):
     report = project.check("--vary", "all", project.copy("sine_regressor.py"))
     assert list(table(report).values()) == ["diverges"] + ["not tested"] * 7
     assert report["findings"][0]["fix"].endswith("; or: samebits run sine_regressor.py")
 
 
-@sweep
 def test_a_careful_program_passes_on_every_axis_that_applies(project):
     for name in "abc":
         project.write(f"data/{name}", name)
@@ -60,7 +54,6 @@ def test_a_careful_program_passes_on_every_axis_that_applies(project):
     assert "count of its own" in report["axes"][1]["detail"]
 
 
-@sweep
 def test_each_unsorted_listing_is_found_and_a_pinned_run_cures_them(project):
     for name in ("a/1", "a/2", "b/3", "b/4", "b/5"):
         project.write(name, "")
@@ -79,7 +72,6 @@ def test_each_unsorted_listing_is_found_and_a_pinned_run_cures_them(project):
     assert table(project.check("--pinned", "--vary", "listdir", "train.py"))["listdir"] == "reproducible"
 
 
-@sweep
 def test_a_thread_count_that_follows_the_cores(project):
     source = (project.folder / project.copy("sensor_calibration.py")).read_text()
     project.write("train.py", "import os, torch\ntorch.set_num_threads(min(os.cpu_count(), 64))\n" + source)
@@ -88,7 +80,6 @@ def test_a_thread_count_that_follows_the_cores(project):
     assert report["verdict"] == "reproducible"
 
 
-@sweep
 def test_an_iterable_data_set_that_every_worker_repeats(project):
     project.write(
         "train.py",
@@ -103,7 +94,6 @@ def test_an_iterable_data_set_that_every_worker_repeats(project):
     assert origins(project.check("--vary", "workers", "train.py")) == [("worker-count", 4, True)]
 
 
-@sweep
 def test_a_variable(project):
     project.write(
         "train.py",
@@ -171,7 +161,6 @@ def test_the_batch_axis_on_many_kinds_of_call(project):
     assert (tests[5]["op"], tests[5]["op_site"][1]) == ("aten.add.Tensor", project.line("train.py", "# culprit"))
 
 
-@sweep
 def test_generation_with_a_real_model(project):
     project.write(
         "train.py",

@@ -3,8 +3,6 @@
 import pytest
 from test_findings import MODEL
 
-sweep = pytest.mark.sweep
-
 
 def test_harmless_uses_of_every_source_raise_no_alarm(project):
     project.write(
@@ -65,13 +63,11 @@ def test_saving_on_a_timer_is_only_a_note(project):
     assert "timer" in report["notes"][0]
 
 
-@sweep
 def test_saving_at_random_is_a_finding(project):
     project.write("train.py", MODEL + SOMETIMES.format("random.choice([0, 1]) and time.time()"))
     assert [finding["cause"] for finding in project.check("train.py")["findings"]] == ["unseeded-rng"]
 
 
-@sweep
 def test_two_interpreters_cannot_count_on_one_order_of_a_set(project):
     project.write("encode.py", "open('index', 'w').write(str(list({'a', 'bb', 'ccc'}).index('bb')))")
     project.write("train.py", MODEL + "model(x * len(list({'a', 'bb', 'ccc'})[int(open('index').read())]))")
@@ -79,7 +75,6 @@ def test_two_interpreters_cannot_count_on_one_order_of_a_set(project):
     assert [finding["cause"] for finding in report["findings"]] == ["hash-order"]
 
 
-@sweep
 def test_an_innocent_line_is_not_proved_guilty_by_luck(project):
     """What cannot be pinned here gives, run by run, just what a guilty set would, until it gives itself away."""
     source = """
@@ -119,7 +114,6 @@ print(model.weight.tolist())
 )
 
 
-@sweep
 def test_a_finished_job_that_resumes_is_only_a_note(project):
     project.write("train.py", RESUMING)
     report = project.check("train.py")
@@ -127,13 +121,11 @@ def test_a_finished_job_that_resumes_is_only_a_note(project):
     assert any("resumes" in note for note in report["notes"])
 
 
-@sweep
 def test_a_resumed_job_that_ends_elsewhere_is_a_finding(project):
     project.write("train.py", RESUMING.replace("    model.load_state_dict(state)\n", ""))
     assert [finding["cause"] for finding in project.check("train.py")["findings"]] == ["leftover-state"]
 
 
-@sweep
 def test_prepare_runs_before_each_run_and_is_undone(project):
     name = project.copy("linear_probe.py")
     project.write("notes.txt", "mine")
@@ -142,7 +134,6 @@ def test_prepare_runs_before_each_run_and_is_undone(project):
     assert project.snapshot() == before
 
 
-@sweep
 def test_a_timing_that_passes_through_a_tensor_is_no_finding(project):
     timed = "import time\nstart = time.perf_counter()\nmodel(x).sum().backward()\n"
     project.write("train.py", MODEL + timed + "print(torch.tensor(time.perf_counter() - start).item())")
@@ -151,7 +142,6 @@ def test_a_timing_that_passes_through_a_tensor_is_no_finding(project):
     assert "timing" in report["not_observed"][0]
 
 
-@sweep
 def test_a_model_call_on_a_thread_between_steps_is_a_result(project):
     source = "import threading\nmodel(x).sum().backward()\ndef sample():\n    torch.seed()  # origin\n"
     source += "    model(torch.randn(8, 4))\nthread = threading.Thread(target=sample)\nthread.start()\nthread.join()\n"
@@ -167,7 +157,6 @@ def test_steps_stops_an_endless_job_and_says_so(project):
     assert report["not_observed"] == ["everything after the first 5 steps (--steps)"]
 
 
-@sweep
 def test_watch_and_step_declare_what_samebits_cannot_see(project):
     source = "import random, samebits\nfor n in range(5):\n    samebits.watch('score', n < 3 or random.random())\n"
     project.write("train.py", source + "    samebits.step()")
@@ -205,7 +194,6 @@ def test_a_command_without_python_is_inconclusive(project):
     assert "no Python process" in project.check("--", "true")["reason"]
 
 
-@sweep
 def test_a_program_that_fails_over_its_own_files_is_inconclusive(project):
     project.write(
         "train.py",

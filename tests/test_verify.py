@@ -4,15 +4,12 @@ import hashlib
 import json
 import subprocess
 
-import pytest
 from google.protobuf import json_format
 from in_toto_attestation.v1 import statement_pb2
 from in_toto_attestation.v1.statement import Statement
 from recorded_program import TRAIN
 
 from samebits.recording.tape.reader import Tape
-
-sweep = pytest.mark.sweep
 
 
 def certificate(path):
@@ -46,7 +43,6 @@ def test_it_stops_at_the_first_step_that_differs_and_certifies_nothing(recorded,
     assert not (tmp_path / "c.json").exists()
 
 
-@sweep
 def test_a_killed_recording_and_a_limit(recorded):
     recorded.record("cut", "train.py", FAULT="kill")
     assert "first 37 steps agree" in recorded.report("verify", "cut", "train.py", env={"HANG": "1"})["reason"]
@@ -63,7 +59,6 @@ def test_it_never_runs_the_command_in_the_file(recorded):
         assert recorded.samebits("verify", "--bisect", *arguments).returncode == 125
 
 
-@sweep
 def test_git_bisect_finds_the_commit(project):
     def git(*arguments):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", *arguments]
@@ -90,7 +85,6 @@ def test_git_bisect_finds_the_commit(project):
     assert f"{planted} is the first bad commit" in log and "code-change" in log
 
 
-@sweep
 def test_the_certificate_of_a_check(project):
     project.write("data.txt", "3")
     source = """

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import Project
+from support import Project
 from waiting import wait_for
 
 guards = pytest.mark.parametrize("guard", ["syscalls", "python"])

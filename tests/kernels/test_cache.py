@@ -16,7 +16,6 @@ with samebits.portable():
 """
 
 
-@pytest.mark.sweep
 def test_processes_compile_at_once_and_a_later_one_finds_the_kernels(tmp_path):
     options = {"env": {**os.environ, "SAMEBITS_CACHE": str(tmp_path)}, "text": True}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

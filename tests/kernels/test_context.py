@@ -190,7 +190,6 @@ def test_the_table_of_ops_in_the_docs_is_up_to_date():
     assert run_python(root / "tools/list_ops.py").stdout == (root / "docs/ops.md").read_text(), "run `make docs`"
 
 
-@pytest.mark.sweep
 def test_check_sees_through_the_context(project):
     source = """
         import random, torch, samebits

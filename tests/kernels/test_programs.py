@@ -10,6 +10,7 @@ import programs
 import pytest
 import torch
 from bits import HERE, run_python
+from support import swept
 
 import samebits
 from samebits.doctor import known_answers
@@ -20,18 +21,28 @@ COMMITTED = json.loads((HERE / "numerics-1.json").read_text()) | known_answers.c
 FROM_LIBRARIES = ["gcn", "gpt2", "llama"]
 
 
-def digests(*arguments, **options):
-    """One dict for each thread count."""
-    return list(json.loads(run_python(HERE / "programs.py", *arguments, **options).stdout).values())
+def digests(*names, threads="1", switches=(), **options):
+    """For each thread count, the digest of each program. "ops" stands for every kernel."""
+    runs = json.loads(run_python(HERE / "programs.py", "--threads", threads, *switches, *names, **options).stdout)
+    expected = set(names) - {"ops"} | (set(known_answers.committed()) if "ops" in names else set())
+    assert {count: set(found) for count, found in runs.items()} == dict.fromkeys(threads.split(","), expected)
+    return list(runs.values())
 
 
 def check_committed(runs):
+    assert runs and all(runs)
     for found in runs:
         assert found == {name: COMMITTED[name] for name in found}
 
 
+@pytest.mark.parametrize("runs", [[], [{}], [{"mlp": "0"}]])
+def test_missing_or_other_digests_are_no_pass(runs):
+    with pytest.raises(AssertionError):
+        check_committed(runs)
+
+
 def test_small_programs_and_every_kernel():
-    check_committed(digests("--threads", "1,2,3,4", "ops", *programs.SMALL))
+    check_committed(digests("ops", *programs.SMALL, threads="1,2,3,4"))
 
 
 def test_without_the_vector_instructions_of_pytorch():
@@ -40,35 +51,34 @@ def test_without_the_vector_instructions_of_pytorch():
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="there is nothing to switch off")
 def test_stock_pytorch_fails_that():
-    arguments = "--stock", "--steps", "2", "mlp"
-    assert digests(*arguments, ATEN_CPU_CAPABILITY="default") != digests(*arguments)
+    stock = "--stock", "--steps", "2"
+    assert digests("mlp", switches=stock, ATEN_CPU_CAPABILITY="default") != digests("mlp", switches=stock)
 
 
 @sweep
 @pytest.mark.parametrize("vectors", ["baseline", "128", "512"])
 def test_the_code_for_other_vector_widths(vectors):
-    check_committed(digests("--threads", "3", "ops", *programs.SMALL, SAMEBITS_VECTORS=vectors))
+    check_committed(digests("ops", *programs.SMALL, threads="3", SAMEBITS_VECTORS=vectors))
 
 
 @sweep
 @pytest.mark.parametrize("name", ["gpt", "cnn"])
 def test_the_benchmark_programs(name):
-    check_committed(digests("--threads", "1,2,3,4", name) + digests(name, ATEN_CPU_CAPABILITY="default"))
+    check_committed(digests(name, threads="1,2,3,4") + digests(name, ATEN_CPU_CAPABILITY="default"))
 
 
 @sweep
 def test_models_from_libraries():
-    first, *others = digests("--threads", "1,2,3,4", *FROM_LIBRARIES) + digests(
+    first, *others = digests(*FROM_LIBRARIES, threads="1,2,3,4") + digests(
         *FROM_LIBRARIES, ATEN_CPU_CAPABILITY="default"
     )
     assert others == [first] * 4
 
 
-@sweep
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or os.geteuid() != 0 or not shutil.which("apt-get"), reason="needs root on Debian"
 )
-@pytest.mark.parametrize("cpu", ["nehalem", "haswell", "arm"])
+@pytest.mark.parametrize("cpu", swept(["nehalem", "haswell", "arm"], but=["arm"]))
 def test_other_processors(cpu):
     options = {"PYTHON": sys.executable, "PYTHONPATH": str(HERE.parents[1] / "src")}
     check_committed(digests("ops", *programs.SMALL, before=(HERE.parents[1] / "tools/on-cpu", cpu), **options))

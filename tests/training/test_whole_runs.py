@@ -140,7 +140,6 @@ def test_a_kill_before_each_change_to_the_disk_leaves_a_whole_checkpoint(tmp_pat
     assert are_new == sorted(are_new) and are_new.count(False) > 4 and are_new.count(True) > 4
 
 
-@pytest.mark.sweep
 def test_the_example_is_killed_on_four_ranks_and_resumed_on_three(tmp_path):
     def command(ranks):
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
