@@ -151,7 +151,6 @@ def test_no_server(llm, server):
     assert "cannot connect" in reason and "password" not in reason
 
 
-@pytest.mark.sweep
 def test_a_real_server(llm, server, tmp_path):
     from models import saved
 

@@ -11,8 +11,8 @@ import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from samebits.files import others
-from samebits.files.contents import Contents, have_same_bytes
+from samebits.files import others, restoring
+from samebits.files.contents import Contents
 from samebits.files.history import (
     ABSENT,
     CLOSED_UP,
@@ -184,7 +184,7 @@ class _Undoing:
 
     def _take_away(self, history: PathHistory, file: Contents | None = None) -> None:
         path = history.found.path
-        if file is not None and history.found.kind == FILE and _is_equal(path, self._copy_of(history.found)):
+        if file is not None and history.found.kind == FILE and restoring.is_equal(path, self._copy_of(history.found)):
             self._outcome.rewritten.append(path)
         else:
             self._keep_own(path, file, move=True)
@@ -243,43 +243,19 @@ class _Undoing:
             os.link(history.held, found.path)
             return True
         else:
-            self._replace(found)
+            restoring.replace(found, self._copy_of(found), self._keep.make_room)
         return False
-
-    def _replace(self, found: Entry) -> None:
-        """Put a whole new file at the path, or none."""
-        draft = os.path.join(os.path.dirname(found.path), f".samebits-{found.saved}")
-        try:
-            try:
-                shutil.copyfile(self._copy_of(found), draft)
-            except OSError:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(draft)
-                self._keep.make_room()
-                try:
-                    shutil.copyfile(self._copy_of(found), draft)
-                except OSError as error:
-                    with contextlib.suppress(FileNotFoundError):
-                        os.unlink(draft)
-                    if os.stat(self._copy_of(found)).st_dev != found.device:
-                        raise error
-                    os.link(self._copy_of(found), draft)  # That takes no room.
-            _set_details(draft, found)
-            os.replace(draft, found.path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
 
     def _restore(self, history: PathHistory, file: Contents) -> None:
         """In place, which keeps the file's other names, its attributes and the descriptors that others have of it."""
         found, path = history.found, history.found.path
-        if _is_equal(path, self._copy_of(found)):
+        if restoring.is_equal(path, self._copy_of(found)):
             if file.is_changed and os.stat(path).st_mtime_ns != found.modified and path not in self._cleared:
                 self._outcome.rewritten.append(path)
-            return _set_details(path, found, mode=file.has_new_details or history.has_new_details)
+            return restoring.set_details(path, found, mode=file.has_new_details or history.has_new_details)
         if file.is_only_appended_to:
-            if self._close_up(path, file) and _is_equal(path, self._copy_of(found)):
-                _set_details(path, found, mode=False)
+            if self._close_up(path, file) and restoring.is_equal(path, self._copy_of(found)):
+                restoring.set_details(path, found, mode=False)
         elif file.is_changed and (os.path.getsize(path) or not others.is_being_written(path)):
             if not self._is_trials(history) or _is_locked(path):
                 return None
@@ -287,10 +263,10 @@ class _Undoing:
             with contextlib.suppress(OSError):  # If we are killed now, the mixture has to pass for the trial's.
                 self._journal.record(Change(UNSEEN, path, found.inode))
             try:
-                _overwrite(path, self._copy_of(found))
+                restoring.overwrite(path, self._copy_of(found))
             except OSError:
-                self._replace(found)
-            _set_details(path, found, mode=False)
+                restoring.replace(found, self._copy_of(found), self._keep.make_room)
+            restoring.set_details(path, found, mode=False)
         if file.has_new_details or history.has_new_details:
             with contextlib.suppress(PermissionError):
                 os.chmod(path, found.mode)
@@ -318,7 +294,7 @@ class _Undoing:
         kind = kind_of(status_of(path))
         if found.kind == kind == FOLDER:
             if history.has_new_details:
-                _set_details(path, found)
+                restoring.set_details(path, found)
         elif path in self._left:
             if not history.conflicts:
                 self._keep_version(found, history)
@@ -328,7 +304,7 @@ class _Undoing:
         elif found.kind == LINK:
             if history.is_changed and (kind != LINK or os.readlink(path) != found.saved):
                 self._keep_version(found, history)
-        elif found not in history.conflicts and (kind != FILE or not _is_equal(path, self._copy_of(found))):
+        elif found not in history.conflicts and (kind != FILE or not restoring.is_equal(path, self._copy_of(found))):
             self._keep_version(found, history)
 
     def _keep_version(self, entry: Entry, history: PathHistory) -> None:
@@ -358,39 +334,7 @@ class _Undoing:
         return True
 
 
-def _is_equal(path: str, copy: str) -> bool:
-    with open(path, "rb", buffering=0) as file, open(copy, "rb", buffering=0) as other:
-        return have_same_bytes(file.fileno(), other.fileno())
-
-
 def _is_locked(path: str) -> bool:
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         return others.is_locked(file.fileno())
     return False
-
-
-def _overwrite(path: str, copy: str) -> None:
-    """The file grows to its size first, so that a full disk is met before any byte is changed."""
-    with open(copy, "rb") as source, open(path, "r+b") as target:
-        size, needed = os.fstat(target.fileno()).st_size, os.fstat(source.fileno()).st_size
-        if needed > size and hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(target.fileno(), size, needed - size)
-            except OSError as error:
-                target.truncate(size)
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise
-        shutil.copyfileobj(source, target, 1 << 20)
-        target.truncate()
-
-
-def _set_details(path: str, entry: Entry, *, mode: bool = True) -> None:
-    status = os.stat(path)
-    with contextlib.suppress(OSError):  # Only a file's owner may set these.
-        if mode and (status.st_uid, status.st_gid) != (entry.owner, entry.group):
-            os.chown(path, entry.owner, entry.group)
-    with contextlib.suppress(PermissionError):
-        if mode and stat.S_IMODE(status.st_mode) != entry.mode:
-            os.chmod(path, entry.mode)
-        if entry.kind == FILE and status.st_mtime_ns != entry.modified:
-            os.utime(path, ns=(status.st_atime_ns, entry.modified))
