@@ -1,5 +1,6 @@
 """Whatever the program does and however the check ends, the user's files are as they were and no process is left."""
 
+import json
 import os
 import resource
 import shutil
@@ -234,6 +235,36 @@ def test_every_way_of_writing_is_known_for_the_trials_own(project):
     report = project.check("train.py")
     assert "no result" in report["reason"], report["output"]
     assert (project.snapshot(), report["notes"]) == (before, [])
+
+
+@linux_only
+def test_without_the_powers_of_root(project):
+    for name in ("locked/a", "closed/b", "fixed", "hidden"):
+        project.write(name, "mine")
+    for name, mode in {"locked": 0o500, "fixed": 0o400}.items():
+        (project.folder / name).chmod(mode)
+    (project.folder.parent / "forbidden").mkdir(mode=0)
+    script = """
+        (: > ../forbidden/x); (: > locked/x); (: > fixed); rm -f locked/a; mv hidden ../forbidden/y
+        echo trial > closed/b; echo trial > hidden; mkdir -p new/deep; echo trial > new/deep/c
+        chmod 0 closed/b closed hidden new/deep/c new/deep new; echo done
+    """
+    before = project.snapshot()
+    # In a user namespace of its own, root has no more rights than the owner of a file.
+    command = [
+        *["unshare", "--map-user=1000", "--map-group=1000"] * (os.geteuid() == 0),
+        sys.executable,
+        "-m",
+        "samebits",
+    ]
+    done = subprocess.run(
+        [*command, "check", "--json", "--", "sh", "-c", script],
+        cwd=project.folder,
+        env=project.environment,
+        capture_output=True,
+    )
+    report = json.loads(done.stdout)
+    assert (report["output"].startswith("done"), report["notes"], project.snapshot()) == (True, [], before), report
 
 
 def test_what_later_runs_wrote_is_kept_too_and_equal_files_share_their_space(project):

@@ -69,7 +69,7 @@ def status_of(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path) if os.path.realpath(parent := os.path.dirname(path)) == parent else None
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
             return None
         raise
 

@@ -188,6 +188,8 @@ class Journal:
         """A renaming, or with `keeps_source` a hard link."""
         if not os.path.lexists(source) or (keeps_source and os.path.lexists(target)):
             return
+        if not _has_writable_folder(target.rstrip(os.sep)):
+            return
         source = _real(source, follow=False)
         self._reserve(source, take=True)
         with self._changing(target, follow=False, even_if_ignored=True) as (target, status):
@@ -267,7 +269,7 @@ class Journal:
         """
         if self.is_ignored(path) or kind_of(status) == SPECIAL:
             return None
-        if status is None and not (is_reachable or os.path.isdir(os.path.dirname(path))):
+        if status is None and not (is_reachable or _has_writable_folder(path)):
             return None
         if history := self.history.paths.get(path):
             with contextlib.suppress(PermissionError):
@@ -326,6 +328,11 @@ def _lstat(path: str) -> os.stat_result | None:
         return os.lstat(path)
     except OSError:  # The trial cannot reach it either.
         return None
+
+
+def _has_writable_folder(path: str) -> bool:
+    folder = os.path.dirname(path)
+    return os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
 
 
 def _tree(path: str) -> list[str]:
