@@ -10,7 +10,7 @@ import time
 import pytest
 from recorded_program import OPS, TRAIN
 
-from samebits.launch.masking import masked
+from samebits.masking import masked
 from samebits.recording.tape.reader import Tape
 
 sweep = pytest.mark.sweep
