@@ -14,6 +14,7 @@ import torch
 from samebits.diagnose.check import check
 from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, Outcome
 from samebits.errors import ReproducibilityWarning
+from samebits.masking import masked_copy
 from samebits.probe.contents import Part, parts_of
 from samebits.recording.events import WATCH
 from samebits.recording.fingerprints import fingerprint
@@ -76,7 +77,7 @@ def check_in_process(work: in_process.Work, runs: int) -> Outcome:
     with in_process.runner(work) as run_trial:
         outcome = check(run_trial, runs=runs)
     for what in outcome.not_observed if outcome.verdict == REPRODUCIBLE else ():
-        warnings.warn(f"samebits did not observe {what}", ReproducibilityWarning, stacklevel=3)
+        warnings.warn(masked_copy(f"samebits did not observe {what}"), ReproducibilityWarning, stacklevel=3)
     return outcome
 
 

@@ -28,7 +28,7 @@ class Handler(BaseHTTPRequestHandler):
         status, body = self.server.script(prompt, nth, request) or (200, prompt.upper())
         if status == 200 and isinstance(body, str):
             body = {"choices": [{"message": {"content": body}, "text": body, "finish_reason": "stop"}]}
-        data = json.dumps(body if status == 200 else {"error": body}).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body if status == 200 else {"error": body}).encode()
         with contextlib.suppress(OSError):
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", "Retry-After-Ms": "1"}.items():
@@ -169,3 +169,28 @@ def test_a_real_server(llm, server, tmp_path):
             real.kill()
     assert (greedy["verdict"], greedy["tar_raw"], sampled["verdict"]) == ("reproducible", 1, "diverges")
     assert len({json.loads(line)["response"] for line in Path("out.jsonl").read_text().splitlines()}) == 3
+
+
+@pytest.mark.parametrize(
+    "content", ['{"id": 1, "score": 0.5}', '{"id": "1", "run": 0}', '{"id": "x", "text": "cut', "[" * 100_000], ids=len
+)
+def test_an_output_without_a_last_line_end_is_not_taken_for_a_torn_line(llm, server, content):
+    Path("mine.json").write_text(content)
+    assert "is no saved response" in llm(*server.options, "-o", "mine.json")["reason"]
+    assert Path("mine.json").read_text() == content
+
+
+def test_a_refusal_removes_only_a_file_that_the_job_made(llm, server):
+    server.script = lambda *_: (401, {})
+    Path("empty").touch()
+    for name in ("empty", "new"):
+        assert "status 401" in llm(*server.options, "-o", name)["reason"]
+    assert Path("empty").exists() and not Path("new").exists()
+
+
+@pytest.mark.parametrize("status", [200, 400])
+@pytest.mark.parametrize("depth", [600, 980, 100_000])
+def test_a_deeply_nested_reply_is_a_failed_request(llm, server, status, depth):
+    deep = b"[" * depth + b"]" * depth
+    server.script = lambda *_: (status, b'{"error": %s, "choices": [{"message": {"content": %s}}]}' % (deep, deep))
+    assert llm(*server.options)["failed_requests"] == 9

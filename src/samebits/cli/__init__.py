@@ -6,13 +6,14 @@ from samebits import __version__
 from samebits.cli.check import check
 from samebits.cli.diff import diff
 from samebits.cli.doctor import doctor
+from samebits.cli.failures import Commands
 from samebits.cli.llm import llm
 from samebits.cli.record import record
 from samebits.cli.run import run
 from samebits.cli.verify import verify
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="samebits")
 def main() -> None:
     """Make PyTorch runs reproducible, bit for bit."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import reprlib
 import sys
 from typing import Any
 
 import click
+
+from samebits import masking
 
 _FILE = "pyproject.toml"
 #: These concern one call, or change what a script that reads our output gets.
@@ -41,6 +44,8 @@ def _defaults(ctx: click.Context) -> dict[str, Any]:
     for key, value in table.items():
         if key not in options:
             raise ConfigError(f"{path}: [tool.samebits] has the unknown key {key!r}; {hint(key, list(options))}")
+        for each in value if isinstance(value, list) else [value]:
+            masking.learn([f"--{key}", each] if isinstance(each, str) else [])
         try:
             found[str(options[key].name)] = _checked(options[key], value, ctx)
         except click.BadParameter as error:
@@ -56,7 +61,10 @@ def hint(word: str, known: list[str]) -> str:
 
 
 def _nearest() -> tuple[str, dict[str, Any]]:
-    folder = os.getcwd()
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:  # The command says so, once it knows in which form.
+        return "", {}
     while not (os.path.isfile(path := os.path.join(folder, _FILE)) and (table := _read(path)) is not None):
         if folder == (folder := os.path.dirname(folder)):
             return "", {}
@@ -77,6 +85,8 @@ def _read(path: str) -> dict[str, Any] | None:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
     except UnicodeError as error:
         raise ConfigError(f"{path} is not UTF-8, as TOML must be; save it in that encoding") from error
+    except RecursionError as error:
+        raise ConfigError(f"cannot read {path}: it is nested too deeply") from error
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
     table = tools.get("samebits") if isinstance(tools, dict) else None
@@ -98,7 +108,11 @@ def _checked(option: click.Option, value: Any, ctx: click.Context) -> Any:
         kinds, wanted = (str,), "a string or a list of strings" if option.multiple else "a string"
     values = value if option.multiple and isinstance(value, list) else [value]
     if any(type(each) not in kinds for each in values):
-        raise click.BadParameter(f"it must be {wanted}, not {value!r}")
+        raise click.BadParameter(f"it must be {wanted}, not {reprlib.repr(value)}")
     for each in values:
+        if isinstance(each, str) and "\0" in each:
+            raise click.BadParameter("it has a NUL character, which no command line can hold")
+        if isinstance(each, int) and each.bit_length() > 64:
+            raise click.BadParameter("it is too large")
         option.type.convert(each, option, ctx)
     return values if option.multiple else value

@@ -9,6 +9,8 @@ from typing import Any
 import click
 
 from samebits.cli import reporting
+from samebits.cli.failures import COULD_NOT_TELL
+from samebits.cli.report_files import PAGE
 from samebits.doctor import EXPERIMENTS
 
 
@@ -38,15 +40,14 @@ def doctor(everything: bool, as_json: bool, html: str | None, **chosen: bool) ->
         with contextlib.closing(Progress()) as progress, contextlib.redirect_stdout(sys.stderr):
             results = run_all(named or list(EXPERIMENTS), progress.show)
         if as_json:
-            click.echo(report.as_json(results))
+            reporting.print_json(report.as_json(results))
         else:
             output = console()
             output.width = output.width if output.is_terminal else 160
             output.print(report.as_text(results, with_tables=bool(named)), soft_wrap=False)
-        has_failed = any(result.cure_holds is False for result in results.values())
-        status = 1 if has_failed else reporting.COULD_NOT_TELL * any(result.error for result in results.values())
-        if html is None:
-            return status
-        return reporting.after_writing(lambda: reporting.write(html, report.as_page(results)), status)
+        status = COULD_NOT_TELL if any(result.error for result in results.values()) else 0
+        if any(result.cure_holds is False for result in results.values()):
+            status = 1
+        return reporting.after_writing(PAGE, html, lambda: report.as_page(results), status)
 
     reporting.exit_with(work, "")

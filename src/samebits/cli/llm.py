@@ -14,6 +14,7 @@ import click
 from click.core import ParameterSource
 
 from samebits.cli import reporting
+from samebits.cli.report_files import PAGE
 from samebits.errors import SamebitsError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ _DTYPES = ("float32", "bfloat16", "float16", "float64")
 def _pattern(ctx: click.Context, param: click.Parameter, text: str | None) -> re.Pattern[str] | None:
     try:
         return None if text is None else re.compile(text)
-    except re.error as error:
+    except (re.error, RecursionError, OverflowError) as error:
         raise click.BadParameter(f"it is no regular expression: {error}") from error
 
 
@@ -91,19 +92,13 @@ def llm(
         from samebits.report import agreement
         from samebits.report.progress import Progress, console
 
-        try:
-            with contextlib.closing(Progress()) as progress, contextlib.redirect_stdout(sys.stderr):
-                found = score(_collect(options, progress), answer)
-        except (SamebitsError, OSError) as error:
-            click.echo(f"samebits: {error}", err=True)
-            if as_json:
-                click.echo(agreement.as_json(None, str(error)))
-            return reporting.COULD_NOT_TELL
-        click.echo(agreement.as_json(found)) if as_json else console().print(agreement.as_text(found))
-        status = reporting.status_of(found.verdict)
-        if html is None:
-            return status
-        return reporting.after_writing(lambda: reporting.write(html, agreement.as_page(found)), status)
+        with contextlib.closing(Progress()) as progress, contextlib.redirect_stdout(sys.stderr):
+            found = score(_collect(options, progress), answer)
+        if as_json:
+            reporting.print_json(agreement.as_json(found))
+        else:
+            console().print(agreement.as_text(found))
+        return reporting.after_writing(PAGE, html, lambda: agreement.as_page(found), reporting.status_of(found.verdict))
 
     reporting.exit_with(work, "; the same command goes on from the saved responses" * bool(options["endpoint"]))
 

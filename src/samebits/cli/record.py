@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from typing import Any
 
 import click
 
+from samebits.cli.failures import insist_on_working_folder
 from samebits.cli.pins import optional_pins, pin_options, pinned_option
 from samebits.cli.target import TargetCommand
-from samebits.errors import SamebitsError
 from samebits.plan import LAST_STEP, Taping
 
 
@@ -52,14 +51,12 @@ def record(
     from samebits.launch import tapes
     from samebits.launch.become import become
 
+    insist_on_working_folder()
     pins = optional_pins(command, pinned, options)
     taping = Taping(every, op_steps or ([0, LAST_STEP] if detail == "ops" else None))
     if os.path.exists(output) and not os.path.isfile(output):
         raise click.UsageError(f"{output} is a folder or a device; name a file")
-    if os.path.exists(output) and any(os.path.isfile(word) and os.path.samefile(word, output) for word in command):
+    named = [*command, *(part for word in command for part in re.split(r"[\s=,]", word))]  # As in --data=FILE.
+    if os.path.exists(output) and any(os.path.isfile(word) and os.path.samefile(word, output) for word in named):
         raise click.UsageError(f"{output} is part of the command to run; name another file")
-    try:
-        become(command, pins, lambda: tapes.begin(output, command, pins, taping, replace=force))
-    except SamebitsError as error:
-        click.echo(f"samebits: {error}", err=True)
-        sys.exit(2)
+    become(command, pins, tapes.beginning(output, command, pins, taping, replace=force))

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
+from samebits.cli import failures, streams
+from samebits.cli.report_files import CERTIFICATE, PAGE, ReportFile
 from samebits.errors import SamebitsError
 
 if TYPE_CHECKING:
     from samebits.diagnose.findings import Outcome
     from samebits.report.progress import Progress
     from samebits.trials.runner import Runner
-
-COULD_NOT_TELL, SKIP_COMMIT, _INTERRUPTED = 2, 125, 130
 
 
 def _finite(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
@@ -30,17 +30,9 @@ def _finite(ctx: click.Context, param: click.Parameter, value: float | None) -> 
     return value
 
 
-def _writable(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
-    """Checked before the runs, which may take hours. A slip of the fingers must not cost a script or a recording."""
-    if path is None:
-        return None
-    if not path or os.path.isdir(path) or not os.access(os.path.dirname(os.path.abspath(path)), os.W_OK):
-        raise click.BadParameter(f"{path!r} is a folder, or is not in one that exists and can be written")
-    if os.path.isfile(path) and not path.endswith((".html", ".htm", ".json")):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if not file.read(15).lower().startswith((b"<!doctype html", b'{\n  "_type"')) and file.tell():
-                raise click.BadParameter(f"{path} exists, and is no earlier report")
-    return path
+def _note_json(ctx: click.Context, param: click.Parameter, as_json: bool) -> bool:
+    failures.this_call().owes_json = as_json
+    return as_json
 
 
 steps_option = click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Compare only the first N steps.")
@@ -55,40 +47,48 @@ prepare_option = click.option("--prepare", metavar="CMD", help="A shell command 
 readouts_option = click.option(
     "--ignore-readouts/--no-ignore-readouts", help="Pass over the values that the program reads out, such as timings."
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
-html_option = click.option("--html", callback=_writable, metavar="FILE", help="Also write the report as a page.")
+json_option = click.option(
+    "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print the report as one JSON object."
+)
+html_option = click.option(
+    "--html", callback=PAGE.check_option, metavar="FILE", help="Also write the report as a page."
+)
 certificate_option = click.option(
-    "--certificate", callback=_writable, metavar="FILE", help="If it passes, write an in-toto Statement."
+    "--certificate", callback=CERTIFICATE.check_option, metavar="FILE", help="If it passes, write an in-toto Statement."
 )
 
 
-def exit_with(work: Callable[[], int], if_interrupted: str, could_not_tell: int = COULD_NOT_TELL) -> NoReturn:
+def exit_with(work: Callable[[], int], if_interrupted: str) -> NoReturn:
+    """Do the work of a command, which any of the usual signals interrupts, and exit with the status that it gives."""
+    failures.insist_on_working_folder()
+    failures.this_call().if_interrupted = if_interrupted
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup stands
             signal.signal(number, signal.default_int_handler)
-    try:
-        status = work()
-    except KeyboardInterrupt:
-        click.echo(f"interrupted{if_interrupted}", err=True)
-        status = _INTERRUPTED
-    except Exception:  # A bug of ours. Python's own status, 1, would say that the runs differ.
-        sys.excepthook(*sys.exc_info())
-        status = could_not_tell
-    sys.exit(status)
+    sys.exit(work())
 
 
-def status_of(verdict: str, could_not_tell: int = COULD_NOT_TELL) -> int:
+def status_of(verdict: str) -> int:
+    """The exit status for a verdict."""
     from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE
 
-    return {REPRODUCIBLE: 0, DIVERGES: 1}.get(verdict, could_not_tell)
+    return {REPRODUCIBLE: 0, DIVERGES: 1}.get(verdict, failures.this_call().could_not_tell)
 
 
-def after_writing(write_files: Callable[[], object], status: int, could_not_tell: int = COULD_NOT_TELL) -> int:
+def print_json(text: str) -> None:
+    """Print the one JSON object of this call."""
+    failures.this_call().owes_json = False
+    click.echo(text)
+
+
+def after_writing(kind: ReportFile, path: str | None, render: Callable[[], str], status: int) -> int:
+    """Write the file, if one was asked for. Returns the exit status, which is not 0 if that fails."""
     try:
-        write_files()
-    except OSError as error:
-        click.echo(f"samebits: cannot write {error.filename or 'the report'}: {error.strerror}", err=True)
-        return status or could_not_tell
+        if path is not None:
+            kind.write(path, render())
+    except (SamebitsError, OSError) as error:
+        streams.say(f"samebits: {failures.reason_for(error)}")
+        return status or failures.this_call().could_not_tell
     return status
 
 
@@ -98,7 +98,6 @@ class Report:
     as_json: bool
     html: str | None
     certificate: str | None = None
-    could_not_tell: int = COULD_NOT_TELL
     #: The folder with what the first runs wrote, and how many runs there were.
     _kept: str | None = None
     _runs: int = 0
@@ -113,7 +112,7 @@ class Report:
 
     def deliver(self, work: Callable[[], Outcome]) -> NoReturn:
         restored = "; the program is stopped and its files are restored" * (self.command != "diff")
-        exit_with(lambda: self._deliver(work), restored, self.could_not_tell)
+        exit_with(lambda: self._deliver(work), restored)
 
     @contextlib.contextmanager
     def trials(self, command: list[str], announcement: str, **options: Any) -> Iterator[tuple[Runner, Progress]]:
@@ -132,43 +131,44 @@ class Report:
                 self._runs = runner.runs if runner else 0
 
     def _deliver(self, work: Callable[[], Outcome]) -> int:
-        import sqlite3
-
         from samebits.diagnose.findings import Outcome
 
         try:
             outcome = work()
-        except (SamebitsError, OSError, sqlite3.OperationalError) as error:
-            outcome = Outcome(reason=str(error), runs=self._runs)
+            failures.insist_on_working_folder()
+        except Exception as error:
+            outcome = Outcome(reason=failures.reason_for(error), runs=self._runs)
         self._print(outcome)
-        status = status_of(outcome.verdict, self.could_not_tell)
-        return after_writing(lambda: self._write_files(outcome, has_passed=status == 0), status, self.could_not_tell)
+        return self._write_files(outcome)
 
     def _print(self, outcome: Outcome) -> None:
         if self.as_json:
             from samebits.report import as_json
 
-            return click.echo(as_json.render(outcome, self._kept))
+            return print_json(as_json.render(outcome, self._kept))
         from samebits.report import terminal
         from samebits.report.progress import console
 
         output = console()
         output.print(terminal.render(outcome, self._kept, output.width if output.is_terminal else 120))
 
-    def _write_files(self, outcome: Outcome, *, has_passed: bool) -> None:
-        if self.html is not None:
+    def _write_files(self, outcome: Outcome) -> int:
+        """Returns the exit status."""
+
+        def as_page() -> str:
             from samebits.report import page
 
-            write(self.html, page.render(outcome, self.command))
-        if self.certificate is not None and has_passed:
+            return page.render(outcome, self.command)
+
+        def as_certificate() -> str:
             from samebits.report.certificate import statement
 
-            write(self.certificate, json.dumps(statement(outcome, self.command), indent=2) + "\n")
-        elif self.certificate is not None:
-            stale = f"; {self.certificate} is from an earlier run" * os.path.isfile(self.certificate)
-            click.echo(f"samebits: no certificate, since the verdict is {outcome.verdict}{stale}", err=True)
+            return json.dumps(statement(outcome, self.command), indent=2) + "\n"
 
-
-def write(path: str, text: str) -> None:
-    with open(path, "w", encoding="utf-8", errors="replace") as file:
-        file.write(text)
+        status = after_writing(PAGE, self.html, as_page, status_of(outcome.verdict))
+        if status_of(outcome.verdict) == 0:
+            return after_writing(CERTIFICATE, self.certificate, as_certificate, status)
+        if self.certificate is not None:
+            stale = f"; {self.certificate} is from an earlier run" if os.path.isfile(self.certificate) else ""
+            streams.say(f"samebits: no certificate, since the verdict is {outcome.verdict}{stale}")
+        return status

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import click
 
+from samebits.cli.failures import insist_on_working_folder
 from samebits.cli.pins import pin_options, pins_for
 from samebits.cli.target import TargetCommand
-from samebits.errors import SamebitsError
 
 
 @click.command(cls=TargetCommand, short_help="Run a program once, with the known sources of differences pinned.")
@@ -24,8 +23,5 @@ def run(command: list[str], **options: Any) -> None:
     """
     from samebits.launch.become import become
 
-    try:
-        become(command, pins_for(command, options))
-    except SamebitsError as error:
-        click.echo(f"samebits: {error}", err=True)
-        sys.exit(2)
+    insist_on_working_folder()
+    become(command, pins_for(command, options))

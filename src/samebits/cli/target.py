@@ -10,12 +10,14 @@ import sys
 import click
 
 from samebits.cli.config import ConfiguredCommand
+from samebits.masking import masked
 
 
 class TargetCommand(ConfiguredCommand):
     """Our options stop where the target starts. The target arrives as the `command` parameter, ready to run."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+    def start_of_target(self, args: list[str]) -> int:
+        """The number of words that are ours."""
         options = [param for param in self.params if isinstance(param, click.Option) and not param.is_flag]
         takes_value = {name for option in options for name in option.opts}
         at, arguments = 0, sum(isinstance(param, click.Argument) for param in self.params)
@@ -23,6 +25,10 @@ class TargetCommand(ConfiguredCommand):
             if not args[at].startswith("-") and (arguments := arguments - 1) < 0:
                 break
             at += 2 if args[at] in takes_value else 1
+        return at
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = self.start_of_target(args)
         rest = super().parse_args(ctx, args[:at])
         if not ctx.resilient_parsing:
             ctx.params["command"] = _command(args[at:], ctx)
@@ -33,9 +39,9 @@ class TargetCommand(ConfiguredCommand):
 
 
 def as_typed(command: list[str]) -> str:
-    """The target, as it follows the options of a command."""
+    """The target, as it follows the options of a command, without its secrets."""
     is_python = command[0] == sys.executable and (command[1:2] == ["-m"] or not "".join(command[1:2]).startswith("-"))
-    return shlex.join(command[1:] if is_python else ["--", *command])
+    return shlex.join(masked(command[1:] if is_python else ["--", *command]))
 
 
 def _command(target: list[str], ctx: click.Context) -> list[str]:
@@ -47,12 +53,14 @@ def _command(target: list[str], ctx: click.Context) -> list[str]:
     if first == "--":
         return _any_command(target[1:], ctx)
     if not os.path.exists(first):
-        hint = f"; to run a command, put -- before it: -- {' '.join(target)}" if _find(first) else ""
+        hint = f"; to run a command, put -- before it: -- {shlex.join(masked(target))}" if _find(first) else ""
         raise click.UsageError(f"there is no file {first}{hint}", ctx)
     if first.endswith(".ipynb"):
         raise click.UsageError(f"{first} is a notebook; export it first: jupyter nbconvert --to script {first}", ctx)
     if first.endswith((".sh", ".bash")):
-        raise click.UsageError(f"{first} is a shell script; run it as a command: -- bash {' '.join(target)}", ctx)
+        raise click.UsageError(
+            f"{first} is a shell script; run it as a command: -- bash {shlex.join(masked(target))}", ctx
+        )
     if os.path.isdir(first) and not os.path.exists(os.path.join(first, "__main__.py")):
         raise click.UsageError(f"{first} is a folder without a __main__.py; name the script to run", ctx)
     return [sys.executable, *target]

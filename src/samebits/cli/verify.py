@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from samebits.cli import reporting
+from samebits.cli import failures, reporting
 from samebits.cli.pins import pin_options, pins_for, typed_options
 from samebits.cli.target import TargetCommand, as_typed
 from samebits.errors import SamebitsError
@@ -20,17 +20,15 @@ if TYPE_CHECKING:
 
 class _Verify(TargetCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.ClickException as error:
-            if "--bisect" in args:  # The script may not exist at this commit, which makes it neither good nor bad.
-                error.exit_code = reporting.SKIP_COMMIT  # type: ignore[misc]
-            raise
+        # Before anything is parsed: the script may not exist at this commit, which makes it neither good nor bad.
+        if "--bisect" in args[: self.start_of_target(args)]:
+            ctx.ensure_object(failures.Call).could_not_tell = failures.SKIP_COMMIT
+        return super().parse_args(ctx, args)
 
 
 @click.command(cls=_Verify, short_help="Run a program again, and compare it with a recording.")
 @click.argument("file")
-@click.option("--bisect", is_flag=True, help="For git bisect run: exit with 125 if it cannot tell.")
+@click.option("--bisect", is_flag=True, expose_value=False, help="For git bisect run: exit with 125 if it cannot tell.")
 @reporting.steps_option
 @reporting.readouts_option
 @reporting.timeout_option
@@ -45,7 +43,6 @@ class _Verify(TargetCommand):
 def verify(
     command: list[str],
     file: str,
-    bisect: bool,
     steps: int | None,
     ignore_readouts: bool,
     timeout: float | None,
@@ -62,8 +59,7 @@ def verify(
 
     Exit status: 0 same, 1 different, 2 could not tell (125 with --bisect), 130 interrupted.
     """
-    could_not_tell = reporting.SKIP_COMMIT if bisect else reporting.COULD_NOT_TELL
-    report = reporting.Report("verify", as_json, html, certificate, could_not_tell)
+    report = reporting.Report("verify", as_json, html, certificate)
     typed = typed_options()
 
     def pins_given(recorded: Pins | None) -> Pins | None:

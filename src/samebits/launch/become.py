@@ -8,7 +8,6 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
 from samebits import variables
@@ -23,7 +22,10 @@ from samebits.sources.environment import thread_conflicts
 _GRACE_SECONDS, _FOREIGN_SECONDS = 600, 60 * 86_400
 
 
-def become(command: list[str], pins: Pins | None, begin_tape: Callable[[], Taping] | None = None) -> NoReturn:
+def become(
+    command: list[str], pins: Pins | None, tape: contextlib.AbstractContextManager[Taping] | None = None
+) -> NoReturn:
+    """Raises SamebitsError if the program cannot be started. `tape` is entered just before that."""
     if drops_the_probe(command):
         raise SamebitsError("Python is out of reach when it is started with -E, -I or -S")
     for conflict in thread_conflicts(pins.threads if pins else None, os.environ):
@@ -32,20 +34,28 @@ def become(command: list[str], pins: Pins | None, begin_tape: Callable[[], Tapin
         folder = _new_folder()
     except (SamebitsError, OSError) as error:
         folder = os.devnull
-        if begin_tape is not None:
+        if tape is not None:
             raise SamebitsError(str(error)) from error
         if command[0] != sys.executable:
             print(f"samebits: processes that a shell starts may go unpinned or share seeds: {error}", file=sys.stderr)
     environment = run_environment(os.environ, command, pins, folder)
-    if begin_tape is not None:
-        environment[variables.TAPE] = begin_tape().to_json()
     os.environ[variables.CLAIMS] = folder
     mark_started(os.getppid())  # The other children of the user's shell are no siblings to wait for.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that.
+    with tape or contextlib.nullcontext() as taping:
+        if taping is not None:
+            environment[variables.TAPE] = taping.to_json()
+        _execute(command, environment)
+
+
+def _execute(command: list[str], environment: dict[str, str]) -> NoReturn:
+    ignored = (signal.SIGPIPE, signal.SIGXFSZ)  # By Python, and a program would inherit that.
+    for number in ignored:
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
+        for number in ignored:
+            signal.signal(number, signal.SIG_IGN)
         raise SamebitsError(f"cannot run {command[0]}: {error.strerror}") from error
 
 

@@ -5,14 +5,37 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from typing import BinaryIO
 
 from samebits.errors import SamebitsError
-from samebits.launch.masking import masked
+from samebits.files.replacing import replacing
+from samebits.masking import masked
 from samebits.plan import Pins, Taping
 from samebits.recording.tape import writer
+
+
+@contextlib.contextmanager
+def beginning(path: str, command: list[str], pins: Pins | None, taping: Taping, *, replace: bool) -> Iterator[Taping]:
+    """Like `begin`, but if the block raises, since the program could not be started, `path` is left as it was."""
+    with contextlib.ExitStack() as stack:
+        old = None
+        with contextlib.suppress(OSError):
+            old = stack.enter_context(open(path, "rb"))
+        begun = begin(path, command, pins, taping, replace=replace)
+        try:
+            yield begun
+        except BaseException:
+            if old is None:
+                os.unlink(begun.path)
+            else:
+                with replacing(path) as file:
+                    shutil.copyfileobj(old, file)
+            raise
 
 
 def begin(path: str, command: list[str], pins: Pins | None, taping: Taping, *, replace: bool = False) -> Taping:
@@ -28,18 +51,26 @@ def begin(path: str, command: list[str], pins: Pins | None, taping: Taping, *, r
         conditions=_git(),
     )
     target = os.path.realpath(path) if replace else os.path.abspath(path)
-    draft = f"{target}.{os.getpid()}.tmp" if replace else target
     try:
-        writer.create(draft, first_note)
-        os.replace(draft, target)
+        with replacing(target) if replace else _creating(target) as file:
+            file.write(writer.start(first_note))
         status = os.stat(target)
     except FileExistsError as error:
         raise SamebitsError(f"{path} exists; to replace it, add --force") from error
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
         raise SamebitsError(f"cannot write {path}: {error.strerror}") from error
     return dataclasses.replace(taping, path=target, inode=status.st_ino, started=status.st_ctime_ns, root=os.getcwd())
+
+
+@contextlib.contextmanager
+def _creating(path: str) -> Iterator[BinaryIO]:
+    with open(path, "xb") as file:
+        try:
+            yield file
+            file.flush()
+        except OSError:
+            os.unlink(path)
+            raise
 
 
 def _git() -> dict[str, str]:

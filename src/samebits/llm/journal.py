@@ -19,6 +19,10 @@ class Journal:
 
     def __init__(self, path: Path, model: str, requests: dict[str, str]) -> None:
         self.path, self._model, self._requests = path, model, requests
+        #: Whether there was no such file before.
+        self.is_new = not path.exists()
+        if not (self.is_new or path.is_file()):
+            raise SamebitsError(f"{path} is a folder or a device; give a file as --output")
         self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
         #: By prompt and run.
         self.saved: dict[tuple[str, int], str] = {}
@@ -36,19 +40,32 @@ class Journal:
     def _read(self) -> None:
         self._file.seek(0)
         *lines, last = self._file.readall().split(b"\n")
-        is_torn = last.startswith(b'{"id": '[: len(last)]) and not last.rstrip().endswith(b'"}')
+        is_torn = self._is_torn(last, is_first=not any(map(bytes.strip, lines)))
         size = wanted = 0
         for number, line in enumerate(lines if is_torn else [*lines, last], 1):
             size += len(line) + 1
             try:
                 wanted = size if line.strip() and self._take(json.loads(line)) else wanted
-            except (ValueError, KeyError, TypeError) as error:
+            except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
                 raise SamebitsError(
                     f"{self.path}, line {number}, is no saved response; give another --output"
                 ) from error
         if wanted > os.fstat(self._file.fileno()).st_size:
             self._file.write(b"\n")
         self._file.truncate(wanted)  # Drops the gaps, and a line that a kill or a full disk cut short.
+
+    def _is_torn(self, line: bytes, *, is_first: bool) -> bool:
+        """Whether it is the beginning of a line of ours. A file of somebody else's may lack its last line end too."""
+        starts = [f'{{"id": {json.dumps(name)}, "run": ' for name in self._requests] if is_first else ['{"id": "']
+        if not any(line.startswith(start.encode()[: len(line)]) for start in starts):
+            return False
+        try:
+            json.loads(line)
+        except RecursionError:
+            return False
+        except ValueError as error:
+            return getattr(error, "msg", "") != "Extra data"
+        return False
 
     def _take(self, row: Any) -> bool:
         """False for a gap."""

@@ -18,9 +18,9 @@ import openai
 
 from samebits.errors import SamebitsError
 from samebits.files.home import home
-from samebits.launch.masking import MASK, masked
 from samebits.llm.journal import Journal
 from samebits.llm.responses import Collection, Decoding, Failure, Prompt, Response, Run
+from samebits.masking import MASK, learn, masked
 
 _RUNS = 5
 _NO_QUOTA = "insufficient_quota"
@@ -79,7 +79,10 @@ def collect(
                     failures[job[0].id, job[1]] = result
                 progress(done, len(jobs))
         except (SamebitsError, KeyboardInterrupt):
-            journal.end_with_gaps(jobs) if journal.saved else path.unlink()
+            if journal.saved:
+                journal.end_with_gaps(jobs)
+            elif journal.is_new:
+                path.resolve().unlink(missing_ok=True)
             raise
         journal.end_with_gaps(jobs)
         if not (output or failures):  # The same command must measure anew.
@@ -105,7 +108,10 @@ def _as_they_come(
     results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask(job: tuple[Prompt, int]) -> None:
-        results.put((job, client.ask(str(job[0].text))))
+        try:
+            results.put((job, client.ask(str(job[0].text))))
+        except Exception as error:  # The client hands on whatever the server sent, in any shape.
+            results.put((job, Failure(f"the reply is no completion: {_brief(error)}")))
 
     for at in range(len(jobs) + concurrency):
         if at >= concurrency:
@@ -120,6 +126,7 @@ class _Client:
         self._key = os.environ.get(server.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise SamebitsError(f"the key in {server.key_variable} has characters that a header cannot carry")
+        learn(["--api-key", self._key])  # A server may quote it.
         self._client = openai.OpenAI(
             base_url=server.url,
             api_key=self._key or "none",
@@ -138,13 +145,11 @@ class _Client:
             body = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
             hints = {401: f"the key comes from {self._server.key_variable}", 404: "check --model, and the URL's /v1"}
             hint = f" ({hints[error.status_code]})" if error.status_code in hints else ""
-            return (_Refusal if is_for_all else Failure)(f"status {error.status_code}: {self._safe(body)}{hint}")
+            return (_Refusal if is_for_all else Failure)(f"status {error.status_code}: {_brief(body)}{hint}")
         except openai.APITimeoutError:
             return Failure(f"no response within {self._server.timeout:g} s")
         except openai.APIConnectionError as error:
-            return (Failure if self._has_connected else _Refusal)(f"cannot connect: {self._safe(error.__cause__)}")
-        except Exception as error:  # The client hands on whatever the server sent, in any shape.
-            return Failure(f"the reply is no completion: {self._safe(error)}")
+            return (Failure if self._has_connected else _Refusal)(f"cannot connect: {_brief(error.__cause__)}")
 
     def _ask(self, text: str) -> Response | Failure:
         decoding, limit_name = self._decoding, self._limit_name
@@ -163,20 +168,21 @@ class _Client:
             return self._ask(text)
         self._has_connected = True
         if not getattr(reply, "choices", None):
-            return Failure(f"the reply is no completion: {self._safe(getattr(reply, 'error', None) or reply)}")
+            return Failure(f"the reply is no completion: {_brief(getattr(reply, 'error', None) or reply)}")
         choice = reply.choices[0]
         found = choice.message.content if decoding.chat else choice.text
         found = choice.message.refusal if decoding.chat and not found and choice.message.refusal else found
         if not found and (found is None or choice.finish_reason in _WITHOUT_TEXT):
             return Failure("the reply has no text" + _WITHOUT_TEXT.get(choice.finish_reason, ""))
         if not isinstance(found, str):
-            return Failure(f"the reply's content is not text: {self._safe(found)}")
+            return Failure(f"the reply's content is not text: {_brief(found)}")
         return Response(found.replace(self._key, MASK) if len(self._key) > 11 else found)
 
-    def _safe(self, message: object) -> str:
-        """A server may quote the key."""
-        text = " ".join(str(message).split())
-        return masked([text.replace(self._key, MASK) if self._key else text])[0][:200]
+
+def _brief(message: object) -> str:
+    if isinstance(message, RecursionError):
+        return "it is nested too deeply"
+    return " ".join(str(message).split())[:200]
 
 
 def _never_retry_for_quota(response: Any) -> None:

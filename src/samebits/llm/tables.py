@@ -82,14 +82,20 @@ def _json_rows(path: str, text: str, only_column: str) -> Iterator[Row]:
         line += text.count("\n", at, start)
         try:
             value, at = decoder.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise SamebitsError(f"{path}, line {line}, is not JSON: {getattr(error, 'msg', error)}") from error
+        except json.JSONDecodeError as error:
+            raise SamebitsError(f"{path}, line {line}, is not JSON: {error.msg}") from error
+        except RecursionError as error:
+            raise SamebitsError(f"{path}, line {line}, is nested too deeply") from error
         for number, each in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"{path}, {f'item {number}' if isinstance(value, list) else f'line {line}'}"
             if not (isinstance(each, dict) or type(each) is str):
                 raise SamebitsError(f"{place}, is not a JSON object")
             members = each.items() if isinstance(each, dict) else [(only_column, each)]
-            yield Row(place, {column_key(name): _cell(member) for name, member in members})
+            try:
+                cells = {column_key(name): _cell(member) for name, member in members}
+            except RecursionError as error:
+                raise SamebitsError(f"{place}, is nested too deeply") from error
+            yield Row(place, cells)
         line += text.count("\n", start, at)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import pytest
 
+_AFTER_PASSING = pytest.StashKey[Callable[[], None]]()
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("samebits").addoption(
@@ -28,9 +30,17 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
     return True
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    if call.when == "call" and call.excinfo is None and _AFTER_PASSING in item.stash:
+        item.addfinalizer(item.stash[_AFTER_PASSING])
+
+
 @pytest.fixture
 def samebits_snapshot(request: pytest.FixtureRequest) -> Callable[..., None]:
     """`samebits_snapshot(value, name=None)` fails unless the value has the fingerprint that its file holds."""
     from samebits.pytest_plugin.snapshots import Snapshots
 
-    return Snapshots(request.node, update=request.config.getoption("samebits_update"))
+    snapshots = Snapshots(request.node, update=request.config.getoption("samebits_update"))
+    request.node.stash[_AFTER_PASSING] = snapshots.drop_unused
+    return snapshots

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +12,9 @@ import pytest
 import torch
 
 from samebits import marks
+from samebits.diagnose.findings import shown_path
+from samebits.files.replacing import replacing
+from samebits.masking import masked_copy
 from samebits.recording.fingerprints import with_parts
 
 FORMAT_VERSION = 1
@@ -34,25 +36,32 @@ class Snapshots:
             raise ValueError(f"this test has taken a snapshot named {name!r} already")
         fingerprint, parts = with_parts(value)
         marks.watch(f"snapshot {name}", [value, fingerprint])
-        kept_parts = parts if len(parts) <= _MOST_PARTS else {}
+        kept_parts = masked_copy(parts) if len(parts) <= _MOST_PARTS else {}
         ours = self._taken[name] = {"fingerprint": fingerprint, "parts": kept_parts, "made_with": _conditions()}
-        if self._update:
-            return self._write()
+        if self._update:  # The others stay until the test has passed, since it may fail before it gets to them.
+            return self._write(self._read() | self._taken)
         stored = self._read().get(name)
         if stored is None:
             self._fail(f"has no snapshot {name!r}; to take it, run {_UPDATE}")
         if stored["fingerprint"] != fingerprint:
             self._fail(f"holds other bits for snapshot {name!r}\n" + "\n".join(_explanation(stored, ours)))
 
+    def drop_unused(self) -> None:
+        """Once the test has passed, an update leaves only the snapshots that it took."""
+        if self._update and self._taken:
+            self._write(self._taken)
+
     def _fail(self, problem: str) -> NoReturn:
         __tracebackhide__ = True
-        pytest.fail(f"{os.path.relpath(self._path)} {problem}", pytrace=False)
+        pytest.fail(masked_copy(f"{shown_path(str(self._path))} {problem}"), pytrace=False)
 
     def _read(self) -> dict[str, Any]:
         try:
             content = json.loads(self._path.read_bytes())
         except FileNotFoundError:
             return {}
+        except RecursionError:
+            problem = "it is nested too deeply"
         except (OSError, ValueError) as error:
             problem = str(error)
         else:
@@ -62,13 +71,21 @@ class Snapshots:
             if version == FORMAT_VERSION and _is_well_formed(content.get("snapshots")):
                 return dict(content["snapshots"])
             problem = "it is no file of snapshots"
+        if self._update:
+            return {}
         self._fail(f"cannot be read ({problem}); restore it, or write it anew with {_UPDATE}")
 
-    def _write(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._path.with_suffix(f".{os.getpid()}.tmp")
-        draft.write_text(json.dumps({"format": FORMAT_VERSION, "snapshots": self._taken}, indent=1) + "\n")
-        draft.replace(self._path)
+    def _write(self, snapshots: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as file:
+                file.write(json.dumps({"format": FORMAT_VERSION, "snapshots": snapshots}, indent=1).encode() + b"\n")
+        except OSError as error:
+            problem = error.strerror
+        else:
+            return
+        self._fail(f"cannot be written, and is as it was: {problem}")
 
 
 def _path_for(item: pytest.Item) -> Path:
@@ -80,12 +97,18 @@ def _path_for(item: pytest.Item) -> Path:
 
 
 def _is_well_formed(snapshots: Any) -> bool:
-    kinds = {"fingerprint": str, "parts": dict, "made_with": dict}
     return isinstance(snapshots, dict) and all(
-        isinstance(each, dict) and isinstance(each.get(key), kind)
+        isinstance(each, dict)
+        and each.keys() >= {"fingerprint", "parts", "made_with"}
+        and isinstance(each["fingerprint"], str)
+        and _is_flat(each["parts"])
+        and _is_flat(each["made_with"])
         for each in snapshots.values()
-        for key, kind in kinds.items()
     )
+
+
+def _is_flat(members: Any) -> bool:
+    return isinstance(members, dict) and not any(isinstance(each, dict | list) for each in members.values())
 
 
 def _conditions() -> dict[str, Any]:

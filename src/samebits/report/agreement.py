@@ -10,6 +10,7 @@ from rich.text import Text
 
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE
 from samebits.llm.metrics import Agreement, Effect, Parting, Share
+from samebits.masking import masked_copy
 from samebits.report import page
 from samebits.report.wording import count
 
@@ -47,7 +48,7 @@ def as_json(found: Agreement | None, reason: str | None = None) -> str:
         "unstable": [_parting_as_json(parting) for parting in found.unstable] if found else [],
         "notes": notes(found) if found else [],
     }
-    return json.dumps(result, indent=2)
+    return json.dumps(masked_copy(result), indent=2)
 
 
 def _effect_as_json(effect: Effect) -> dict[str, Any]:
@@ -153,6 +154,7 @@ def _parting_row(parting: Parting) -> list[str]:
 
 
 def as_text(found: Agreement) -> Text:
+    found = masked_copy(found)
     lines = [Text.assemble((found.verdict, f"bold {_COLOURS[found.verdict]}"), (f": {headline(found)}", "bold"))]
     lines.append(Text(_printable(found.collection.source), "dim"))
     for heading, rows in tables(found):
@@ -174,6 +176,7 @@ def _printable(text: str) -> str:
 
 
 def as_page(found: Agreement) -> str:
+    found = masked_copy(found)
     return page.filled(
         "agreement.html", found=found, headline=headline(found), tables=tables(found), notes=notes(found)
     )

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from samebits.diagnose.findings import Finding, FirstDifference, Magnitude, Outcome, TensorRow, shown_path
+from samebits.masking import masked_copy
 from samebits.recording.events import Site
 
 SCHEMA = 1
@@ -27,7 +28,7 @@ def render(outcome: Outcome, kept: str | None) -> str:
         "not_observed": outcome.not_observed,
         "kept_files": kept,
     }
-    return json.dumps(report, indent=2)
+    return json.dumps(masked_copy(report), indent=2)
 
 
 def _site(site: Site | None) -> dict[str, Any]:

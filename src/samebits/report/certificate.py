@@ -8,6 +8,7 @@ from typing import Any
 from samebits import __version__
 from samebits.diagnose.findings import REPRODUCIBLE, Outcome
 from samebits.errors import SamebitsError
+from samebits.masking import masked_copy
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:samebits:reproducibility:v1"
@@ -46,12 +47,13 @@ def statement(outcome: Outcome, command: str) -> dict[str, Any]:
             "createdAt": recorded.created,
             "changedSince": [change.name for change in outcome.changes],
         }
-    return {
+    whole = {
         "_type": STATEMENT_TYPE,
         "subject": subjects or [_resource("the chain of results", run.head, kind="chain")],
         "predicateType": PREDICATE_TYPE,
         "predicate": predicate,
     }
+    return masked_copy(whole)
 
 
 def _resource(name: str, sha256: str, **annotations: str) -> dict[str, Any]:

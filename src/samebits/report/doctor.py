@@ -11,12 +11,14 @@ from rich.text import Text
 
 from samebits.doctor import EXPERIMENTS
 from samebits.doctor.results import Result, Table
+from samebits.masking import masked_copy
 from samebits.report import charts, page
 
 COLUMNS = ("experiment", "stock PyTorch", "with samebits", "what to do")
 
 
-def as_json(results: dict[str, Result]) -> str:
+def as_json(results: dict[str, Result], error: str | None = None) -> str:
+    """`error` is why no experiment could be made."""
     experiments = {
         name: {
             "stock": result.stock,
@@ -31,7 +33,7 @@ def as_json(results: dict[str, Result]) -> str:
         }
         for name, result in results.items()
     }
-    return json.dumps({"schema": 1, "experiments": experiments}, indent=2)
+    return json.dumps(masked_copy({"schema": 1, "experiments": experiments, "error": error}), indent=2)
 
 
 def remarks(results: dict[str, Result]) -> list[str]:
@@ -65,6 +67,7 @@ def _grid(header: list[str]) -> Grid:
 
 
 def as_text(results: dict[str, Result], *, with_tables: bool) -> RenderableType:
+    results = masked_copy(results)
     parts: list[RenderableType] = []
     for name, result in results.items() if with_tables else ():
         for table in result.tables:
@@ -82,6 +85,7 @@ def as_text(results: dict[str, Result], *, with_tables: bool) -> RenderableType:
 
 
 def as_page(results: dict[str, Result]) -> str:
+    results = masked_copy(results)
     plots = {name: [(plot, charts.plotted(plot)) for plot in result.plots] for name, result in results.items()}
     values = {"columns": COLUMNS, "remarks": remarks(results), "cells": cells, "about": EXPERIMENTS, "charts": charts}
     return page.filled("doctor.html", results=results, plots=plots, **values)

@@ -9,6 +9,7 @@ import jinja2
 from samebits import __version__
 from samebits.diagnose.findings import REPRODUCIBLE, Outcome, shown_site
 from samebits.diagnose.tapes.changes import digest_words
+from samebits.masking import masked_copy
 from samebits.report import certificate, charts, wording
 
 _MOST_ROWS = 500
@@ -29,6 +30,7 @@ def filled(template: str, **values: object) -> str:
 
 
 def render(outcome: Outcome, command: str) -> str:
+    outcome = masked_copy(outcome)
     exhibits = outcome.exhibits
     sides = exhibits.sides
     parted = min(

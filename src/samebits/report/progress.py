@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import io
 import os
-import sys
 
 from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
+from samebits.masking import masked_copy
+
 
 def console(*, stderr: bool = False) -> Console:
     # Rich alone would still print bold under NO_COLOR.
     plain = bool(os.environ.get("NO_COLOR"))
-    stream = sys.stderr if stderr else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):  # Source lines and paths may not fit its encoding.
-        stream.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, highlight=False, soft_wrap=True, color_system=None if plain else "auto")
 
 
@@ -27,7 +24,7 @@ class Progress:
         self._line = ""
 
     def tell(self, message: str) -> None:
-        self._console.print(Text(message, "dim"))
+        self._console.print(Text(masked_copy(message), "dim"))
 
     def __call__(self, run: int, purpose: str, steps: int) -> None:
         line = f"run {run}, {purpose}"
@@ -42,7 +39,7 @@ class Progress:
             if self._status is None:
                 self._status = self._console.status("", refresh_per_second=5)
                 self._status.start()
-            self._status.update(Text(live or line))
+            self._status.update(Text(masked_copy(live or line)))
         elif line != self._line:
             self.tell(line)
         self._line = line

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
+from samebits.masking import masked_copy
 from samebits.report import wording
 
 _LABEL_WIDTH = 20
@@ -17,6 +18,7 @@ _MOST_TENSORS, _MOST_CHANGES = 40, 6
 
 
 def render(outcome: Outcome, kept: str | None, width: int) -> Text:
+    outcome, kept = masked_copy((outcome, kept))
     width = max(60, min(width, 120))
     verdict = outcome.verdict, f"bold {_COLOURS.get(outcome.verdict, 'yellow')}"
     blocks = [[Text.assemble(verdict, (f": {wording.headline(outcome)}", "bold"))], list(_axes(outcome.axes, width))]

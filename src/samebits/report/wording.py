@@ -16,6 +16,7 @@ from samebits.diagnose.findings import (
     TensorRow,
     shown_site,
 )
+from samebits.masking import masked_copy
 from samebits.recording.events import FINAL, OUTPUT, READOUT, SAVE, STEP, WATCH, Site
 
 _COUNTED = {
@@ -91,5 +92,5 @@ def source_line(outcome: Outcome, site: Site) -> str:
     if outcome.quotable is not None and site.file not in outcome.quotable:
         return ""
     linecache.checkcache(site.file)  # It also holds the cells of a notebook.
-    line = linecache.getline(site.file, site.line).strip()
+    line = masked_copy(linecache.getline(site.file, site.line)).strip()  # The one text that no outcome holds.
     return "".join(letter if letter.isprintable() else " " for letter in line)[:200]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -137,7 +136,7 @@ def _explained(checkpoint: Path) -> Iterator[None]:
 
 
 def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], forms: dict[str, Any]) -> _Loaded:
-    head = json.loads((checkpoint / VALUES).read_bytes())
+    head = values.parsed((checkpoint / VALUES).read_bytes())
     if head["format"] != FORMAT_VERSION:
         raise CheckpointError(
             f"{checkpoint} has format version {head['format']}, and this samebits reads {FORMAT_VERSION}; upgrade it"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import base64
+import json
 import math
 import random
 import struct
@@ -33,6 +34,8 @@ _GENERATORS: dict[str, Any] = {
 }
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _MAX_DEPTH, _MOST_INLINE_BYTES = 64, 4096
+#: A dict takes three levels, and the file has a few of its own.
+_MAX_JSON_DEPTH = 3 * _MAX_DEPTH + 16
 _ADVICE = "a checkpoint holds tensors, arrays, generators, plain values, containers and objects with a state_dict"
 
 
@@ -45,6 +48,22 @@ class Stateful:
 
 def has_state(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def parsed(data: bytes) -> Any:
+    """The JSON of a checkpoint. Raises ValueError, also if it is deeper than any that `encode` makes."""
+    too_deep = ValueError("its values are nested too deeply")
+    try:
+        whole = json.loads(data)
+    except RecursionError as error:
+        raise too_deep from error
+    level = [whole]
+    for _ in range(_MAX_JSON_DEPTH):
+        groups = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
+        level = [member for group in groups for member in group]
+    if level:
+        raise too_deep
+    return whole
 
 
 def holds_object(node: Any) -> bool:
@@ -66,7 +85,7 @@ def encode(value: Any, path: str, keep: Callable[[str, torch.Tensor], Any], dept
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if depth > _MAX_DEPTH:
-        raise TypeError(f"cannot save {path[:80]}..., which contains itself")
+        raise TypeError(f"cannot save {path[:80]}..., which contains itself or is nested too deeply")
     if isinstance(value, torch.Tensor):
         return keep(path, value)
     if has_state(value):

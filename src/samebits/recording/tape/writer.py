@@ -9,11 +9,19 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
+from samebits.masking import masked_copy, text_masker
 from samebits.recording.tape import layout
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode(rows: Iterable[Iterable[Any]]) -> str:
+    """Results or ops as JSON, without secrets. The lists within a row hold only digests, shapes and numbers."""
+    mask = text_masker()
+    return _as_json([[mask(field) if type(field) is str else field for field in row] for row in rows])
 
 
 def frame(kind: bytes, payload: bytes) -> bytes:
@@ -21,13 +29,13 @@ def frame(kind: bytes, payload: bytes) -> bytes:
 
 
 def note(kind: str, **fields: Any) -> bytes:
-    return frame(layout.NOTE, encode({"type": kind, **fields}).encode())
+    """The frame of a note, without secrets."""
+    return frame(layout.NOTE, _as_json({"type": kind, **masked_copy(fields)}).encode())
 
 
-def create(path: str, first_note: bytes) -> None:
-    with open(path, "xb") as file:
-        file.write(layout.header(layout.HEADER.size + len(first_note), 1, layout.chained(layout.START, first_note)))
-        file.write(first_note)
+def start(first_note: bytes) -> bytes:
+    """The bytes of a tape that holds only this note."""
+    return layout.header(layout.HEADER.size + len(first_note), 1, layout.chained(layout.START, first_note)) + first_note
 
 
 class Writer:

@@ -1,0 +1,35 @@
+"""Writes a file so that it is whole at every moment: the old one until the new one is complete."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from typing import BinaryIO
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, with its permissions, if the block ends well. A link is followed."""
+    target = os.path.realpath(path)
+    if os.path.exists(target) and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+    draft = os.path.join(os.path.dirname(target), f".samebits-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with contextlib.suppress(OSError):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            os.replace(draft, target)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            shutil.copyfile(draft, target)  # A file that is mounted into a container can only be written in place.
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
