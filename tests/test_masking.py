@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import pprint
+import random
 import reprlib
 import shlex
 import textwrap
@@ -84,7 +85,7 @@ def test_commands(given, kept):
         ("['run', '--token', 'abc']", "['run', '--token', '***']"),
         ("db:\n  password: swordfish\n  port: 1", "db:\n  password: ***\n  port: 1"),
         ("with API_TOKEN=a,b, the program failed", "with API_TOKEN=***, the program failed"),
-        ("run --hfToken Xy1 '--password=***,it'\"'\"'s' a", "run --hfToken *** '--password=***' a"),
+        ("run --hfToken Xy1 '--password=***,it'\"'\"'s' a", "run --hfToken *** '--password=***'\"'\"'***' a"),
         ("cannot reach postgres://me:a@b@host/db", "cannot reach postgres://***@host/db"),
         ("GET https://host/a?page=2&sig=abc&token=a1b2c3d4e5", "GET https://host/a?page=2&sig=***&token=***"),
         ("Authorization: Basic dXNlcg==", "Authorization: ***"),
@@ -105,6 +106,7 @@ def test_text_with_a_secret_that_is_not_known(given, kept):
         *("token = next(it)", "sorted(x, key=f)", "max(d, key=d.get)", "token = tokens[0]", "self.key = nn.Linear(2)"),
         *("login(token=args.hf_token)", "Client(api_key=key)", 'API_KEY = os.environ["API_KEY"]', "password: str"),
         *('token = "[CLS]"', 'eos_token="</s>"', 'df.sort(key="val_loss")', "if token == 5:", 'f"password={pw}"'),
+        *('self.python_token = "<|python_tag|>"', "atom_to_token: Tensor", '{"Authorization": f"Bearer {token}"}'),
         *("key: value", "Missing key: layer1.0.conv1.weight", "KeyError: 'loss'", "token: 17", "the bearer of news"),
         *("pass --token to log in", "cannot read secret: Permission denied", "--max-tokens 9", "api_key=None"),
         *("https://pytorch.org/docs?highlight=seed", "http://localhost:8000/users/@me", "fix --token '***' --lr 1"),
@@ -120,6 +122,30 @@ def test_no_sentence_or_line_of_our_own_is_taken_for_a_secret():
             source = path.read_text()
             strings = [node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)]
             assert masked_copy([source.splitlines(), strings]) == [source.splitlines(), strings]
+
+
+def test_a_masked_command_stays_a_shell_line_within_masked_text():
+    parts = [
+        "--token",
+        "--password=",
+        "key=",
+        "a",
+        "Xy12abcd",
+        " ",
+        "'",
+        '"',
+        ",",
+        ";",
+        "-c",
+        "://",
+        "u:p@h",
+        "?",
+        "\\",
+    ]
+    choose = random.Random(0).choices
+    for _ in range(2000):
+        words = ["".join(choose(parts, k=size)) for size in choose(range(1, 6), k=3)]
+        assert len(shlex.split(masked_copy(f"samebits run {shlex.join(masked(words))}"))) == 5, words
 
 
 def pieces(secret, size=8):

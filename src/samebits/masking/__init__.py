@@ -56,7 +56,8 @@ def masked_copy(value: T) -> T:
 
 def text_masker() -> Masker:
     """A function that masks one string, with the secrets that are known now."""
-    return _masker((tuple(map(str, getattr(sys, "argv", ()))), *_commands), tuple(os.environ.items()))
+    variables = tuple((name, os.environ.get(name, "")) for name in os.environ)  # Another thread may remove one.
+    return _masker((tuple(map(str, getattr(sys, "argv", ()))), *_commands), variables)
 
 
 @functools.lru_cache(maxsize=1)
@@ -104,7 +105,7 @@ def _as_received(text: str, found: Found) -> list[tuple[str, bool]]:
         forms = [value[1:-1], *forms[2:]]
     if text.endswith("?", 0, found.start):
         forms = [field.rpartition("=")[2] for field in value.split("&") if not patterns.is_plain(field.split("=")[-1])]
-    return [(form, found.is_sure) for form in forms]
+    return [(form.strip("\"'"), found.is_sure) for form in forms]
 
 
 def _without(text: str, places: Iterable[Found]) -> str:

@@ -69,6 +69,12 @@ def secrecy(name: str) -> int:
     return NO
 
 
+def is_any_token(name: str) -> bool:
+    """Whether it names a token without saying whose, so that in source code it may be a language model's."""
+    words = _words(name)
+    return words[-1:] == ["token"] and _OWNERS.isdisjoint(words) and _ALWAYS.isdisjoint(words)
+
+
 def is_public(name: str) -> bool:
     """Whether it announces a commit, a digest, a path or the like."""
     return not _PUBLIC.isdisjoint(_words(name)[-1:])

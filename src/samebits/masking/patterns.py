@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
 _PLAIN_PIECE = re.compile(r"\d*|(?:[A-Z]?[a-z]+(?:[A-Z][a-z]{2,})*|[A-Z]+)(?:\d{1,4}[a-z]?)?")
 _FILE = re.compile(r"[\w./~-]+\.(?:json|ya?ml|toml|txt|pem|ini|cfg|py)")
-_REFERENCE = re.compile(r"\$(?:[A-Z_][A-Z0-9_]*|\{\w+\}|\(.*)|\{[\w.]+\}")
+_REFERENCE = re.compile(r"\$(?:[A-Z_][A-Z0-9_]*|\{\w+\}|\(.*)|(?:\w+ )?\{[\w.]+\}")
 _EXPRESSION = re.compile(r"[A-Za-z_][\w.]*[(\[].*|[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+|[(\[{<].*")
 
 _NAME = rf"(?<![\w.-])(?=[\w.-]{{0,80}}?(?i:{names.HINTS}))(?P<name>[\w.-]{{2,100}})(?![\w.-])"
@@ -44,6 +44,7 @@ _QUOTED = r""""(?:\\.|[^"\\\n])*"|'(?:'"'"'|\\.|[^'\\\n])*'"""
 _LITERAL = re.compile(rf"""[bfr]?({_QUOTED})(?![\w"'])""")
 #: One word for a shell. A semicolon that a space does not follow may well be part of a password.
 _SHELL_WORD = re.compile(rf"""{_SCHEME}(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[;&|]+(?=[^\s;&|])|[^\s;&|])+""")
+_UNQUOTED = re.compile(r"""(?:\\"|[^"'])+""")
 _UP_TO_SPACE = re.compile(rf"{_SCHEME}\S+")
 _NEXT_FIELD = re.compile(r"[,;&][\w.-]+=(?!=|$)")
 _SCRIPT_OPTION = re.compile(r"-[a-z]{0,3}c|--(?:prepare|resume-args|wrap|command|cmd)")
@@ -149,12 +150,20 @@ def _is_public(before: str, value: str, after: str) -> bool:
 
 def in_text(text: str, known: Container[str]) -> Iterator[Found]:
     """The secrets in any other text. One of the `known` values is taken after a secret's name, however short it is."""
-    yield from by_shape(text)
+    for found in (*by_shape(text), *_named_in_text(text, known)):
+        for part in _UNQUOTED.finditer(text, found.start, found.end):  # A command in the text keeps its quotes.
+            if not part[0].isspace():
+                yield Found(*part.span(), found.is_sure)
+
+
+def _named_in_text(text: str, known: Container[str]) -> Iterator[Found]:
     for match in _NAMED.finditer(text):
         if not (level := _secrecy_at(match)):
             continue
         start, closed = match.end(), _end_of_quotation(match)
         literal = _LITERAL.match(text, start) if closed is None else None
+        if literal and literal[1][1].isspace():  # Its quote ends the word that has the name.
+            continue
         if literal:
             start, end = literal.start(1) + 1, literal.end(1) - 1
         elif closed is not None:
@@ -177,7 +186,7 @@ def _is_secret(match: re.Match[str], level: int, value: str, after: str, is_quot
         return "=" in link or not (value.startswith("-") or (not is_quoted and re.fullmatch(r"[a-z]{1,8}", value)))
     if not is_quoted and (link.endswith("= ") or _EXPRESSION.fullmatch(value)):
         return False
-    if level == names.MAYBE or name.lower() in ("token", "self.token"):  # A language model has tokens too.
+    if level == names.MAYBE or names.is_any_token(name):
         is_variable = name.isupper() and link == "=" and not is_quoted
         return is_variable or (len(value) >= 8 and value.isascii() and " " not in value and _is_jumble(value))
     if is_quoted or not is_plain(value) or re.match(r"(?i:bearer|basic|token)\s", value):
