@@ -9,8 +9,6 @@ from typing import Any
 
 import click
 
-from samebits import masking
-
 _FILE = "pyproject.toml"
 #: These concern one call, or change what a script that reads our output gets.
 _NEVER_DEFAULTS = ("--json", "--bisect", "--output", "--force", "--html", "--certificate", "--op-steps")
@@ -44,13 +42,20 @@ def _defaults(ctx: click.Context) -> dict[str, Any]:
     for key, value in table.items():
         if key not in options:
             raise ConfigError(f"{path}: [tool.samebits] has the unknown key {key!r}; {hint(key, list(options))}")
-        for each in value if isinstance(value, list) else [value]:
-            masking.learn([f"--{key}", each] if isinstance(each, str) else [])
+        _learn_secrets(key, value)
         try:
             found[str(options[key].name)] = _checked(options[key], value, ctx)
         except click.BadParameter as error:
             raise ConfigError(f"{path}: [tool.samebits] has a bad value for {key}: {error.message}") from error
     return found
+
+
+def _learn_secrets(key: str, value: Any) -> None:
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, str):
+            from samebits.masking import learn
+
+            learn([f"--{key}", each])
 
 
 def hint(word: str, known: list[str]) -> str:

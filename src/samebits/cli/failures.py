@@ -13,7 +13,6 @@ from typing import Any
 import click
 
 import samebits
-from samebits import masking
 from samebits.cli import streams
 from samebits.errors import SamebitsError
 
@@ -43,7 +42,10 @@ class Commands(click.Group):
 
     def main(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Any:
         streams.protect()
-        masking.learn(args or ())
+        if args is not None:  # Otherwise they are sys.argv, whose secrets are known.
+            from samebits.masking import learn
+
+            learn(args)
         call = Call()
         options |= {"standalone_mode": False, "obj": call}
         try:
@@ -94,6 +96,8 @@ def reason_for(error: Exception) -> str:
     import sqlite3
     import traceback
 
+    from samebits.masking import masked_copy
+
     if isinstance(error, SamebitsError):
         return f"{_DELETED} ({error})" if _is_folder_gone() and _DELETED not in str(error) else str(error)
     if _is_folder_gone():
@@ -107,7 +111,7 @@ def reason_for(error: Exception) -> str:
         return f"a package that samebits needs is missing or broken: {error}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(package)]
     where = f" at {os.path.relpath(frames[-1].filename, package)}:{frames[-1].lineno}" if frames else ""
-    what = " ".join(masking.masked_copy(str(error)).split())[:300]
+    what = " ".join(masked_copy(str(error)).split())[:300]
     return f"this is a bug in samebits {samebits.__version__}; please report it: {type(error).__name__}{where}: {what}"
 
 

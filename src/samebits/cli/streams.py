@@ -11,8 +11,6 @@ from typing import Any
 
 import click
 
-from samebits.masking import masked_copy
-
 
 class _Descriptor(io.RawIOBase):
     """From its first error on, it drops what it is given."""
@@ -69,4 +67,6 @@ def lost_output() -> str | None:
 
 def say(message: str) -> None:
     """Print a message of ours to standard error."""
+    from samebits.masking import masked_copy
+
     click.echo(masked_copy(message), err=True)

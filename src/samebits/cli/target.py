@@ -10,7 +10,6 @@ import sys
 import click
 
 from samebits.cli.config import ConfiguredCommand
-from samebits.masking import masked
 
 
 class TargetCommand(ConfiguredCommand):
@@ -41,7 +40,13 @@ class TargetCommand(ConfiguredCommand):
 def as_typed(command: list[str]) -> str:
     """The target, as it follows the options of a command, without its secrets."""
     is_python = command[0] == sys.executable and (command[1:2] == ["-m"] or not "".join(command[1:2]).startswith("-"))
-    return shlex.join(masked(command[1:] if is_python else ["--", *command]))
+    return _as_line(command[1:] if is_python else ["--", *command])
+
+
+def _as_line(words: list[str]) -> str:
+    from samebits.masking import masked
+
+    return shlex.join(masked(words))
 
 
 def _command(target: list[str], ctx: click.Context) -> list[str]:
@@ -53,14 +58,12 @@ def _command(target: list[str], ctx: click.Context) -> list[str]:
     if first == "--":
         return _any_command(target[1:], ctx)
     if not os.path.exists(first):
-        hint = f"; to run a command, put -- before it: -- {shlex.join(masked(target))}" if _find(first) else ""
+        hint = f"; to run a command, put -- before it: -- {_as_line(target)}" if _find(first) else ""
         raise click.UsageError(f"there is no file {first}{hint}", ctx)
     if first.endswith(".ipynb"):
         raise click.UsageError(f"{first} is a notebook; export it first: jupyter nbconvert --to script {first}", ctx)
     if first.endswith((".sh", ".bash")):
-        raise click.UsageError(
-            f"{first} is a shell script; run it as a command: -- bash {shlex.join(masked(target))}", ctx
-        )
+        raise click.UsageError(f"{first} is a shell script; run it as a command: -- bash {_as_line(target)}", ctx)
     if os.path.isdir(first) and not os.path.exists(os.path.join(first, "__main__.py")):
         raise click.UsageError(f"{first} is a folder without a __main__.py; name the script to run", ctx)
     return [sys.executable, *target]

@@ -216,4 +216,6 @@ def _end_of_quotation(match: re.Match[str]) -> int | None:
     if match.start() == 0 or re.search("[\"']", match["link"]) or match["link"].isspace():
         return None
     quotation = re.compile(_QUOTED).match(match.string, match.start() - 1)
-    return quotation.end() - 1 if quotation and quotation.end() > match.end() else None
+    if not quotation or quotation.end() <= match.end() or (quotation[0][0] == '"' and "' " in quotation[0]):
+        return None  # In the last case, the two marks stand in different words of a command.
+    return quotation.end() - 1
