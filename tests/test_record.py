@@ -11,7 +11,7 @@ import pytest
 from recorded_program import OPS, TRAIN
 from support import swept
 
-from samebits.launch.masking import masked
+from samebits.masking import masked
 from samebits.recording.tape.reader import Tape
 
 sweep = pytest.mark.sweep

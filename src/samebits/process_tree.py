@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 _SET_CHILD_SUBREAPER = 36
-_PATIENCE_SECONDS = 30
+_PATIENCE_SECONDS, _GRACE_SECONDS = 30, 10
 
 
 def adopt_orphans() -> None:
@@ -19,6 +19,17 @@ def adopt_orphans() -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def ask_to_end(names: Collection[str]) -> None:
+    """Send SIGTERM to the descendants that have one of these names, and give them a while. Linux only."""
+    deadline, asked = time.monotonic() + _GRACE_SECONDS, set[int]()
+    while time.monotonic() < deadline and (living := {pid for pid in _descendants() if _name(pid) in names}):
+        for pid in living - asked:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+        asked |= living
+        time.sleep(0.01)
 
 
 def kill_descendants(group: int | None = None) -> None:
@@ -77,6 +88,14 @@ def _descendants() -> list[int]:
 
 def _all() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def _name(pid: int) -> str | None:
+    """None for a process that has ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        name, _, rest = status.read().partition(b"(")[2].rpartition(b") ")
+        return None if rest.startswith(b"Z") else os.fsdecode(name)
+    return None
 
 
 def _parent(pid: int) -> int:

@@ -1,7 +1,7 @@
 """Tasks that descend from a daemon and not from the check.
 
 The stand-ins work as Slurm's do by default (srun(1), --export): the client sends its command, folder and environment,
-and the daemon starts the task, which outlives a client that is killed.
+and the daemon starts the task, which outlives a client that is killed. The client releases its allocation on SIGTERM.
 """
 
 import json
@@ -29,7 +29,8 @@ while True:
             pass
 """
 CLIENT = """#!{python} -IS
-import json, os, socket, sys
+import json, os, signal, socket, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(open("released", "w").close()))
 job = dict(args=sys.argv[1:], cwd=os.getcwd(), env=json.loads(os.environ.get("EXPORT", "null")) or dict(os.environ))
 os.chdir("{folder}")
 client = socket.socket(socket.AF_UNIX)
@@ -71,6 +72,7 @@ def test_a_task_and_the_script_around_it_are_stopped_before_the_files_are_restor
     check.terminate()
     check.communicate()
     assert (daemon.stdout.readline(), project.snapshot()) == (b"-9\n", before)
+    assert any(project.home.rglob("released"))  # The client's file, which is undone and kept like any other.
 
 
 def test_a_tasks_failure_is_passed_on(project, daemon):

@@ -27,7 +27,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CURRENT_FOLDER, _NO_FOLLOW, _FOLLOW, _EXCHANGE, _APPEND_THIS, _KEEP_SIZE = -100, 0x100, 0x400, 2, 0x10, 1
 _CLONE_FILE, _MAP_SHARED, _PROT_WRITE, _CURRENT_POSITION = 0x40049409, 1, 2, (1 << 64) - 1
 #: Programs that have a daemon start their work.
-_LAUNCHERS = frozenset(
+LAUNCHERS = frozenset(
     "srun sbatch qsub qrsh bsub blaunch aprun jsrun flux ssh pdsh docker podman kubectl systemd-run tmux at".split()  # noqa: SIM905
 )
 
@@ -151,7 +151,7 @@ class _Paused:
 
     def execute(self) -> _Told:
         path = self._path((None, 0))
-        if os.path.basename(path) in _LAUNCHERS and os.path.exists(path):
+        if os.path.basename(path) in LAUNCHERS and os.path.exists(path):
             self._launchers.add(os.path.basename(path))
         return None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
+from samebits.masking import masked_copy
 from samebits.report import wording
 
 _LABEL_WIDTH = 20
@@ -17,6 +18,7 @@ _MOST_TENSORS, _MOST_CHANGES = 40, 6
 
 
 def render(outcome: Outcome, kept: str | None, width: int) -> Text:
+    outcome, kept = masked_copy((outcome, kept))
     width = max(60, min(width, 120))
     verdict = outcome.verdict, f"bold {_COLOURS.get(outcome.verdict, 'yellow')}"
     blocks = [[Text.assemble(verdict, (f": {wording.headline(outcome)}", "bold"))], list(_axes(outcome.axes, width))]
@@ -44,7 +46,7 @@ def _footer(outcome: Outcome, kept: str | None, width: int) -> Iterator[Text]:
         for text in texts:
             yield from _wrapped(label, text, width, "bold")
     if outcome.runs:
-        files = f"; what the first runs wrote is in {kept}" if kept else ""
+        files = f"; what the runs wrote is in {kept}" if kept else ""
         yield Text(wording.count(outcome.runs, "run") + files, "dim")
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from samebits import variables
 from samebits.files.journal import Journal
-from samebits.files.syscalls import SyscallGuard
-from samebits.process_tree import adopt_orphans, kill_descendants
+from samebits.files.syscalls import LAUNCHERS, SyscallGuard
+from samebits.process_tree import adopt_orphans, ask_to_end, kill_descendants
 
 UNGUARDED = (
     "files written by native code or by programs other than Python: this system offers no way to intercept them, "
@@ -39,6 +39,7 @@ class Guarded:
     def stop(self, group: int | None = None) -> None:
         """Afterwards no process is left, and the journal is ours alone."""
         self._journal.reservations.is_over.set()
+        ask_to_end(LAUNCHERS)  # An srun that is killed keeps its allocation, for which the next run would wait.
         kill_descendants(group)
         self._guard.lock.acquire()
 
