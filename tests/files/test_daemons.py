@@ -44,7 +44,7 @@ sys.exit(int(client.recv(9)))
 def daemon(project, tmp_path):
     for name in ("srun", "submit"):
         project.write(f"../bin/{name}", CLIENT.format(python=sys.executable, folder=tmp_path)).chmod(0o755)
-    project.environment["PATH"] += f":{tmp_path}/bin"
+    project.environment["PATH"] = f"{tmp_path}/bin:" + project.environment["PATH"]
     project.write("best.pt", "mine")
     with subprocess.Popen([sys.executable, "-c", DAEMON], cwd=tmp_path, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
