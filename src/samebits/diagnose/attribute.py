@@ -151,6 +151,13 @@ def unexplained(first: FirstDifference, why: str, verdict_run: Recording) -> Fin
     return Finding("unknown", False, None, meaning, evidence, _look_at(first), first)
 
 
+def not_looked_into(first: FirstDifference) -> Finding:
+    """The experiments say nothing about the program, since our probe failed in them."""
+    meaning = "the cause could not be looked for"
+    evidence = "the verdict runs differ, but samebits itself failed in the experiments"
+    return Finding("unknown", False, None, meaning, evidence, _look_at(first), first)
+
+
 def _look_at(first: FirstDifference) -> str:
     where = f"what {shown_site(first.site)} is given" if first.site else "what the first difference depends on"
     return f"follow {where} back to the command line, native code, a device, a socket or another process"

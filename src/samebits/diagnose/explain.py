@@ -14,13 +14,14 @@ from typing import Any
 
 from samebits.diagnose import attribute, hardware
 from samebits.diagnose.baseline import AGREEING_RUNS, Baseline, Pin
+from samebits.diagnose.breakdowns import breakdowns
 from samebits.diagnose.compare import Difference
 from samebits.diagnose.describe import describe, describe_result, site_of
-from samebits.diagnose.findings import Finding, Outcome
+from samebits.diagnose.findings import INCONCLUSIVE, Finding, Outcome
 from samebits.diagnose.lab import Lab, Trial
 from samebits.diagnose.locate import Located, locate
 from samebits.diagnose.suspects import Family, Suspects, bisect, leak_of
-from samebits.diagnose.timings import is_timing
+from samebits.diagnose.timings import is_timing, may_be_timing
 from samebits.diagnose.verdict import Divergence
 from samebits.plan import EVERYWHERE, HASH_SEED, NO_BENCHMARK, Plan
 from samebits.recording.events import COMPILED_REGION, Use
@@ -41,10 +42,40 @@ class Explainer:
         self._convictions: list[tuple[Finding, Difference, set[str]]] = []
         self._tried_pins: set[tuple[str, tuple[str, ...]]] = set()
         self._replayed: set[str] = set()
+        #: Those that may be mere timings, which only an experiment that broke could have told.
+        self._doubtful: list[Finding] = []
         #: A sentence for each result that turned out to be a timing.
         self.timings: list[str] = []
 
     def explain(self) -> None:
+        """Add the findings to the outcome, and say which experiments broke."""
+        outcome, earlier_trials = self._outcome, len(self._lab.trials)
+        self._experiment()
+        outcome.not_observed += breakdowns(self._lab, earlier_trials)
+        if outcome.findings and all(finding in self._doubtful for finding in outcome.findings):
+            who = "samebits itself failed in" if self._has_our_fault else "the program failed in"
+            outcome.verdict = INCONCLUSIVE
+            outcome.reason = f"what differs may be a mere timing, and {who} the experiment that would tell"
+
+    @property
+    def _has_our_fault(self) -> bool:
+        return any(trial.recording.probe_fault() for trial in self._lab.trials)
+
+    @property
+    def _can_record_ops(self) -> bool:
+        """Once that has broken a run, the search goes on without it, and finds origins but no ops."""
+        broken = [trial for trial in self._lab.trials if trial.plan.ops and trial.broke]
+        return not any(trial.recording.probe_fault() or not trial.plan.settings for trial in broken)
+
+    def _run_pinned(self, horizon: Difference | None) -> Trial:
+        """With every op recorded, if that can be done."""
+        if self._can_record_ops:
+            trial = self._lab.run(self._baseline.plan(ops=True), "recording every op", horizon=horizon)
+            if not trial.broke:
+                return trial
+        return self._lab.run(self._baseline.plan(), "with every source pinned", horizon=horizon)
+
+    def _experiment(self) -> None:
         if self._baseline.control and not self._baseline.renew():
             return self._give_up("the program fails when its sources are pinned")
         self._explain_all(None if self._baseline.control else self._divergence.difference)
@@ -86,10 +117,7 @@ class Explainer:
 
     def _explain_one(self, horizon: Difference) -> bool:
         """Returns whether there is any point in looking again."""
-        lab = self._lab
-        pinned = lab.run(self._baseline.plan(ops=True), "recording every op", horizon=horizon)
-        if pinned.broke:
-            pinned = lab.run(self._baseline.plan(), "with every source pinned", horizon=horizon)
+        lab, pinned = self._lab, self._run_pinned(horizon)
         if lab.compare(self._baseline.trial, pinned) is not None:
             again = lab.run(pinned.plan, "recording every op again", pinned, horizon)
             if again.difference is not None:
@@ -121,9 +149,14 @@ class Explainer:
                 )
             return None if trial.broke else trial.difference is not None
 
+        def start_over() -> bool:
+            if pinned.plan.ops and not self._can_record_ops:
+                return self._explain_one(horizon)
+            return self._catch_in_the_act()
+
         family = bisect(self._suspects.families(), differs)
         if family is None:
-            return self._catch_in_the_act()
+            return start_over()
         if family[0].knob == HASH_SEED and self._baseline.go_deeper():
             return self._baseline.renew()
         line = bisect([[use] for use in family], differs)
@@ -137,13 +170,14 @@ class Explainer:
                 if not self._repeats(turned, turned.difference, culprits):
                     break
                 culprit = max(culprits, key=lambda use: use.odds)
-                if is_timing(self._lab, culprit, self._baseline.trial, pinned, turned, lambda: record(family)):
+                timing = is_timing(self._lab, culprit, self._baseline.trial, pinned, turned, lambda: record(family))
+                if timing:
                     self._lab.judge.timings.add((turned.difference.result.kind, turned.difference.result.label))
                     self.timings.append(attribute.timing_note(turned.difference))
                 else:
-                    self._convict(culprit, family, pinned, turned, located)
+                    self._convict(culprit, family, pinned, turned, located, may_be_harmless=timing is None)
                 return True
-        return self._catch_in_the_act()
+        return start_over()
 
     def _repeats(self, turned: Trial, difference: Difference, culprits: list[Use]) -> bool:
         """Whether enough runs with this setting have the very same value, which a race would not keep giving."""
@@ -158,11 +192,23 @@ class Explainer:
         missing = AGREEING_RUNS - sum(trial.repeats(difference) for trial in alike)
         return all(self._lab.run(plan, purpose, horizon=difference).repeats(difference) for _ in range(missing))
 
-    def _convict(self, culprit: Use, family: Family, pinned: Trial, turned: Trial, located: Located | None) -> None:
+    def _convict(
+        self,
+        culprit: Use,
+        family: Family,
+        pinned: Trial,
+        turned: Trial,
+        located: Located | None,
+        *,
+        may_be_harmless: bool,
+    ) -> None:
         difference = turned.difference
         assert difference is not None
         first = describe(self._lab, pinned, turned, difference, located)
         finding = attribute.forced(culprit, first, located, self._baseline.trial.recording, turned.recording)
+        if may_be_harmless:
+            evidence = f"{finding.evidence}; but without the ops, a timing that is only logged cannot be ruled out"
+            self._doubtful.append(finding := dataclasses.replace(finding, proved=False, evidence=evidence))
         known = [(other.cause, other.origin, other.meaning) for other in self._outcome.findings]
         knobs = self._suspects.pin(culprit, family)
         if (finding.cause, finding.origin, finding.meaning) not in known:
@@ -183,7 +229,7 @@ class Explainer:
 
     def _catch_in_the_act(self) -> bool:
         """The experiments contradict each other, so pinned runs must differ at least now and then."""
-        first = self._lab.run(self._baseline.plan(ops=True), "recording every op")
+        first = self._run_pinned(None)
         for _ in range(0 if first.broke else AGREEING_RUNS):
             again = self._lab.run(first.plan, "recording every op again", first)
             if again.difference is not None:
@@ -243,12 +289,13 @@ class Explainer:
 
     def _free_the_threads(self) -> None:
         """Neither forced schedule shows a race that needs a switch in mid-statement. Free threads may."""
-        lab, free = self._lab, self._baseline.plan(control=sorted(self._baseline.control - {"threads"}), ops=True)
+        lab = self._lab
+        free = self._baseline.plan(control=sorted(self._baseline.control - {"threads"}), ops=self._can_record_ops)
         first = lab.run(free, "with only threads left free")
         for _ in range(0 if first.broke else AGREEING_RUNS):
             again = lab.run(free, "with only threads left free", first)
             if again.difference is not None:
-                located = locate(first.recording, again.recording, again.difference)
+                located = locate(first.recording, again.recording, again.difference) if free.ops else None
                 described = describe(lab, first, again, again.difference, located)
                 threads = next(use for use in first.recording.uses() if leak_of(use).control == "threads")
                 finding = attribute.forced(threads, described, located, self._baseline.trial.recording, again.recording)
@@ -258,7 +305,12 @@ class Explainer:
     def _give_up(self, why: str) -> None:
         first, other = self._divergence.first.recording, self._divergence.other.recording
         described = describe_result(self._divergence.difference, first, other)
-        self._outcome.findings.append(attribute.unexplained(described, why, first))
+        finding = attribute.unexplained(described, why, first)
+        if self._has_our_fault:
+            finding = attribute.not_looked_into(described)
+            if may_be_timing(self._divergence.difference, self._divergence.first):
+                self._doubtful.append(finding)
+        self._outcome.findings.append(finding)
 
 
 def _pins_to_try(located: Located, recording: Recording) -> list[tuple[str, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,12 +35,14 @@ class Trial:
 
     def repeats(self, difference: Difference) -> bool:
         """Whether it has the very value that the other side of `difference` has."""
+        if self.recording.probe_fault():
+            return False
         twin, digest = self.recording.result(difference.result.key), difference.other and difference.other.digest
         return twin.digest == digest if twin else digest is None and self.recording.ending.how in ("finished", "limit")
 
     @property
     def broke(self) -> bool:
-        """Whether it failed or hung before it could tell anything."""
+        """Whether it failed or hung before it could tell anything, or our probe failed in it."""
         return self.difference is None and self.recording.ending.how in ("failed", "timeout")
 
 
@@ -71,7 +74,11 @@ class Lab:
         else:
             until = self.judge.stop_at_difference(against.recording, horizon)
         patience = self.patience and self.patience * (10 if plan.ops or plan.deterministic else 1)
-        trial = Trial(plan, self._run_trial(plan, purpose, until, patience))
+        # After a fault of ours nothing more can be learned, and nothing may be left to count the steps.
+        recording = self._run_trial(plan, purpose, lambda so_far: bool(so_far.probe_fault()) or until(so_far), patience)
+        if recording.probe_fault():
+            recording.finish(dataclasses.replace(recording.ending, how="failed"))
+        trial = Trial(plan, recording)
         if against is not None:
             trial = Trial(plan, trial.recording, self.compare(against, trial))
         self.trials.append(trial)
@@ -84,7 +91,7 @@ class Lab:
 
     def _result_words(self, trial: Trial, against: Trial | None, horizon: Difference | None) -> str:
         if trial.broke:
-            return "failed"
+            return "samebits itself failed" if trial.recording.probe_fault() else "failed"
         if against is not None:
             number = next(at for at, each in enumerate(self.trials, 1) if each is against)
             if trial.difference is None:
@@ -97,4 +104,6 @@ class Lab:
         return "kept to compare with"
 
     def compare(self, reference: Trial, other: Trial) -> Difference | None:
+        if reference.recording.probe_fault() or other.recording.probe_fault():
+            return None
         return self.judge.compare(reference.recording, other.recording, skipping=other.found_leftovers)

@@ -16,18 +16,33 @@ from samebits.sources.clock import FASTER, PACE
 
 def is_timing(
     lab: Lab, culprit: Use, baseline: Trial, pinned: Trial, turned: Trial, whole_clock: Callable[[], Trial]
-) -> bool:
-    """`turned` differs from `pinned` in the culprit. `whole_clock` runs with every reading of the clock turned."""
+) -> bool | None:
+    """`turned` differs from `pinned` in the culprit. `whole_clock` runs with every reading of the clock turned.
+
+    None if it takes ops to tell, and they could not be recorded.
+    """
     difference = turned.difference
     assert difference is not None
     if difference.is_unmatched:
         return leak_of(culprit).cause == "clock" and _is_on_a_timer(difference, pinned, turned)
-    counts = baseline.recording.result_counts()
-    if leak_of(culprit).name != PACE.name or difference.result.kind not in (READOUT, SAVE):
+    if leak_of(culprit).name != PACE.name or not may_be_timing(difference, baseline):
         return False
-    return bool((counts.get(STEP) or counts.get(OUTPUT)) and pinned.plan.ops) and _is_duration(
-        lab, pinned, whole_clock()
-    )
+    if not pinned.plan.ops:
+        return None
+    earlier_trials, faster = len(lab.trials), whole_clock()
+    if _is_duration(lab, pinned, faster):
+        return True
+    return None if any(trial.broke for trial in [faster, *lab.trials[earlier_trials:]]) else False
+
+
+def may_be_timing(difference: Difference, trial: Trial) -> bool:
+    """Whether it is the kind of result that an experiment may show to be a timing, in a program that reads a clock."""
+    if not any(leak_of(use).cause == "clock" for use in trial.recording.uses()):
+        return False
+    if difference.is_unmatched:
+        return difference.result.kind in (OUTPUT, READOUT, SAVE)
+    counts = trial.recording.result_counts()
+    return difference.result.kind in (READOUT, SAVE) and bool(counts.get(STEP) or counts.get(OUTPUT))
 
 
 def _is_on_a_timer(difference: Difference, pinned: Trial, turned: Trial) -> bool:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
-import re
 from dataclasses import dataclass, field
 
-from samebits.diagnose.verdict import why_unusable
+from samebits.diagnose.breakdowns import why_with_error
 from samebits.plan import ISA, LISTDIR, THREADS, WORKERS
 from samebits.recording.events import Leak
 from samebits.recording.store import Recording
@@ -40,12 +39,8 @@ class CannotVary(Exception):
 
 
 def insist_on_usable(recording: Recording, condition: str) -> None:
-    if reason := why_unusable(recording, f"{condition}, the program"):
-        lines = recording.ending.output.splitlines()
-        # torchrun ends with a report of its own, after the rank's error.
-        errors = [line for line in lines if re.search(r"\w(Error|Exception): \S", line) and "ChildFailed" not in line]
-        last_line = "".join((errors or lines)[-1:])[:200]
-        raise CannotVary(f"{reason} ({last_line})" if last_line else reason)
+    if reason := why_with_error(recording, f"{condition}, the program"):
+        raise CannotVary(reason)
 
 
 def variants(axis: str, control: Recording) -> list[Variant]:

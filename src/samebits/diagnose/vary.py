@@ -8,6 +8,7 @@ from typing import Any
 from samebits.diagnose import attribute
 from samebits.diagnose.baseline import AGREEING_RUNS
 from samebits.diagnose.batch import vary_batch
+from samebits.diagnose.breakdowns import breakdowns
 from samebits.diagnose.compare import Difference
 from samebits.diagnose.describe import describe, describe_result, site_of
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE, AxisVerdict, Finding, Outcome
@@ -32,8 +33,9 @@ def vary(lab: Lab, axes: list[str], resume_arguments: list[str], outcome: Outcom
         outcome.axes += [AxisVerdict(axis, NOT_TESTED, "the control must be reproducible first") for axis in axes]
         return
     lab.patience = 60 + _PATIENCE * lab.control.recording.ending.seconds
+    our_fault = None
     for axis in axes:
-        before = len(outcome.findings)
+        before, earlier_trials = len(outcome.findings), len(lab.trials)
         try:
             if axis == RESUME:
                 detail = vary_resume(lab, lab.control, resume_arguments, outcome)
@@ -44,10 +46,16 @@ def vary(lab: Lab, axes: list[str], resume_arguments: list[str], outcome: Outcom
         except CannotVary as reason:
             outcome.axes.append(AxisVerdict(axis, NOT_TESTED, str(reason)))
             outcome.not_observed.append(f"the axis {axis} was not tested: {reason}")
+            if any(trial.recording.probe_fault() for trial in lab.trials[earlier_trials:]):
+                our_fault = our_fault or f"samebits itself failed, so the axis {axis} was not tested"
+                outcome.not_observed += breakdowns(lab, earlier_trials)
         else:
+            outcome.not_observed += breakdowns(lab, earlier_trials)
             outcome.axes.append(AxisVerdict(axis, DIVERGES if outcome.findings[before:] else REPRODUCIBLE, detail))
     if outcome.findings:
         outcome.verdict = DIVERGES
+    elif our_fault:
+        outcome.verdict, outcome.reason = INCONCLUSIVE, our_fault
     elif all(each.verdict == NOT_TESTED for each in outcome.axes[1:]):
         outcome.verdict, outcome.reason = INCONCLUSIVE, "the control runs agree, but no axis could be tested"
 

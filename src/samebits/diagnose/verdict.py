@@ -122,6 +122,8 @@ def why_it_broke(ending: Ending, steps: int, who: str) -> str | None:
 
 def why_unusable(recording: Recording, who: str) -> str | None:
     ending = recording.ending
+    if fault := recording.probe_fault():
+        return f"samebits itself failed while {who} ran, and lost sight of {fault.what} ({fault.error})"
     if reason := why_it_broke(ending, recording.steps(), who):
         return reason
     for fact in recording.facts("unobserved-process"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import io
 import os
 import sys
@@ -13,7 +14,8 @@ from samebits import marks, sources, variables
 from samebits.plan import BATCH, WORKERS, Pins, Plan, Taping
 from samebits.probe import names, processes, threads
 from samebits.recording.hashing import hash_text
-from samebits.runtime import patching
+from samebits.runtime import fault_reports, patching
+from samebits.runtime.faults import Part, guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.session import Session
 
@@ -29,8 +31,30 @@ def start() -> None:
         file_guard.install(journal, ours=os.path.dirname(folder))
     if os.environ.get(variables.GUARD_ONLY):
         return
-    plan, taping = _read_plan(folder) if folder else Plan(passive=True), os.environ.get(variables.TAPE)
-    session = Session(plan, None if plan.passive else folder, names.introduce())
+    options = Pins.from_json(pins) if pins else None
+    with Part(fault_reports.WHOLE_PROCESS, fault_reports.tell) as probe:
+        plan = _read_plan(folder) if folder else Plan(passive=True)
+        session = Session(plan, None if plan.passive else folder, names.introduce(), is_launched=True)
+        atexit.register(_at_exit, session)
+        with session.probe as probe:
+            _install(session, folder, options)
+    if options and options.portable:  # In no part, since a program must not go on without the kernels that it asks for.
+        from samebits.kernels import context
+
+        when_imported("torch", lambda _: context.enter_for_good(strict=not options.warn_only))
+    with probe:
+        when_imported("torch", hide_from_compiler)
+
+
+def _at_exit(session: Session) -> None:
+    try:
+        session.end("failed" if hasattr(sys, "last_value") else "finished")
+    finally:
+        session.probe.switch_off()  # Finalizers go on running while the interpreter takes our modules apart.
+
+
+def _install(session: Session, folder: str | None, pins: Pins | None) -> None:
+    plan, taping = session.plan, os.environ.get(variables.TAPE)
     processes.follow(session)
     if folder and isinstance(sys.stdout, io.TextIOWrapper):  # So that a run that is stopped loses no output.
         sys.stdout.reconfigure(line_buffering=True)
@@ -47,13 +71,11 @@ def start() -> None:
     if pins or plan.deterministic:
         from samebits.kernels import context
 
-        when_imported("torch", context.fill_gaps)
+        with session.probe.part("the CUDA ops that have no deterministic version"):
+            when_imported("torch", context.fill_gaps)
     if pins:
         # The pins come last, and so act as lines of the program would. A check goes on varying what they leave free.
-        sources.pin(session, options := Pins.from_json(pins))
-        if options.portable:
-            when_imported("torch", lambda _: context.enter_for_good(strict=not options.warn_only))
-    when_imported("torch", hide_from_compiler)
+        sources.pin(session, pins)
 
 
 def _read_plan(folder: str) -> Plan:
@@ -64,9 +86,11 @@ def _read_plan(folder: str) -> Plan:
 def observe_results(session: Session, taper: Taper | None = None) -> None:
     from samebits.probe import saves
 
-    saves.observe(session)
-    _connect_marks_to_torch()
-    when_imported("torch", lambda _: _observe_torch(session, taper))
+    with session.probe.part("the results"):
+        saves.observe(session)
+        _connect_marks_to_torch()
+        when_imported("torch", lambda _: _observe_torch(session, taper))
+    patching.on_undo(session.probe.switch_off)  # The finalizers of arrays may outlive a check in process.
 
 
 def _connect_marks_to_torch() -> None:
@@ -80,8 +104,8 @@ def _connect_marks_to_torch() -> None:
         __import__("torch")
         marks.step()
 
-    patching.replace(marks, "on_watch", watch)
-    patching.replace(marks, "on_step", step)
+    patching.replace(marks, "on_watch", guarded(watch))
+    patching.replace(marks, "on_step", guarded(step))
 
 
 def _observe_torch(session: Session, taper: Taper | None) -> None:
@@ -94,6 +118,8 @@ def _observe_torch(session: Session, taper: Taper | None) -> None:
         batches.follow(session)
     results = session.shared["results"] = Results(session, taper)
     models.observe(session, results)
+    for name in ("on_watch", "on_step"):
+        patching.replace(marks, name, guarded(getattr(marks, name)))
     if session.plan.state_from is not None:
         from samebits.probe import resuming
 

@@ -17,8 +17,9 @@ from samebits.files.caches import is_within
 from samebits.plan import Taping
 from samebits.recording.tape.writer import note
 from samebits.runtime import claims, sites
+from samebits.runtime.faults import current_part
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import replace, wrap
+from samebits.runtime.patching import on_audit, replace, wrap
 
 SOURCE, DATA = "source", "data"
 
@@ -53,10 +54,12 @@ def source_notes(taping: Taping, is_new: Callable[[str], bool]) -> list[bytes]:
 
 
 def observe(taping: Taping, write: Callable[[list[bytes]], None], blind: Callable[[str], None]) -> None:
+    part = current_part().part("the data files that are read", is_needed=False)
     busy = _thread._local()
     seen: set[str] = set()
     is_full = False
 
+    @part.guard
     def read(name: Any) -> None:
         nonlocal is_full
         if is_full or getattr(busy, "now", False) or not isinstance(name, str | bytes | os.PathLike):
@@ -92,18 +95,20 @@ def observe(taping: Taping, write: Callable[[list[bytes]], None], blind: Callabl
         from_file = torch.UntypedStorage.from_file
         replace(torch.UntypedStorage, "from_file", staticmethod(functools.partial(open_natively, from_file)))
 
-    sys.addaudithook(audit)
-    when_imported("torch", patch_torch)
-    for module in ("safetensors.torch", "safetensors.numpy"):
-        when_imported(module, lambda module: wrap(module, "load_file", open_natively))
+    with part:
+        on_audit({"open", "sqlite3.connect"}, audit)
+        when_imported("torch", patch_torch)
+        for module in ("safetensors.torch", "safetensors.numpy"):
+            when_imported(module, lambda module: wrap(module, "load_file", open_natively))
 
 
 def _is_data(path: str, taping: Taping) -> bool:
     is_system = path.startswith(_SYSTEM) and (taping.root == os.sep or not is_within(path, taping.root))
     if is_system or _CODE.search(path) or _PRIVATE.search(path) or path == taping.path:
         return False
-    if sys.argv and path == os.path.abspath(sys.argv[0]):  # A launcher, such as torchrun.
-        return False
+    with contextlib.suppress(FileNotFoundError):  # The working folder may be gone.
+        if sys.argv and path == os.path.abspath(sys.argv[0]):  # A launcher, such as torchrun.
+            return False
     status = os.stat(path)
     # What the run wrote itself is no input. Nor is what a library reads as it is imported.
     is_old = stat.S_ISREG(status.st_mode) and status.st_ctime_ns <= taping.started

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +17,15 @@ from samebits.probe.results import Results, label_of
 from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, STEP, TASK, WORKER
 from samebits.recording.tape.layout import BEFORE
 from samebits.runtime import patching, sites
+from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
 
 #: SHA-256 is slow, and some programs copy a model at every step. This many get one before the end, and as many then.
 _MOST_FINGERPRINTS = 16
+#: The frames that we add to each call of a module, and the depth of calls from which the program gets them back.
+_FRAMES_PER_CALL, _USUAL_DEPTH = 4, 16
 
 
 def observe(session: Session, results: Results) -> None:
@@ -30,8 +34,8 @@ def observe(session: Session, results: Results) -> None:
     wrap(torch.nn.Module, "__call__", models.call)
     wrap(torch.autograd, "backward", models.backward)
     wrap(torch.optim.Optimizer, "add_param_group", models.optimize)
-    on_undo(register_optimizer_step_pre_hook(models.before_optimizer_step).remove)
-    on_undo(register_optimizer_step_post_hook(models.after_optimizer_step).remove)
+    on_undo(register_optimizer_step_pre_hook(guarded(models.before_optimizer_step)).remove)
+    on_undo(register_optimizer_step_post_hook(guarded(models.after_optimizer_step)).remove)
     module, cls, methods = internals.SHAPE_REHEARSAL
     when_imported(module, lambda found: [wrap(getattr(found, cls), name, models.rehearse) for name in methods])
     session.at_end.append(models.finish)
@@ -43,7 +47,8 @@ class _Models:
         self._session, self._results = session, results
         self._has_optimizer = self._is_rehearsing = False
         self._fingerprints_left = _MOST_FINGERPRINTS
-        self._stop_releasing = replace(torch.nn.Module, "__del__", lambda module: self.release(module))
+        self._stop_releasing = replace(torch.nn.Module, "__del__", guarded(self._freed))
+        self._deepest = _USUAL_DEPTH
 
     @transparent
     def call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,6 +56,9 @@ class _Models:
         lane.has_called_module = True
         if not lane.modules and getattr(module, "training", False) and torch.is_grad_enabled():
             lane.is_training = True
+        if len(lane.modules) > self._deepest:  # A recursive model must get as deep as it does without us.
+            self._deepest += 1
+            sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_PER_CALL)
         lane.modules.append(module)
         try:
             output = original(module, *args, **kwargs)
@@ -161,6 +169,10 @@ class _Models:
         lane.has_marked_step = True
         modules = list(lane.trained.values()) if self._results.wanted(STEP) else []
         self._end_step(lane, [part for module in modules for part in parts_of(module)])
+
+    def _freed(self, module: torch.nn.Module) -> None:
+        if not self._session.has_ended:
+            self.release(module)
 
     def release(self, module: torch.nn.Module) -> None:
         """A model that is local to `main()` is gone by the time the process ends, so its last state is taken here.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from samebits.runtime import patching
+from samebits.runtime.faults import guarded
 
 
 class ModulePaths:
@@ -15,7 +16,8 @@ class ModulePaths:
         #: By `id`: the module itself, its parent and its name there.
         self._parents: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], str]] = {}
         self._paths: dict[int, tuple[weakref.ref[Any], str]] = {}
-        patching.on_undo(torch.nn.modules.module.register_module_module_registration_hook(self._registered).remove)
+        hook = torch.nn.modules.module.register_module_module_registration_hook(guarded(self._registered))
+        patching.on_undo(hook.remove)
 
     def _registered(self, parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         """This reaches the parents that are never called themselves: a ModuleList, a LightningModule."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from samebits import variables
 from samebits.recording.events import MAIN, WORKER
-from samebits.runtime import claims
+from samebits.runtime import claims, sites
 from samebits.runtime.conflicts import tell_once
 from samebits.runtime.session import Lane, sleep
 
@@ -24,7 +24,9 @@ _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RAN
 
 def introduce() -> Lane:
     name = os.environ.get(variables.PROCESS, "main")
-    if " from multiprocessing." in " ".join(sys.orig_argv) and variables.PROCESS in os.environ:
+    if (helper := sites.multiprocessing_helper()) and variables.PROCESS in os.environ:
+        if helper == "forkserver":
+            return _fork_server(name)
         return Lane(f"{name}+{os.getpid()}", MAIN, stream="unnamed/")  # Its parent is about to tell it.
     _let_older_siblings_go_first()
     number = claims.first_free(f"name {name}")
@@ -32,6 +34,18 @@ def introduce() -> Lane:
     lane = Lane(f"{name}+{number}" if number else name, role, stream=_stream())
     mark_started(os.getpid())
     return lane
+
+
+def _fork_server(offered_name: str) -> Lane:
+    """It runs the top level of the program, or the modules to preload, for children that inherit what that leaves.
+
+    As with a loader's worker, what it computes counts once it reaches a result elsewhere, and it need not end.
+    """
+    number = claims.first_free(f"fork server {offered_name}")
+    offered = os.environ.get(variables.STREAM, "").partition(" ")[2]
+    # Pinned results depend on the stream, so that of a program's only server stays what it has always been.
+    stream = "unnamed/" if offered == "rank-0/child" else f"{offered}/server"
+    return Lane(f"{offered_name}/server-{number}", WORKER, stream=stream)
 
 
 def mark_started(pid: int) -> None:

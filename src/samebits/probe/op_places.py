@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -24,6 +26,7 @@ class Places:
     def __init__(self) -> None:
         self._paths = ModulePaths()
         self._known: dict[tuple[int, int, str | None], tuple[Place, CodeType]] = {}
+        self._forwards: set[CodeType] = set()
 
     def find(self, lane: Lane, frame: FrameType | None) -> tuple[Place, str]:
         """The place and the phase of the op that `frame` is about to run."""
@@ -54,20 +57,36 @@ class Places:
     def _remember(self, lane: Lane, number: int, place: Place) -> None:
         if torch.is_grad_enabled():
             lane.has_called_module = True
-        elif site := _where_applied():
+        elif site := self._where_applied():
             place = _place(site, place[3])
         lane.nodes[number] = place
         if len(lane.nodes) > 2 * _NODES_REMEMBERED:
             lane.nodes = {n: made for n, made in lane.nodes.items() if n > number - _NODES_REMEMBERED}
+
+    def _where_applied(self) -> Site | None:
+        """The line that applied the custom `autograd.Function` whose forward is running. `apply` may have no frame."""
+        frame = _innermost(self._forwards)
+        if frame is None:
+            self._forwards = set(_forwards_of(torch.autograd.Function))
+            frame = _innermost(self._forwards)
+        return None if frame is None else sites.user_site(frame.f_back)
 
 
 def _place(site: Site | None, module: str | None) -> Place:
     return (None, None, "", module) if site is None else (site.file, site.line, label_of(site), module)
 
 
-def _where_applied() -> Site | None:
-    """The line that applied the custom `autograd.Function` whose forward is running."""
+def _innermost(codes: set[CodeType]) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not torch.autograd.Function.apply.__code__:
+    while frame is not None and frame.f_code not in codes:
         frame = frame.f_back
-    return sites.user_site(frame)
+    return frame
+
+
+def _forwards_of(base: type[Any]) -> Iterator[CodeType]:
+    """The code that `apply` calls, for every subclass."""
+    for cls in base.__subclasses__():
+        for name in ("forward", "setup_context"):
+            if code := getattr(getattr(cls, name, None), "__code__", None):
+                yield code
+        yield from _forwards_of(cls)

@@ -24,10 +24,11 @@ from samebits.probe.replay import replay
 from samebits.probe.taping import Taper
 from samebits.recording.device import settled
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
-from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, SHARED, TASK, VIEW, Op
+from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, RECORDED_OPS, SHARED, TASK, VIEW, Op
 from samebits.runtime import backlog
+from samebits.runtime.faults import Part, current_part
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import on_undo, transparent, wrap
+from samebits.runtime.patching import on_undo, shielded, transparent, wrap
 from samebits.runtime.portability import is_portable
 from samebits.runtime.session import Lane, Session, now
 from samebits.sources import reductions
@@ -40,19 +41,18 @@ def observe(session: Session, taper: Taper | None) -> None:
     taper = taper if taper and taper.taping.ops else None
     if not (session.plan.ops or taper or reductions.lines(session.plan)):
         return
-    recorder = _Recorder(session, taper)
-    mode, entered = _Mode(recorder), [False]
+    # A tape still tells whether runs agree without its ops. An experiment is made for them.
+    part, mode = current_part().part(RECORDED_OPS, is_needed=taper is None), None
+    with part:
+        mode = _install(session, taper, part)
+    if taper and mode:  # This goes on if that part fails, so that the mode is left after the last step.
+        _follow_the_range(session, mode)
 
-    def follow_the_range() -> None:
-        """A mode slows a step down and can change its bits, so it is there only for the steps that were asked for."""
-        if session.lane is session.main and entered[0] != recorder.is_on(session.lane):
-            entered[0] = not entered[0]
-            mode.enter_for_good() if entered[0] else mode.leave()
 
-    if taper:
-        follow_the_range()
-        session.after_step.append(follow_the_range)
-    else:
+def _install(session: Session, taper: Taper | None, part: Part) -> _Mode:
+    recorder = _Recorder(session, taper, part)
+    mode = _Mode(recorder)
+    if not taper:
         mode.enter_for_good()
         on_undo(mode.leave)
     session.in_new_thread.append(lambda: _Mode(recorder).enter_for_good() if recorder.is_on(session.lane) else None)
@@ -62,6 +62,21 @@ def observe(session: Session, taper: Taper | None) -> None:
         when_imported(
             internals.COMPILED_GRAPH_MODULE, lambda module: wrap(module.CompiledFxGraph, "__call__", recorder.region)
         )
+    return mode
+
+
+def _follow_the_range(session: Session, mode: _Mode) -> None:
+    """A mode slows a step down and can change its bits, so it is there only for the steps that were asked for."""
+    is_entered = False
+
+    def follow() -> None:
+        nonlocal is_entered
+        if session.lane is session.main and is_entered != mode.recorder.is_on(session.lane):
+            is_entered = not is_entered
+            mode.enter_for_good() if is_entered else mode.leave()
+
+    follow()
+    session.after_step.append(follow)
 
 
 def _keep_freed_memory() -> None:
@@ -75,23 +90,33 @@ def _keep_freed_memory() -> None:
 class _Mode(internals.DispatchMode):
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._recorder = recorder
+        self.recorder, self._part = recorder, recorder.part
         self._lane = recorder.session.lane
-        #: By `id`, since hashing an op is slow. Each entry keeps its op alive.
-        self._ops: dict[int, tuple[OpKind, Callable[..., Any], Any]] = {}
+        #: By `id`, since hashing an op is slow: what records it, and what runs it. Each entry keeps its op alive.
+        self._ops: dict[int, tuple[Callable[..., Any], Callable[..., Any], Any]] = {}
+        self._learn = self._part.guard(self._learn_op)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lane = self._recorder.session.lane
-        # On a device, backward runs on a thread of autograd's. It belongs to the lane that made the forward pass.
-        if not lane.is_native:
-            self._lane = lane
-        known = self._ops.get(id(op)) or self._ops.setdefault(id(op), (kind_of(op), internals.kernel_of(op), op))
-        return self._recorder.run(known[0], self._lane, sys._getframe().f_back, known[1], args, kwargs or {})
+        if self._part.is_off or not (known := self._ops.get(id(op)) or self._learn(op)):
+            return op(*args, **(kwargs or {}))
+        return shielded(self._part, known[0], known[1], args, kwargs or {})
+
+    def _learn_op(self, op: Any) -> tuple[Callable[..., Any], Callable[..., Any], Any]:
+        kind, recorder = kind_of(op), self.recorder
+
+        def record(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            lane = recorder.session.lane
+            # On a device, backward runs on a thread of autograd's. It belongs to the lane that made the forward pass.
+            if not lane.is_native:
+                self._lane = lane
+            return recorder.run(kind, self._lane, sys._getframe(2).f_back, kernel, args, kwargs)
+
+        return self._ops.setdefault(id(op), (record, internals.kernel_of(op), op))
 
 
 class _Recorder:
-    def __init__(self, session: Session, taper: Taper | None) -> None:
-        self.session, self._taper = session, taper
+    def __init__(self, session: Session, taper: Taper | None, part: Part) -> None:
+        self.session, self._taper, self.part = session, taper, part
         self._recording = session.plan.ops or taper is not None
         self._deterministic = reductions.lines(session.plan)
         self._kept = KeptValues(session)
@@ -138,7 +163,8 @@ class _Recorder:
             *(at := (kind.name, label)),
             lane.counted_in_step(at),
         ]:
-            self.session.fact("replays", replay(kind, op, args, kwargs))
+            # Guarded by itself, since what a replay returned must never be handed to the program.
+            self.part.guard(lambda: self.session.fact("replays", replay(kind, op, args, kwargs)))()
         digest = self._digests.digest
         inputs: list[Any] = []
         written: list[torch.Tensor] = []

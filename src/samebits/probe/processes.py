@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import atexit
 import contextlib
 import os
 import re
@@ -16,6 +15,7 @@ from samebits.probe import names
 from samebits.recording.events import BACKGROUND, MAIN, WORKER
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
+from samebits.runtime.faults import for_program
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import at_fork, wrap
 from samebits.runtime.session import POOL, Lane, Session
@@ -28,9 +28,8 @@ _execve = os.execve
 def follow(session: Session) -> None:
     forks = follow_forks(session)
     interpreters = _Interpreters(session, forks)
-    if session.role == WORKER:
+    if session.role == WORKER and not sites.multiprocessing_helper():
         session.cannot_observe("what joblib or Ray workers compute and do not send back")
-    atexit.register(lambda: session.end("failed" if hasattr(sys, "last_value") else "finished"))
     wrap(os, "system", interpreters.run_shell)
     wrap(os, "execv", interpreters.execute)
     wrap(os, "execve", interpreters.execute)
@@ -41,9 +40,10 @@ def follow(session: Session) -> None:
 
 def follow_forks(session: Session) -> _Forks:
     forks = _Forks(session)
-    at_fork(before=forks.before_fork, after_in_child=forks.after_fork)
-    wrap(os, "_exit", forks.exit)
-    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", forks.start))
+    with session.probe:
+        at_fork(before=forks.before_fork, after_in_child=forks.after_fork)
+        wrap(os, "_exit", forks.exit)
+        when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", forks.start))
     return forks
 
 
@@ -114,7 +114,7 @@ class _Interpreters:
         merged = self._with_probe(os.environ if env is None else env)
         if merged[variables.STREAM]:  # The new program goes on with this one's stream, unless it starts a run.
             merged[variables.STREAM] = names.offer(session.main, os.environ)[variables.STREAM]
-        _execve(path, argv, merged)
+        for_program(_execve, path, argv, merged)
 
     def open_subprocess(self, original: Callable[..., None], popen: Any, args: Any, *rest: Any, **options: Any) -> None:
         if not isinstance(args, str | bytes | os.PathLike):

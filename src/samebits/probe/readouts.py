@@ -14,6 +14,7 @@ from samebits.probe.contents import tensor_part
 from samebits.probe.results import Results
 from samebits.recording.events import READOUT
 from samebits.runtime import sites
+from samebits.runtime.faults import current_part
 from samebits.runtime.patching import transparent, wrap
 from samebits.runtime.session import Session
 from samebits.sources.memory import is_fresh
@@ -24,6 +25,8 @@ _SINGLE = ("item", "__float__", "__int__", "__bool__", "__index__", "__format__"
 
 
 def observe(session: Session, results: Results) -> None:
+    part = current_part()
+
     def record(name: str, tensor: torch.Tensor, value: Any) -> None:
         frame = sites.caller()
         whose = None if frame is None else sites.owner(frame)
@@ -40,7 +43,7 @@ def observe(session: Session, results: Results) -> None:
         if name == "numpy" and is_fresh(tensor):
             # The array is probably there to be filled. What it holds when the program lets go of it is the result.
             write = results.reserve(READOUT, site)
-            weakref.finalize(value, lambda: write(tensor_part("", tensor)))
+            weakref.finalize(value, part.guard(lambda: write(tensor_part("", tensor))))
         else:
             results.add(READOUT, tensor_part("", tensor), site)
 
@@ -48,8 +51,8 @@ def observe(session: Session, results: Results) -> None:
         @transparent
         def read(original: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
             value = original(tensor, *args, **kwargs)
-            # An optimizer reads each parameter's step count. The frame between is that of the wrapper.
-            if sys._getframe(2).f_globals.get("__package__") != "torch.optim":
+            # An optimizer reads each parameter's step count. The frames between are those of the wrapper.
+            if sys._getframe(3).f_globals.get("__package__") != "torch.optim":
                 record(name, tensor, value)
             return value
 

@@ -23,6 +23,7 @@ from samebits.recording.digest import Quiet
 from samebits.recording.events import MAIN
 from samebits.recording.hashing import hash_text
 from samebits.runtime import patching, sites
+from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Session
@@ -39,7 +40,7 @@ _LOADERS = [
 def observe(session: Session) -> None:
     state = _State(session)
     wrap(torch.nn.Module, "__call__", state.call)
-    on_undo(register_optimizer_step_pre_hook(state.before_optimizer_step).remove)
+    on_undo(register_optimizer_step_pre_hook(guarded(state.before_optimizer_step)).remove)
     session.before_save.append(state.before_save)
 
     def patch(module: Any, path: str) -> None:

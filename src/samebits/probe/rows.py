@@ -19,6 +19,7 @@ from samebits.probe.row_ops import find_culprit
 from samebits.recording import generators
 from samebits.recording.events import DIFFERS, MIXED, SAME, SKIPPED, WORKER, RowTest, Site
 from samebits.runtime import sites
+from samebits.runtime.faults import guarded
 from samebits.runtime.patching import transparent, wrap
 from samebits.runtime.session import Session
 
@@ -42,9 +43,16 @@ class _Rows:
         self._places = Places()
         self._shapes: dict[object, list[object]] = {}
         self._settled: set[object] = set()
+        # Guarded by itself, since what a trial on single rows returned must never be handed to the program.
+        self._try_rows = guarded(self._try_if_due)
 
     @transparent
     def call(self, original: Callable[..., Any], model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._try_rows(original, model, args, kwargs)
+        return original(model, *args, **kwargs)
+
+    @transparent
+    def _try_if_due(self, original: Callable[..., Any], model: torch.nn.Module, args: Any, kwargs: Any) -> None:
         lane = self._session.lane
         outermost = len(lane.modules) == 1 and lane.role != WORKER and internals.running_backward_node() is None
         if outermost and not getattr(model, "training", True) and not internals.is_building_graph():
@@ -55,7 +63,6 @@ class _Rows:
                 self._session.fact("rows", test._asdict())
                 if test.outcome in (DIFFERS, MIXED):
                     self._settled.add((site, id(model)))
-        return original(model, *args, **kwargs)
 
     def _is_due(self, caller: object, arguments: Any) -> bool:
         seen, shapes = self._shapes.setdefault(caller, []), tuple(x.shape for x in slices.tensors_in(arguments))

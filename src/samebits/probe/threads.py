@@ -39,12 +39,15 @@ class _Task:
 def follow(session: Session) -> None:
     _sessions.append(session)
     on_undo(_sessions.pop)
-    when_imported("threading", lambda module: wrap(module.Thread, "start", _start_thread))
-    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit(TASK)))
-    when_imported(
-        "concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit(MAIN))
-    )
-    when_imported("multiprocessing.pool", _patch_pool)
+    with session.probe:
+        when_imported("threading", lambda module: wrap(module.Thread, "start", _start_thread))
+        when_imported(
+            "concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit(TASK))
+        )
+        when_imported(
+            "concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit(MAIN))
+        )
+        when_imported("multiprocessing.pool", _patch_pool)
 
 
 def _new_lane(label: str, role: str) -> Lane:
@@ -70,7 +73,7 @@ def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
             action()
         run()
 
-    around_run(thread, run_in_lane)
+    around_run(session.probe, thread, run_in_lane)
     original(thread)
 
 

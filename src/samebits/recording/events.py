@@ -152,6 +152,27 @@ class Fact(NamedTuple):
     value: Any
 
 
+#: The kind of fact that holds a `ProbeFault`.
+FAULT = "fault"
+#: A tape whose blind spots have these words backs no verdict.
+ITSELF_FAILED = "since samebits itself failed"
+#: The part of the probe that records ops. After a fault in it, those on a tape are incomplete.
+RECORDED_OPS = "the ops that were to be recorded"
+
+
+class ProbeFault(NamedTuple):
+    """An error in our own code, after which a part of the probe stepped aside. As text, it is a blind spot."""
+
+    #: What that part observed or pinned.
+    what: str
+    error: str
+    #: Whether a verdict needs that part.
+    is_needed: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.what}, {ITSELF_FAILED if self.is_needed else 'after an error in samebits'} ({self.error})"
+
+
 # What came of running single rows beside a batch. MIXED rows differ by more than rounding.
 SAME, DIFFERS, MIXED, SKIPPED = "same", "differs", "mixed", "skipped"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import SamebitsError
-from samebits.recording.events import AT_END, STEP, TABLES, Fact, Names, Op, Process, Result, Use
+from samebits.recording.events import AT_END, FAULT, STEP, TABLES, Fact, Names, Op, ProbeFault, Process, Result, Use
 
 APPLICATION_ID = int.from_bytes(b"SBIT", "big")
 FORMAT_VERSION = 1
@@ -182,6 +182,10 @@ class Recording:
 
     def facts(self, kind: str) -> list[Fact]:
         return list(self._rows("facts", "WHERE kind = ?", kind))
+
+    def probe_fault(self) -> ProbeFault | None:
+        """A fault of our own, after which nothing may be concluded from this trial."""
+        return next((ProbeFault(*fact.value) for fact in self.facts(FAULT)), None)
 
     def _rows(self, table: str, clause: str = "", *values: Any) -> Iterator[Any]:
         for stored in self._database.execute(f"SELECT * FROM {table} {clause}", values):

@@ -13,10 +13,17 @@ from samebits.runtime.session import Session
 
 def tell(session: Session, conflict: str, site: Site | None = None) -> None:
     """Once for the whole run: on standard error, or under a check as a note."""
-    text = conflict if site is None else f"{os.path.relpath(site.file)}:{site.line}: {conflict}"
+    text = conflict if site is None else f"{_shown(site.file)}:{site.line}: {conflict}"
     if variables.PINS in os.environ and session.first_time(text):
         session.fact("conflict", text)
         tell_once(text)
+
+
+def _shown(file: str) -> str:
+    try:
+        return os.path.relpath(file)
+    except FileNotFoundError:  # The working folder is gone.
+        return file
 
 
 def tell_once(text: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.errors import SamebitsError
+from samebits.runtime.faults import current_part
 from samebits.runtime.patching import on_undo
 
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
@@ -14,17 +15,24 @@ _searching: set[str] = set()
 
 
 def when_imported(name: str, action: Callable[[Any], object]) -> Callable[[], None]:
-    """Returns the function that cancels the action, if it has not run yet."""
+    """The action belongs to the current part of the probe. Returns the function that cancels it, unless it has run."""
+    part = current_part()
+
+    def act(module: Any) -> None:
+        if not part.is_off:
+            with part:
+                action(module)
+
     if name in sys.modules:
-        action(sys.modules[name])
+        act(sys.modules[name])
     else:
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
-        _waiting.setdefault(name, []).append(action)
+        _waiting.setdefault(name, []).append(act)
 
     def cancel() -> None:
-        if action in _waiting.get(name, []):
-            _waiting[name].remove(action)
+        if act in _waiting.get(name, []):
+            _waiting[name].remove(act)
 
     return on_undo(cancel)
 
@@ -63,5 +71,5 @@ class _Loader:
                 action(module)
             except SamebitsError:
                 raise
-            except Exception as error:
-                raise RuntimeError(f"samebits cannot observe this version of {name}: {error!r}") from error
+            except Exception as error:  # No part of the probe, but something that the program cannot do without.
+                raise RuntimeError(f"samebits cannot work with this version of {name}: {error!r}") from error

@@ -8,9 +8,11 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
+
+from samebits.runtime.faults import Part, current_part, describe, for_program, guarded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Undo = Callable[[], None]
@@ -33,6 +35,10 @@ def traced() -> bool:
 def transparent(function: Function) -> Function:
     transparent_code.add(function.__code__)
     return function
+
+
+transparent(guarded(traced))  # All guarded hooks share their code.
+transparent(for_program)
 
 
 def replace(owner: Any, name: str, value: Any) -> Undo:
@@ -67,25 +73,37 @@ def undone_afterwards() -> Iterator[None]:
 
 def at_fork(**handlers: Callable[[], object]) -> None:
     """As `os.register_at_fork`, which by itself cannot be undone."""
+    part = current_part()
 
     def call(when: str) -> None:
-        if when in handlers:
-            handlers[when]()
+        if when in handlers and not part.is_off:
+            with part:
+                handlers[when]()
 
     os.register_at_fork(**{when: functools.partial(call, when) for when in handlers})
     on_undo(handlers.clear)
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
-    """Route calls of `owner.name` to `around(original, *args, **kwargs)`. For a method, `args` starts with self."""
-    original = getattr(owner, name)
+def on_audit(events: Container[str], hook: Callable[[str, tuple[Any, ...]], None]) -> None:
+    """As `sys.addaudithook`, for these events only. It cannot be undone."""
+    guarded_hook = guarded(hook)
+    sys.addaudithook(lambda event, arguments: guarded_hook(event, arguments) if event in events else None)
 
-    @functools.wraps(original)
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
+    """Route calls of `owner.name` to `around(original, *args, **kwargs)`. For a method, `args` starts with self.
+
+    If a part of the probe is being installed, `around` is `shielded` by it.
+    """
+    found, part = getattr(owner, name), current_part()
+    original = _inherited_constructor(owner) if found is object.__init__ else found
+
+    @functools.wraps(found)
     @transparent
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if traced():
+        if part.is_off or traced():
             return original(*args, **kwargs)
-        return around(original, *args, **kwargs)
+        return shielded(part, around, original, args, kwargs)
 
     def undo() -> None:
         nonlocal around
@@ -93,12 +111,74 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
         _stand_ins.pop(id(original), None)
         around = stand_in.around = _pass_on  # The program may have kept ours, as `from time import time` does.
 
-    stand_in = StandIn(original, around, owner, name)
+    stand_in = StandIn(original, around, part, owner, name)
     is_function = isinstance(owner, type) or type(original) is FunctionType
     restore = replace(owner, name, wrapper if is_function else stand_in)
     if not is_function:
         _stand_ins[id(original)] = stand_in
     return on_undo(undo)
+
+
+def _inherited_constructor(cls: Any) -> Callable[..., None]:
+    """`object.__init__` refuses arguments once a class has a constructor, and ours would hide that of a later base."""
+
+    @transparent
+    def construct(instance: Any, /, *args: Any, **kwargs: Any) -> None:
+        following = super(cls, instance).__init__
+        if hasattr(following, "__func__"):
+            following(*args, **kwargs)
+
+    return construct
+
+
+class _Call:
+    """Stands for the original during one call, and keeps what came of it."""
+
+    __slots__ = ("error", "original", "result")
+    error: BaseException | None
+    original: Callable[..., Any]
+    result: Any
+
+    @transparent
+    def make(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.result, self.error = self.original(*args, **kwargs), None
+        except BaseException as error:
+            self.error = error
+            raise
+        return self.result
+
+
+@transparent
+def shielded(
+    part: Part, around: Callable[..., Any], original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call `around(original, *args, **kwargs)`. If it fails, `part` steps aside and the caller gets the plain outcome.
+
+    That is what the original returned or raised, or, if `around` had not got that far, what it does now.
+    """
+    call = _Call()
+    call.original, call.error = original, None
+    try:
+        try:
+            return around(call.make, *args, **kwargs)
+        except Exception as error:
+            if error is call.error or not part.is_to_blame(error):
+                raise
+            fault, may_be_misuse = describe(error), isinstance(error, TypeError)
+        is_made = call.error is not None or hasattr(call, "result")
+        if may_be_misuse and not is_made:  # Arguments that the original refuses too are no fault of ours.
+            with contextlib.suppress(BaseException):
+                call.make(*args, **kwargs)
+            if isinstance(call.error, TypeError):
+                raise call.error
+            is_made = True
+        part.fail(fault)
+        if call.error is not None:
+            raise call.error
+        return call.result if is_made else original(*args, **kwargs)
+    finally:
+        call.error = None  # Its traceback leads back here, and that cycle would keep the program's tensors alive.
 
 
 def rebind(modules: Iterable[ModuleType]) -> None:
@@ -122,18 +202,20 @@ class StandIn:
     original, such as the factories that `with torch.device(...)` redirects.
     """
 
-    def __init__(self, original: Callable[..., Any], around: Callable[..., Any], owner: Any, name: str) -> None:
+    def __init__(
+        self, original: Callable[..., Any], around: Callable[..., Any], part: Part, owner: Any, name: str
+    ) -> None:
         self.__wrapped__ = original
         self.__doc__ = original.__doc__
         self.__module__ = getattr(original, "__module__", None)  # type: ignore[assignment]
-        self.around = around
+        self.around, self._part = around, part
         self._home = (getattr(owner, "__name__", ""), name)
 
     @transparent
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if traced():
+        if self._part.is_off or traced():
             return self.__wrapped__(*args, **kwargs)
-        return self.around(self.__wrapped__, *args, **kwargs)
+        return shielded(self._part, self.around, self.__wrapped__, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -10,14 +10,16 @@ import _thread
 import os
 import sys
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from samebits.plan import Plan
-from samebits.recording.events import BACKGROUND, OP_BATCHES, Leak, Site, StreamWriter
+from samebits.recording.events import BACKGROUND, OP_BATCHES, WORKER, Leak, ProbeFault, Site, StreamWriter
+from samebits.runtime import fault_reports
 from samebits.runtime.backlog import Backlog
+from samebits.runtime.faults import Hooks, Part
 
 now = time.monotonic_ns  # Bound before the clock source replaces it.
 sleep = time.sleep
@@ -90,22 +92,26 @@ class Listener(Protocol):
 
 
 class Session:
-    def __init__(self, plan: Plan, folder: str | None, main: Lane) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, folder: str | None, main: Lane, *, is_launched: bool = False) -> None:
+        """A session `is_launched` if it is that of a whole process which a command of ours has started."""
+        self.plan, self._is_launched = plan, is_launched
+        #: The probe as a whole. What follows processes and threads belongs to it directly, since all else needs that.
+        self.probe = Part(fault_reports.WHOLE_PROCESS, self._tell_fault)
+        self._has_untold_fault = False
         #: Where the events go. None if nothing is recorded, as in a pinned run.
         self.folder = folder
         self.listener: Listener | None = None
         #: Called on a lane's own thread once it has ended a step.
-        self.after_step: list[Callable[[], None]] = []
+        self.after_step = Hooks()
         #: Called before the program saves tensors.
-        self.before_save: list[Callable[[], None]] = []
+        self.before_save = Hooks()
         #: Called when the process ends, before the end marker is written.
-        self.at_end: list[Callable[[], None]] = []
+        self.at_end = Hooks()
         #: Called in each new thread, before the program's code.
-        self.in_new_thread: list[Callable[[], None]] = []
+        self.in_new_thread = Hooks()
         #: Called once a child process knows who it is, and before each task in a pool of processes.
-        self.in_new_process: list[Callable[[], None]] = []
-        self.in_process_task: list[Callable[[], None]] = []
+        self.in_new_process = Hooks()
+        self.in_process_task = Hooks()
         #: What one source leaves for another.
         self.shared: dict[str, Any] = {}
         self._threads = _thread._local()
@@ -118,12 +124,12 @@ class Session:
         self._close_streams()
         self._opening = _thread.RLock()
         self._noted: set[Hashable] = set()
-        self._ended = False
+        self.has_ended = False
         #: Only the main lane's events wait here.
         self.backlog = Backlog()
         self._ops: list[tuple[Any, ...]] = []
         # Ops wait for the next result, but a worker has none, and its last ops may be the ones that matter.
-        self._ops_in_batch = 256 if main.site is None else 1
+        self._ops_in_batch = 256 if main.site is None and main.role != WORKER else 1
         declared = os.environ.get("RANK", "")
         #: The rank as of the last event, which is quicker to get.
         self.last_rank = int(declared) if declared.isdecimal() else 0
@@ -223,16 +229,28 @@ class Session:
             if self.listener:
                 self.listener.blind(what)
 
+    def _tell_fault(self, fault: ProbeFault) -> None:
+        if self._is_launched:
+            is_told = fault_reports.tell(fault, self.listener.blind if self.listener else None)
+        else:
+            is_told = self.folder is None or fault_reports.tell_trial(fault, self.folder)
+        self._has_untold_fault |= fault.is_needed and not is_told
+
     def end(self, state: str) -> None:
-        if self._ended:
-            return
-        self._ended = True
+        """Write what is left, and the end marker. Only the first call counts."""
+        if not self.has_ended:
+            self.has_ended = True
+            self.probe.guard(self._end)(state)
+
+    def _end(self, state: str) -> None:
         if state == "finished":
             for action in self.at_end:
                 action()
         try:
             self.backlog.flush()
         except RuntimeError:  # After an error on the device, nothing can be read from it.
+            state = "failed"
+        if self._has_untold_fault:
             state = "failed"
         if self.listener:
             self.listener.end(state)

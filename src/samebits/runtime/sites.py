@@ -22,6 +22,7 @@ _SCRIPTS_FOLDER = os.path.join(sys.prefix, "bin") + os.sep
 _LAUNCHERS = {"torch", "accelerate", "deepspeed", "lightning", "pytest", "coverage", "ray", "IPython", "pip"}
 #: What notebooks and consoles call the code that is typed into them. No such file exists.
 _CELL = re.compile(r"^<(i?python-input|stdin|console|doctest)|/(ipykernel_\d+/|ipython-input-|__marimo__cell)[^/]*$")
+_HELPER = re.compile(r"(?:import sys; )?from multiprocessing\.(spawn|forkserver|resource_tracker) import ")
 _owners: dict[str, int] = {}
 
 
@@ -48,12 +49,20 @@ def owner_of_file(file: str, namespace: dict[str, Any]) -> int:
         return USER if package == _main_package() else TORCH if package == "torch" else LIBRARY
     if file.startswith(_STDLIB_FOLDER):
         return STDLIB
-    if file.startswith(_SCRIPTS_FOLDER) or is_cache(os.path.abspath(file)) or not os.path.isfile(file):
+    is_script = namespace.get("__name__") == "__main__" and namespace.get("__file__") == file  # Even if it is deleted.
+    if file.startswith(_SCRIPTS_FOLDER) or _is_in_cache(file) or not (is_script or os.path.isfile(file)):
         return LIBRARY
     # A library's generated code stands in a temporary file, under a name within the library's package.
     top, dot, _ = str(namespace.get("__name__")).partition(".")
     package_file = getattr(sys.modules.get(top), "__file__", None) if dot else None
     return LIBRARY if package_file and _installed_package(package_file) else USER
+
+
+def _is_in_cache(file: str) -> bool:
+    try:
+        return is_cache(os.path.abspath(file))
+    except FileNotFoundError:  # The working folder is gone.
+        return False
 
 
 def _installed_package(file: str) -> str:
@@ -62,8 +71,14 @@ def _installed_package(file: str) -> str:
 
 
 def _is_users_one_liner() -> bool:
+    return "-c" in sys.orig_argv[:-1] and not multiprocessing_helper()
+
+
+def multiprocessing_helper() -> str | None:
+    """If multiprocessing started this interpreter, the module that it runs: spawn, forkserver or resource_tracker."""
     arguments = sys.orig_argv
-    return "-c" in arguments[:-1] and not arguments[arguments.index("-c") + 1].startswith("from multiprocessing")
+    found = _HELPER.match(arguments[arguments.index("-c") + 1]) if "-c" in arguments[:-1] else None
+    return found[1] if found else None
 
 
 def _main_package() -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.runtime import sites
+from samebits.runtime.faults import for_program
 from samebits.runtime.patching import on_undo, transparent, wrap
 
 
@@ -56,9 +57,7 @@ def on_fresh_tensor(torch: Any, fill: Callable[[Any], None]) -> None:
 
     @transparent
     def initialize(original: Callable[..., None], tensor: Any, /, *args: Any, **kwargs: Any) -> None:
-        mixin = super(torch.Tensor, tensor).__init__
-        if hasattr(mixin, "__func__"):  # A subclass has another base after Tensor, whose constructor we have hidden.
-            mixin(*args, **kwargs)
+        original(tensor, *args, **kwargs)
         if _only_sizes(args):
             hand_over(tensor)
 
@@ -68,7 +67,7 @@ def on_fresh_tensor(torch: Any, fill: Callable[[Any], None]) -> None:
             # An override that asks `func is torch.empty` has to be handed what that name now stands for.
             given = tuple(arg for arg in (*args[:1], kwargs.get("input")) if isinstance(arg, torch.Tensor))
             if torch_internals.has_function_mode() or torch.overrides.has_torch_function(given):
-                return torch.overrides.handle_torch_function(getattr(torch, name), given, *args, **kwargs)
+                return for_program(torch.overrides.handle_torch_function, getattr(torch, name), given, *args, **kwargs)
             return allocate(original, *args, **kwargs)
 
         wrap(torch, name, factory)

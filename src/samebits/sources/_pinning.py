@@ -15,6 +15,7 @@ from typing import Any
 from samebits.plan import Pins
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
+from samebits.runtime.faults import Hooks
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
@@ -25,7 +26,7 @@ _FIRST_RANK = "rank-0"
 class Pinning:
     def __init__(self, session: Session, pins: Pins) -> None:
         self.session, self.pins = session, pins
-        self._restarts: list[Callable[[], None]] = []
+        self._restarts = Hooks()
         self._take_up_lane()
         session.in_new_process.append(self._take_up_lane)
         session.in_process_task.append(self._take_up_lane)

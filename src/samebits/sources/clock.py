@@ -12,6 +12,7 @@ from typing import Any
 
 from samebits.recording.events import Leak
 from samebits.runtime import sites
+from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import replace, wrap
 from samebits.runtime.session import Session, now
@@ -105,13 +106,14 @@ class _Clock:
 
     def patch_datetime(self, module: Any) -> None:
         real_now, real_utcnow = vars(module.datetime)["now"], vars(module.datetime)["utcnow"]
+        read = guarded(lambda: self._read(self._time(), wall=True))
 
         def now(cls: Any, tz: Any = None) -> Any:
-            shown = self._read(self._time(), wall=True)
+            shown = read()
             return real_now.__get__(None, cls)(tz) if shown is None else cls.fromtimestamp(sum(shown), tz)
 
         def utcnow(cls: Any) -> Any:
-            shown = self._read(self._time(), wall=True)
+            shown = read()
             if shown is None:
                 return real_utcnow.__get__(None, cls)()
             return cls.fromtimestamp(sum(shown), module.timezone.utc).replace(tzinfo=None)

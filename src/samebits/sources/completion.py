@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from samebits.recording.events import Leak, Site
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
+from samebits.runtime.faults import for_program, guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
@@ -86,8 +87,9 @@ def _finish_in_any_order(futures: list[Any]) -> bool:
 class _Source:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._turn = guarded(self._turn_at_caller)  # By itself, since the program's iterable is used up by then.
 
-    def _turn(self) -> tuple[int, Site] | None:
+    def _turn_at_caller(self) -> tuple[int, Site] | None:
         site, route = sites.trace_back()
         if site is None or (route != sites.DIRECT and "libraries" not in self._session.plan.control):
             return None
@@ -96,6 +98,7 @@ class _Source:
     def patch_futures(self, module: Any) -> None:
         wait = module.wait
 
+        @guarded
         def arrives(due: Any, others: list[Any], site: Site, timeout: float | None) -> bool:
             if not due.done() and wait(others, timeout, module.FIRST_COMPLETED).done:
                 wait([due], min(_PATIENCE_SECONDS, timeout or _PATIENCE_SECONDS))
@@ -109,9 +112,9 @@ class _Source:
             if turned is None:
                 return original(futures, timeout)
 
+            pending = list(_rearranged(futures, turned[0]))[::-1]
+
             def deliver() -> Iterator[Any]:
-                pending = list(_rearranged(futures, turned[0]))[::-1]
-                futures.clear()
                 while pending and arrives(pending[-1], pending[-_WINDOW:], turned[1], timeout):
                     yield pending.pop()
                 yield from original(pending, timeout)
@@ -136,7 +139,7 @@ class _Source:
         turned = self._turn() if pool._processes > 1 else None
         if turned is None:
             return original(pool, *args, **kwargs)
-        return _Delivery(_rearranged(pool.imap(*args, **kwargs), turned[0]))
+        return _Delivery(_rearranged(for_program(pool.imap, *args, **kwargs), turned[0]))
 
     def patch_loader(self, torch: Any) -> None:
         from samebits import torch_internals as internals

@@ -93,7 +93,7 @@ def _control(session: Session) -> None:
     numbers: dict[int, tuple[int, object]] = {}  # Each object is kept alive, so that its address is never used again.
 
     def users_line() -> Any:
-        frame = sys._getframe(3)  # Past this function, the hook and the stand-in.
+        frame = sys._getframe(4)  # Past this function, the hook, its shield and the stand-in.
         # A `__hash__` must go on agreeing with those of built-in types.
         return frame if sites.owner(frame) == sites.USER and frame.f_code.co_name != "__hash__" else None
 

@@ -14,6 +14,7 @@ from typing import Any
 from samebits.plan import LISTDIR
 from samebits.recording.events import Leak
 from samebits.runtime import sites
+from samebits.runtime.faults import for_program, guarded
 from samebits.runtime.patching import replace, wrap
 from samebits.runtime.session import Session
 from samebits.sources._orders import arrange
@@ -56,12 +57,16 @@ def pin(pinning: Pinning) -> None:
 
 
 def _put_in_order(order: Order) -> None:
+    in_order = guarded(order)  # By itself, since a scan is used up by then.
+
     def listdir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
-        return order(original(*args, **kwargs), None)
+        entries: list[Any] = original(*args, **kwargs)
+        return in_order(entries, None) or entries
 
     def scandir(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Scan:
-        with original(*args, **kwargs) as entries:
-            return _Scan(order(list(entries), operator.attrgetter("name")))
+        with original(*args, **kwargs) as scan:
+            entries: list[Any] = for_program(list, scan)
+        return _Scan(in_order(entries, operator.attrgetter("name")) or entries)
 
     for name, around in (("listdir", listdir), ("scandir", scandir)):
         wrap(os, name, around)

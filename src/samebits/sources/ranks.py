@@ -12,6 +12,7 @@ from samebits.plan import WORLD_SIZE
 from samebits.recording.events import Leak
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
+from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, wrap
 from samebits.runtime.session import Session
@@ -53,5 +54,5 @@ def _observe(session: Session, torch: Any) -> None:
         session.fact("replicated", sites.trace_back()[0])
         original(*args, **kwargs)
 
-    on_undo(register_optimizer_step_post_hook(stepped).remove)
+    on_undo(register_optimizer_step_post_hook(guarded(stepped)).remove)
     wrap(torch.nn.parallel.DistributedDataParallel, "__init__", replicate)

@@ -15,6 +15,7 @@ from typing import Any
 from samebits.recording.events import Leak, Site
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
+from samebits.runtime.faults import guarded
 from samebits.runtime.patching import replace, without_fast_call
 from samebits.runtime.session import Session
 from samebits.sources._identity import ADDRESS, FIXED, record_births, stable_key
@@ -56,6 +57,7 @@ def install(session: Session) -> None:
 class _Source:
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._order = guarded(self._put_in_order)
         self._in_libraries = "libraries" in session.plan.control
         self._rank_of_later_interpreter = None if session.name == "main" else session.last_rank
         self._work: dict[Site | None, int] = {}
@@ -91,7 +93,7 @@ class _Source:
         replace(list, "__init__", __init__)
         without_fast_call(list)
 
-    def _order(self, members: Any, frame: FrameType | None) -> list[Any] | None:
+    def _put_in_order(self, members: Any, frame: FrameType | None) -> list[Any] | None:
         while frame is not None and (whose := sites.owner(frame)) == sites.STDLIB:
             frame = frame.f_back
         if frame is None or whose in (sites.OURS, sites.IMPORTER) or len(members) < 2:

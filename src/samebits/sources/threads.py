@@ -8,15 +8,15 @@ sleeps; under control they pass a baton, which makes each of the schedules exact
 from __future__ import annotations
 
 import _thread
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from samebits.recording.events import Leak
 from samebits.runtime import sites
+from samebits.runtime.faults import current_part
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import replace, transparent, wrap
+from samebits.runtime.patching import at_fork, replace, transparent, wrap
 from samebits.runtime.session import Session, sleep
 from samebits.runtime.threads import around_run
 from samebits.sources._baton import Baton, Member, lock_class
@@ -46,9 +46,9 @@ def install(session: Session) -> None:
 
 class _Source:
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._session, self._part = session, current_part()
         self._local = _thread._local()
-        self._baton = Baton(self._dropped) if "threads" in session.plan.control else None
+        self._baton = Baton(self._part.guard(self._dropped)) if "threads" in session.plan.control else None
         self._producers: dict[int, dict[str, None]] = {}
 
     def _dropped(self) -> None:
@@ -83,7 +83,7 @@ class _Source:
         wrap(threading.Thread, "join", join)
         wrap(threading, "_shutdown", shut_down)
         wrap(time, "sleep", pause)
-        os.register_at_fork(after_in_child=baton.restart)
+        at_fork(after_in_child=baton.restart)
 
     def patch_queue(self, queue: Any) -> None:
         if self._baton is not None:
@@ -118,7 +118,7 @@ class _Source:
         by_user = frame is not None and sites.owner(frame) == sites.USER
         turned = self._turn() if by_user else None
         if turned is not None:
-            around_run(thread, lambda run: (self._begin(*turned), run())[1])  # type: ignore[func-returns-value]
+            around_run(self._part, thread, lambda run: (self._begin(*turned), run())[1])  # type: ignore[func-returns-value]
         if baton is not None and baton.is_held and (by_user or getattr(self._local, "submitting", False)):
             member = thread._samebits_member = Member()
 
@@ -129,7 +129,7 @@ class _Source:
                 finally:
                     baton.leave()
 
-            around_run(thread, take_turns)
+            around_run(self._part, thread, take_turns)
             baton.enrol(lambda: original(thread), member)
         else:
             original(thread)
@@ -143,7 +143,7 @@ class _Source:
 
         @transparent
         def task(*args: Any, **kwargs: Any) -> Any:
-            self._begin(*turned)
+            self._part.guard(self._begin)(*turned)
             return function(*args, **kwargs)
 
         self._local.submitting = True

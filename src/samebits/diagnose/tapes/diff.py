@@ -13,7 +13,7 @@ from samebits.diagnose.tapes import changes, gather, ops
 from samebits.diagnose.tapes.steps import Comparison, Parting, differing_names
 from samebits.diagnose.tapes.suspects import suspects
 from samebits.plan import LAST_STEP
-from samebits.recording.events import STEP, WATCH
+from samebits.recording.events import ITSELF_FAILED, STEP, WATCH
 from samebits.recording.tape.reader import Tape, Track
 
 _MOST_RANKS_SEARCHED = 8
@@ -51,6 +51,8 @@ def has_reached(tape: Tape, steps: int) -> bool:
 
 
 def _why_inconclusive(comparison: Comparison) -> str | None:
+    if reason := _our_fault(comparison):
+        return reason
     for tape, is_complete in zip(comparison.tapes, comparison.complete, strict=True):
         if not any(tape.tracks.values()):
             return f"{tape.label} holds no result: no step, model call, saved tensor or watched value"
@@ -63,6 +65,13 @@ def _why_inconclusive(comparison: Comparison) -> str | None:
     if names[0] != names[1]:
         return f"only one of the runs has steps on {min(names[0] ^ names[1])}"
     return None if comparison.results else "the two have no result in common"
+
+
+def _our_fault(comparison: Comparison) -> str | None:
+    lost = (
+        f"{tape.label} lacks {what}" for tape in comparison.tapes for what in tape.blind_spots if ITSELF_FAILED in what
+    )
+    return next(lost, None)
 
 
 def stepping(tape: Tape) -> list[Track]:

@@ -19,12 +19,28 @@ def _start():
     importlib.import_module("samebits.probe.boot").start()
 
 
+def _tell(error):
+    # type: (Exception) -> None
+    try:
+        from samebits.recording.events import ProbeFault
+        from samebits.runtime import fault_reports, faults
+
+        fault_reports.tell(ProbeFault(fault_reports.WHOLE_PROCESS, faults.describe(error)))
+    except Exception:
+        sys.stderr.write(
+            "samebits: cannot start in " + sys.executable + ", which goes on without it: " + repr(error) + "\n"
+        )
+
+
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 if sys.version_info < (3, 10):  # noqa: UP036
     if os.environ.get("SAMEBITS_PINS"):
         sys.stderr.write("samebits: " + sys.executable + " is not pinned, since it is older than Python 3.10\n")
 elif any(os.environ.get("SAMEBITS_" + name) for name in ("TRIAL", "PINS", "TAPE")):
-    _start()
+    try:
+        _start()
+    except Exception as error:
+        _tell(error)
 _ours = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")
