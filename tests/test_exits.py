@@ -75,11 +75,11 @@ def test_nor_after_checks_in_process(project):
 
 
 HOMELESS = """
-import os, shutil, sys, tempfile
+import os, random, subprocess, sys, tempfile
+import numpy, torch
 HERE = os.getcwd()
 os.chdir(folder := tempfile.mkdtemp())
 os.rmdir(folder)
-import random, subprocess, numpy, torch
 sys.path.append(HERE)
 import helper
 torch.backends.cudnn.benchmark = True

@@ -56,7 +56,7 @@ def assert_blames_us(report, what):
 
 
 EVERY_FUNCTION = """
-import datetime, json, os, queue, random, subprocess, sys, threading, time, traceback, uuid
+import datetime, json, os, queue, random, re, subprocess, sys, threading, time, traceback, uuid
 from concurrent.futures import ThreadPoolExecutor, as_completed
 import numpy as np, samebits, torch
 
@@ -133,19 +133,18 @@ def fail_at(name, when):
 
 Descent([torch.ones(1)], {})
 assert in_child(note, lambda: open("reached", "w").write(json.dumps(list(reached)))) == 0
-# These are the protection itself, or do nothing but hand over to it or stand in for an object of Python's.
-DOORS = ("runtime/faults", "runtime/patching", "runtime/imports", "runtime/threads", "marks", "sources/_baton")
-NAMES = ("__iter__", "__next__", "__init__", "pop", "now", "task", "__call__", "__torch_dispatch__", "<module>")
-names = [
-    name for name in json.load(open("reached"))
-    if not name.startswith(DOORS) and not (name.startswith(("sources", "probe/threads", "probe/ops")) and name.endswith(NAMES))
-]
+# Left out: the protection itself, and what only hands over to it or stands in for an object of Python's.
+LEFT_OUT = re.compile(
+    r"runtime/(faults|patching|imports|threads)|marks|.* (<module>|__torch_dispatch__)$"
+    r"|(sources|probe/threads).* (__\\w+__|close|pop|now|task|scandir|as_completed)$"
+)
+names = [name for name in json.load(open("reached")) if not LEFT_OUT.match(name)]
 failed = [[when, name] for name in names for when in sys.argv[1:] if in_child(fail_at(name, when))]
 print(json.dumps({"tried": len(names), "failed": failed}))
 """
 
 
-@pytest.mark.parametrize("when", ["call", "return"])
+@pytest.mark.parametrize("when", ["call", pytest.param("return", marks=pytest.mark.sweep)])
 def test_the_program_survives_a_fault_in_each_function_of_the_probe(project, when):
     project.write("train.py", EVERY_FUNCTION)
     project.write("data/a", "")
@@ -212,7 +211,7 @@ del tensor
 print("freed", kept() is None)
 print(raised(lambda: time.time(1)), raised(lambda: subprocess.Popen(None)), raised(lambda: os.listdir("none")))
 print(raised(lambda: os.execv("none", ["none"])), raised(lambda: torch.ones(2) @ torch.ones(3)))
-print(raised(in_mode), raised(interrupted), raised(endless)[0], Nested()(280))
+print(raised(in_mode), raised(interrupted), raised(endless)[0], Nested()(230))
 """
 
 
@@ -243,7 +242,13 @@ def test_a_fault_in_the_second_run_is_neither_a_pass_nor_a_difference(project, w
     assert_blames_us(project.check("train.py"), what)
 
 
-@pytest.mark.parametrize("when", ["plan().ops", "plan().ops and plan().settings"], ids=["every run", "the varied run"])
+@pytest.mark.parametrize(
+    "when",
+    [
+        pytest.param("plan().ops", id="every run"),
+        pytest.param("plan().ops and plan().settings", id="the varied run", marks=pytest.mark.sweep),
+    ],
+)
 def test_without_the_ops_the_origin_is_still_proved_and_the_report_says_so(project, when):
     write(project, OPS, when, input="(random.Random().random() if step == 2 else 1)")
     report = project.check("train.py")
@@ -261,6 +266,7 @@ def test_a_program_that_fails_while_its_ops_are_recorded_is_reported(project):
     assert "ZeroDivisionError: planted" in lost
 
 
+@pytest.mark.sweep
 def test_without_the_ops_a_timing_is_not_proved_a_fault(project):
     after = "start = time.perf_counter(); step == 2 and torch.tensor(time.perf_counter() - start).item()"
     write(project, OPS, "plan().ops", after=after)
@@ -269,6 +275,7 @@ def test_without_the_ops_a_timing_is_not_proved_a_fault(project):
     assert "samebits itself failed" in report["reason"]
 
 
+@pytest.mark.sweep
 def test_an_axis_that_our_fault_left_untested_is_no_pass(project):
     write(project, RESULTS, "'B' in os.environ")
     report = project.check("--vary-env", "A=1", "--vary-env", "B=1", "train.py")

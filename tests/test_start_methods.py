@@ -41,7 +41,7 @@ def test_the_default_method_of_this_python(project):
     assert (report["verdict"], report["runs"], report["notes"]) == ("reproducible", 2, [])
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.sweep), "forkserver"])
 def test_a_top_level_that_reads_a_tensor(project, method):
     write(project, "0")
     report = project.check("train.py", method)
@@ -51,8 +51,8 @@ def test_a_top_level_that_reads_a_tensor(project, method):
 
 @pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.sweep), "forkserver"])
 def test_a_fault_in_the_top_level_that_only_workers_use(project, method):
-    write(project, "")
-    project.write("data.py", DATA.replace("SEED", "").replace("X.mean().item()", "X.mean()"))
+    project.write("train.py", TRAIN)
+    project.write("data.py", DATA.replace("SEED", "").replace("X.mean().item()", "X.mean()"))  # So no result is read.
     [finding] = project.check("train.py", method)["findings"]
     place = {"file": "data.py", "line": project.line("data.py", "# origin")}
     assert (finding["proved"], finding["origin"]) == (True, place)

@@ -18,13 +18,12 @@ from samebits.runtime import claims
 WHOLE_PROCESS = "the work of one process"
 
 
-def tell(fault: ProbeFault, blind: Callable[[str], None] | None = None) -> bool:
-    """Tell whoever started this process. `blind` writes to its tape, if that is open. Returns whether it is on file."""
+def tell(fault: ProbeFault, blind: Callable[[str], None] | None = None) -> None:
+    """Tell whoever started this process. `blind` writes to its tape, if that is open."""
     folder, taping = os.environ.get(variables.TRIAL), os.environ.get(variables.TAPE)
-    is_told = not folder or tell_trial(fault, folder)
     if taping:
-        is_told &= _tell_tape(fault, taping, blind)
-    if not (folder and is_told):
+        _tell_tape(fault, taping, blind)
+    if not (folder and tell_trial(fault, folder)):
         lost = "not pinned"
         if folder or taping:
             lost = "not observed or not pinned" if variables.PINS in os.environ else "not observed"
@@ -32,7 +31,6 @@ def tell(fault: ProbeFault, blind: Callable[[str], None] | None = None) -> bool:
         with contextlib.suppress(Exception):
             if claims.claim(text):
                 os.write(2, text.encode(errors="replace"))
-    return is_told
 
 
 def tell_trial(fault: ProbeFault, folder: str) -> bool:
@@ -43,15 +41,12 @@ def tell_trial(fault: ProbeFault, folder: str) -> bool:
     return False
 
 
-def _tell_tape(fault: ProbeFault, options: str, blind: Callable[[str], None] | None) -> bool:
+def _tell_tape(fault: ProbeFault, options: str, blind: Callable[[str], None] | None) -> None:
     if blind is not None:
         with contextlib.suppress(Exception):
-            blind(str(fault))
-            return True
+            return blind(str(fault))
     with contextlib.suppress(Exception):
         from samebits.recording.tape import writer
 
         taping = Taping.from_json(options)
         writer.Writer(taping.path, taping.inode).append([writer.note("blind", what=str(fault))])
-        return True
-    return False

@@ -30,7 +30,7 @@ _entered = _thread._local()
 class Part:
     """A part of the probe that steps aside as one. `what` is what it observes or pins."""
 
-    def __init__(self, what: str, tell: Callable[[ProbeFault], object] | None, *, is_needed: bool = True) -> None:
+    def __init__(self, what: str, tell: Callable[[ProbeFault], None] | None, *, is_needed: bool = True) -> None:
         self._what, self._tell, self._is_needed = what, tell, is_needed
         self._parts: list[Part] = []
         self.is_off = False

@@ -97,7 +97,7 @@ class Session:
         self.plan, self._is_launched = plan, is_launched
         #: The probe as a whole. What follows processes and threads belongs to it directly, since all else needs that.
         self.probe = Part(fault_reports.WHOLE_PROCESS, self._tell_fault)
-        self._has_untold_fault = False
+        self._has_fault = False
         #: Where the events go. None if nothing is recorded, as in a pinned run.
         self.folder = folder
         self.listener: Listener | None = None
@@ -230,11 +230,11 @@ class Session:
                 self.listener.blind(what)
 
     def _tell_fault(self, fault: ProbeFault) -> None:
+        self._has_fault |= fault.is_needed
         if self._is_launched:
-            is_told = fault_reports.tell(fault, self.listener.blind if self.listener else None)
-        else:
-            is_told = self.folder is None or fault_reports.tell_trial(fault, self.folder)
-        self._has_untold_fault |= fault.is_needed and not is_told
+            fault_reports.tell(fault, self.listener.blind if self.listener else None)
+        elif self.folder is not None:
+            fault_reports.tell_trial(fault, self.folder)
 
     def end(self, state: str) -> None:
         """Write what is left, and the end marker. Only the first call counts."""
@@ -250,7 +250,7 @@ class Session:
             self.backlog.flush()
         except RuntimeError:  # After an error on the device, nothing can be read from it.
             state = "failed"
-        if self._has_untold_fault:
+        if self._has_fault:  # What was written is not the whole run, even if the fault could not be told.
             state = "failed"
         if self.listener:
             self.listener.end(state)

@@ -87,9 +87,8 @@ def _finish_in_any_order(futures: list[Any]) -> bool:
 class _Source:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._turn = guarded(self._turn_at_caller)  # By itself, since the program's iterable is used up by then.
 
-    def _turn_at_caller(self) -> tuple[int, Site] | None:
+    def _turn(self) -> tuple[int, Site] | None:
         site, route = sites.trace_back()
         if site is None or (route != sites.DIRECT and "libraries" not in self._session.plan.control):
             return None
@@ -106,16 +105,20 @@ class _Source:
                 self._session.fact("unpinned", [TASKS._asdict(), *site])
             return bool(due.done())
 
-        def as_completed(original: Callable[..., Any], fs: Any, timeout: float | None = None) -> Any:
-            futures = sorted(dict.fromkeys(fs), key=birth)
+        @guarded  # By itself, since the program's iterable is used up by then.
+        def arranged(futures: list[Any], count: int | None) -> tuple[list[Any], Site] | None:
+            """The first `count` futures in the order in which they are due, if that is ours to choose."""
             turned = self._turn() if _finish_in_any_order(futures) else None
-            if turned is None:
-                return original(futures, timeout)
+            return turned and (list(_rearranged(sorted(futures, key=birth)[:count], turned[0])), turned[1])
 
-            pending = list(_rearranged(futures, turned[0]))[::-1]
+        def as_completed(original: Callable[..., Any], fs: Any, timeout: float | None = None) -> Any:
+            futures = list(for_program(dict.fromkeys, fs))
+            if (found := arranged(futures, None)) is None:
+                return original(futures, timeout)
+            pending, site = found[0][::-1], found[1]
 
             def deliver() -> Iterator[Any]:
-                while pending and arrives(pending[-1], pending[-_WINDOW:], turned[1], timeout):
+                while pending and arrives(pending[-1], pending[-_WINDOW:], site, timeout):
                     yield pending.pop()
                 yield from original(pending, timeout)
 
@@ -124,11 +127,10 @@ class _Source:
         def wait_for(
             original: Callable[..., Any], fs: Any, timeout: Any = None, return_when: str = "ALL_COMPLETED"
         ) -> Any:
-            futures = sorted(dict.fromkeys(fs), key=birth)
-            free = return_when == module.FIRST_COMPLETED and _finish_in_any_order(futures)
-            if free and (turned := self._turn()) is not None:
-                due = arrange(futures[:2], turned[0])[0]
-                if arrives(due, futures, turned[1], timeout):
+            futures = list(for_program(dict.fromkeys, fs))
+            if return_when == module.FIRST_COMPLETED and (found := arranged(futures, 2)) is not None:
+                due = found[0][0]
+                if arrives(due, futures, found[1], timeout):
                     return original([due])._replace(not_done={future for future in futures if future is not due})
             return original(futures, timeout, return_when)
 

@@ -1,0 +1,53 @@
+"""Marks the core suite, which runs on the oldest and the newest Python and PyTorch: `pytest -p core_suite -m core`.
+
+It needs only pytest, safetensors and llvmlite beside our dependencies, so the other test modules are not imported.
+"""
+
+from pathlib import Path
+
+import pytest
+
+#: By module, the beginnings of the names of its tests.
+CORE = {
+    "test_custom_functions.py": ["test_a_", "test_training_under_torch_compile[aot_eager]"],
+    "test_start_methods.py": ["test_the_default_method", "test_a_top_level", "test_a_pinned_recording"],
+    "test_probe_faults.py": [
+        "test_the_programs_own_exceptions",
+        "test_a_recording_says_what_it_lacks",
+        "test_a_pinned_run_says",
+        "test_a_fault_while_torch_is_imported",
+    ],
+    "test_exits.py": ["test_nothing_is_printed_at_exit[record]", "test_a_checked_program"],
+    "test_cases.py": ["test_case[tagger_vocab.py-1]", "test_case[gated_mixer.py-1]"],
+    "test_sources.py": ["test_every_", "test_what_is_not_free"],
+    "test_like_plain_python.py": ["test_the_program_sees", "test_a_traceback", "test_training_features"],
+    "test_api.py": ["test_the_report_names_the_cause", "test_a_generator_in_a_loader", "test_it_leaves_the_process"],
+    "test_plugin.py": ["test_the_marker", "test_snapshots"],
+    "test_record.py": ["test_a_planted_fault"],
+    "test_recording.py": ["test_version_1"],
+    "test_checkpoints.py": ["test_each_format"],
+    "test_run.py": ["test_every_generator_in_every_child", "test_memory_switches", "test_listings_are_sorted"],
+    "test_safety.py": ["test_files_are_restored"],
+    "kernels/test_programs.py": ["test_small_programs_and_every_kernel"],
+    "training/test_loader.py": ["test_orders_and_streams_never_change", "test_workers_make_no_difference"],
+    "training/test_parallel.py": ["test_loss_gradients_and_buffers", "test_the_order_never_changes"],
+    "training/test_saves.py": ["test_a_resumed_program", "test_the_sample_of_format_1"],
+}
+MODULES = {Path(__file__).parent / module: beginnings for module, beginnings in CORE.items()}
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.match("test_*.py") and collection_path not in MODULES:
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for module, beginnings in MODULES.items():
+        for beginning in beginnings:
+            found = [item for item in items if item.path == module and item.name.startswith(beginning)]
+            if not found and not config.option.file_or_dir:
+                raise pytest.UsageError(f"the core suite names {beginning}, but {module} has no such test")
+            for item in found:
+                item.add_marker(pytest.mark.core)
