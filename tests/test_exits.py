@@ -7,59 +7,65 @@ import pytest
 
 from samebits.plan import Pins
 
-ENDINGS = """
-import multiprocessing, os, sys, time
+WORK = """
+import os, sys, time
 import torch
 
 class Late:
     def __del__(self, clock=time.time, labels={"a", "b"}):
-        clock(), list(labels)
+        clock(), [label for label in labels]
 
-def work(fails=True):
-    model = torch.nn.Linear(2, 1)
-    model(torch.ones(2)).sum().backward()
-    # These go only when the interpreter takes its modules apart.
-    sys.kept = os.kept = torch.kept = model, torch.nn.Linear(2, 1), torch.empty(2).numpy(), Late()
-    if fails:
-        sys.excepthook = lambda *error: None
-        raise KeyError
+def work():
+    model, other = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    (model(torch.ones(2)) + other(torch.ones(2))).sum().backward()
+    # These go even later than the program's globals, when the interpreter takes the other modules apart.
+    sys.kept = os.kept = torch.kept = other, torch.empty(2).numpy(), Late()
+    sys.excepthook = lambda *error: None
+    return model
+"""
+# It defines no function, so that its globals are in no cycle, and are freed while weak references still reach them.
+ENDINGS = """
+import multiprocessing, os
+from work import work
 
 if __name__ == "__main__":
-    if not (pid := os.fork()):
-        work()
-    os.waitpid(pid, 0)
-    for method in ("fork", "spawn"):
-        child = multiprocessing.get_context(method).Process(target=work, args=[False])
-        child.start()
-        child.join()
-    work()
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+        for method in ("fork", "spawn"):
+            child = multiprocessing.get_context(method).Process(target=work)
+            child.start()
+            child.join()
+    model = work()
+    raise KeyError
 """
 
 
 @pytest.mark.parametrize("command", [["record", "-o", "run"], ["run"]], ids=["record", "run"])
 def test_nothing_is_printed_at_exit(project, command):
     project.write("train.py", ENDINGS)
+    project.write("work.py", WORK)
     done = project.samebits(*command, "train.py")
     assert (done.returncode, done.stderr) == (1, "")
 
 
 def test_nor_in_the_output_that_a_check_shows(project):
     project.write("train.py", ENDINGS)
+    project.write("work.py", WORK)
     report = project.check("train.py")
     assert (report["reason"], report["output"] or "") == ("the program failed with exit status 1", "")
 
 
 def test_nor_after_checks_in_process(project):
-    project.write("train.py", ENDINGS)
+    project.write("work.py", WORK)
     project.write(
         "test_train.py",
         """
         import pytest, samebits, torch
-        from train import work
+        from work import work
 
         def seeded():
             torch.manual_seed(0)
-            work(False)
+            work()
 
         def test_function():
             samebits.assert_reproducible(seeded)
