@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from samebits.recording.events import Leak, Site
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
+from samebits.runtime.faults import for_program, guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
@@ -96,6 +97,7 @@ class _Source:
     def patch_futures(self, module: Any) -> None:
         wait = module.wait
 
+        @guarded
         def arrives(due: Any, others: list[Any], site: Site, timeout: float | None) -> bool:
             if not due.done() and wait(others, timeout, module.FIRST_COMPLETED).done:
                 wait([due], min(_PATIENCE_SECONDS, timeout or _PATIENCE_SECONDS))
@@ -103,16 +105,20 @@ class _Source:
                 self._session.fact("unpinned", [TASKS._asdict(), *site])
             return bool(due.done())
 
-        def as_completed(original: Callable[..., Any], fs: Any, timeout: float | None = None) -> Any:
-            futures = sorted(dict.fromkeys(fs), key=birth)
+        @guarded  # By itself, since the program's iterable is used up by then.
+        def arranged(futures: list[Any], count: int | None) -> tuple[list[Any], Site] | None:
+            """The first `count` futures in the order in which they are due, if that is ours to choose."""
             turned = self._turn() if _finish_in_any_order(futures) else None
-            if turned is None:
+            return turned and (list(_rearranged(sorted(futures, key=birth)[:count], turned[0])), turned[1])
+
+        def as_completed(original: Callable[..., Any], fs: Any, timeout: float | None = None) -> Any:
+            futures = list(for_program(dict.fromkeys, fs))
+            if (found := arranged(futures, None)) is None:
                 return original(futures, timeout)
+            pending, site = found[0][::-1], found[1]
 
             def deliver() -> Iterator[Any]:
-                pending = list(_rearranged(futures, turned[0]))[::-1]
-                futures.clear()
-                while pending and arrives(pending[-1], pending[-_WINDOW:], turned[1], timeout):
+                while pending and arrives(pending[-1], pending[-_WINDOW:], site, timeout):
                     yield pending.pop()
                 yield from original(pending, timeout)
 
@@ -121,11 +127,10 @@ class _Source:
         def wait_for(
             original: Callable[..., Any], fs: Any, timeout: Any = None, return_when: str = "ALL_COMPLETED"
         ) -> Any:
-            futures = sorted(dict.fromkeys(fs), key=birth)
-            free = return_when == module.FIRST_COMPLETED and _finish_in_any_order(futures)
-            if free and (turned := self._turn()) is not None:
-                due = arrange(futures[:2], turned[0])[0]
-                if arrives(due, futures, turned[1], timeout):
+            futures = list(for_program(dict.fromkeys, fs))
+            if return_when == module.FIRST_COMPLETED and (found := arranged(futures, 2)) is not None:
+                due = found[0][0]
+                if arrives(due, futures, found[1], timeout):
                     return original([due])._replace(not_done={future for future in futures if future is not due})
             return original(futures, timeout, return_when)
 
@@ -136,7 +141,7 @@ class _Source:
         turned = self._turn() if pool._processes > 1 else None
         if turned is None:
             return original(pool, *args, **kwargs)
-        return _Delivery(_rearranged(pool.imap(*args, **kwargs), turned[0]))
+        return _Delivery(_rearranged(for_program(pool.imap, *args, **kwargs), turned[0]))
 
     def patch_loader(self, torch: Any) -> None:
         from samebits import torch_internals as internals
