@@ -19,7 +19,7 @@ from samebits.recording.device import item_later, settled
 from samebits.recording.digest import PLAIN_TYPES, Quiet
 from samebits.recording.events import AT_END, BACKGROUND, FINAL, MAIN, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
 from samebits.recording.hashing import hash_text
-from samebits.recording.tape.layout import BEFORE
+from samebits.recording.tape.layout import BEFORE, EVALUATION, TRAINING
 from samebits.runtime import backlog, sites
 from samebits.runtime.patching import replace, wrap
 from samebits.runtime.session import Lane, Session, now, sleep
@@ -83,6 +83,8 @@ class Results:
             if kind == OUTPUT and self.taper and session.folder is None:
                 session.cannot_observe("model calls on background threads or in daemon processes")
             return lambda parts: self._background.add(kind, settled_parts(parts))
+        if kind in (OUTPUT, READOUT):
+            value = TRAINING if lane.is_training else EVALUATION
         label = label_of(site) if label is None else label
         step, nth = (AT_END, 0) if kind == FINAL else (lane.step, lane.count_in_step((kind, label)))
         process, key = session.name, (lane.name, step, kind, label, nth)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from samebits.plan import Taping
 from samebits.probe import conditions, inputs
-from samebits.recording.events import FINAL, MAIN, READOUT, Op, Site
+from samebits.recording.events import FINAL, MAIN, READOUT, SAVE, Op, Site
 from samebits.recording.hashing import hash_text
 from samebits.recording.tape import layout, writer
 from samebits.runtime import claims
@@ -133,8 +133,16 @@ class Taper:
             self.flush(lane, ends_step=True)
         pending.ops_in_step, pending.loss = 0, math.nan
 
+    def new_save(self, lane: Lane) -> str:
+        """The id by which notes refer to the lane's next save."""
+        return f"{self._pending(lane).id.hex()}-{lane.count((SAVE, 'taped'))}"
+
+    def note(self, kind: str, **fields: Any) -> None:
+        """Write a note at once."""
+        self._write([writer.note(kind, **fields)])
+
     def blind(self, what: str) -> None:
-        self._write([writer.note("blind", what=what)])
+        self.note("blind", what=what)
 
     def end(self, state: str) -> None:
         main = self._session.main

@@ -6,23 +6,30 @@ import contextlib
 import hashlib
 import os
 import shlex
+from collections.abc import Sequence
 
 from samebits.diagnose.describe import parts_words, result_words, site_of
 from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, RESULTS, FirstDifference, Outcome
 from samebits.diagnose.tapes import changes, gather, ops
-from samebits.diagnose.tapes.steps import Comparison, Parting, differing_names
+from samebits.diagnose.tapes.matching import covers, stepping
+from samebits.diagnose.tapes.steps import Comparison, Parting, differing_names, has_reached
 from samebits.diagnose.tapes.suspects import suspects
 from samebits.plan import LAST_STEP
-from samebits.recording.events import STEP, WATCH
-from samebits.recording.tape.reader import Tape, Track
+from samebits.recording.events import READOUT, STEP, WATCH
+from samebits.recording.tape.reader import Tape
 
 _MOST_RANKS_SEARCHED = 8
 
 
-def diff(a: Tape, b: Tape, *, steps: int | None, ignore_readouts: bool, exhibits: bool) -> Outcome:
-    comparison = Comparison(a, b, steps=steps, ignore_readouts=ignore_readouts)
+def diff(
+    a: Tape, b: Tape, *, steps: int | None, ignore_readouts: bool, exhibits: bool, ignore: Sequence[str] = ()
+) -> Outcome:
+    """Whether `b` has every result of `a`, bit for bit."""
+    comparison = Comparison(a, b, a_is_reference=True, steps=steps, ignore_readouts=ignore_readouts, ignore=ignore)
     comparison.finish()
     outcome = conclude(comparison, exhibits=exhibits)
+    if comparison.lack and not (comparison.partings or comparison.readout):
+        outcome.notes.append("the second recording may have more results than the first, but not fewer")
     if zoom := zoom_commands(comparison, outcome, [a, b]):
         outcome.next_commands = [*zoom, shlex.join(["samebits", "diff", *map(zoomed_path, (a, b))])]
     return outcome
@@ -32,7 +39,7 @@ def conclude(comparison: Comparison, *, exhibits: bool) -> Outcome:
     tapes = comparison.tapes
     outcome = Outcome(changes=changes.changes(tapes, comparison.complete), quotable=_unchanged_sources(tapes[1]))
     outcome.compared = {STEP: max(comparison.steps.values(), default=0), RESULTS: comparison.results}
-    outcome.not_observed = _blind_spots(comparison)
+    outcome.not_observed, outcome.notes = _blind_spots(comparison), comparison.ignored.notes()
     if any(change.name == "samebits/digest" for change in outcome.changes):
         outcome.reason = "the two were digested differently; install xxhash wherever the program runs, and record again"
     elif comparison.first is not None:
@@ -44,10 +51,6 @@ def conclude(comparison: Comparison, *, exhibits: bool) -> Outcome:
     if exhibits:
         gather.from_tapes(comparison, outcome.exhibits)
     return outcome
-
-
-def has_reached(tape: Tape, steps: int) -> bool:
-    return min((track.steps for track in stepping(tape)), default=0) >= steps
 
 
 def _why_inconclusive(comparison: Comparison) -> str | None:
@@ -62,15 +65,16 @@ def _why_inconclusive(comparison: Comparison) -> str | None:
     names = [{track.name for track in stepping(tape)} for tape in comparison.tapes]
     if names[0] != names[1]:
         return f"only one of the runs has steps on {min(names[0] ^ names[1])}"
-    return None if comparison.results else "the two have no result in common"
-
-
-def stepping(tape: Tape) -> list[Track]:
-    return [track for track in tape.tracks.values() if track.is_main and track.steps]
+    if comparison.results:
+        return comparison.doubt
+    return (
+        "--ignore leaves nothing to compare" if comparison.ignored.has_matched else "the two have no result in common"
+    )
 
 
 def _blind_spots(comparison: Comparison) -> list[str]:
-    found = [*comparison.unmatched, *(what for tape in comparison.tapes for what in tape.blind_spots)]
+    found = [*comparison.unmatched, *comparison.ignored.lines(), *comparison.blind_spots]
+    found += [what for tape in comparison.tapes for what in tape.blind_spots]
     if comparison.limit < LAST_STEP and not (all(comparison.complete) and comparison.tapes[0].steps < comparison.limit):
         found.append(f"everything after the first {comparison.limit:,} steps (--steps)")
     if comparison.ignore_readouts:
@@ -92,14 +96,20 @@ def _explain(comparison: Comparison, parting: Parting, outcome: Outcome) -> None
         outcome.quotable = _unchanged_sources(culprit.tape)
     outcome.verdict, outcome.step = DIVERGES, parting.step
     outcome.findings = suspects(tapes, outcome.changes, first, culprit.kind if culprit else None)
-    if (start := _last_agreeing(comparison, parting) + 1) < parting.step:
+    if not parting.site and (start := _last_agreeing(comparison, parting) + 1) < parting.step:
         outcome.notes.append(f"because of --every, the difference may have begun at any step from {start:,} on")
     if (readout := comparison.readout) is parting:
         outcome.notes.append(
             "only values that the program reads out of tensors differ; if they are timings, add --ignore-readouts"
         )
+    elif readout is not None and parting is comparison.lack:
+        outcome.notes.append(f"{_described(readout).result} differs too, from step {readout.step:,} on")
     elif readout is not None and readout.step < parting.step:
         outcome.notes.append(f"{_described(readout).result} differs from step {readout.step:,} on, as a timing would")
+    if (lack := comparison.lack) is parting and parting.lacking == READOUT:
+        outcome.notes.append("if that value was only logged, add --ignore-readouts")
+    elif lack is not None and lack is not parting and lack.step <= parting.step:
+        outcome.notes.append(f"step {lack.step:,} also differs in {lack.words}")
     if len({tape.taping.has_ops(parting.step) for tape in tapes}) > 1:
         outcome.notes.append("only one run recorded ops at that step, which by itself changes the bits of a few ops")
 
@@ -115,10 +125,14 @@ def _last_agreeing(comparison: Comparison, parting: Parting) -> int:
 
 def _described(parting: Parting) -> FirstDifference:
     if parting.results is None:
-        return FirstDifference(parting.words, parting.step, parting.rank, None)
+        return FirstDifference(parting.words, parting.step, parting.rank, parting.site)
     a, b = parting.results
     entry, names = b.entry, differing_names(a, b)
-    text = result_words(entry.kind, parting.step, entry.name, site_of(entry)) + parts_words(names, len(b.names))
+    text = result_words(entry.kind, parting.step, entry.name, site_of(entry))
+    if len(b.names) < len(a.names) and covers(b, a):
+        text += f": {len(names)} of {len(a.names)} tensors are gone, such as {names[0]}"
+    else:
+        text += parts_words(names, len(b.names))
     if entry.kind == WATCH and None not in (a.entry.value, entry.value):
         text += f", which was {a.entry.value!r} and is {entry.value!r}"
     return FirstDifference(text, parting.step, parting.rank, site_of(entry), next(iter(names), None) or None)

@@ -1,18 +1,23 @@
 """Finds the first step at which two tapes differ. One of them may still be growing.
 
 The runs may come from different commits, so results are not matched by line. Within a step, those of one kind agree if
-the shorter sequence is contained in the longer: a commit that logs or evaluates more changes no number.
+the first tape's sequence is contained in the second's: a commit that logs or evaluates more changes no number.
 """
 
 from __future__ import annotations
 
 import bisect
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samebits.diagnose.describe import result_words, site_of
+from samebits.diagnose.ignoring import Ignored
+from samebits.diagnose.tapes.matching import always_kept, covers, stepping, without_ignored
+from samebits.diagnose.tapes.saves import find_loss
 from samebits.plan import LAST_STEP
-from samebits.recording.events import FINAL, OUTPUT, READOUT, STEP, WATCH
+from samebits.recording.events import FINAL, OUTPUT, READOUT, STEP, WATCH, Site
 from samebits.recording.tape.layout import BEFORE, KEY
 from samebits.recording.tape.reader import Tape, TapedResult, Track
 
@@ -27,6 +32,9 @@ class Parting:
     #: The result as each side has it, or else in words what only one has.
     results: tuple[TapedResult, TapedResult] | None = None
     words: str = ""
+    site: Site | None = None
+    #: The kind of the result, if the second run lacks it.
+    lacking: str | None = None
 
     @property
     def order(self) -> tuple[int, int, int]:
@@ -50,24 +58,41 @@ def _is_in_given_weights(a: TapedResult, b: TapedResult) -> bool:
 
 
 class Comparison:
-    def __init__(self, a: Tape, b: Tape, *, steps: int | None = None, ignore_readouts: bool = False) -> None:
+    """With `a_is_reference`, `b` must have every result of `a`. Otherwise either may have more, as on a timer."""
+
+    def __init__(
+        self,
+        a: Tape,
+        b: Tape,
+        *,
+        a_is_reference: bool = False,
+        steps: int | None = None,
+        ignore_readouts: bool = False,
+        ignore: Sequence[str] = (),
+    ) -> None:
         self.tapes, self.limit = (a, b), LAST_STEP if steps is None else steps
-        self.ignore_readouts = ignore_readouts
+        self.a_is_reference, self.ignore_readouts, self.ignored = a_is_reference, ignore_readouts, Ignored(ignore)
         #: Whether each is known to hold its whole run.
         self.complete = [a.is_complete, False]
-        #: By lane. A value that is read out may be a timing, so the search goes on past one that differs.
+        #: By lane. The search goes on past a result that `b` lacks, which may be a line of logging, and past a value
+        #: read out that differs, which may be a timing. Neither must hide where the training begins to differ.
         self.partings: dict[str, Parting] = {}
+        self.lack: Parting | None = None
         self.readout: Parting | None = None
+        #: Why it is no pass even if nothing differs.
+        self.doubt: str | None = None
         self.steps: Counter[str] = Counter()
         self.results = 0
         self.unmatched: dict[str, None] = {}
+        self.blind_spots: list[str] = []
         self._cursors: dict[str, tuple[int, int]] = {}
 
     @property
     def first(self) -> Parting | None:
-        return min(self.partings.values(), key=lambda parting: parting.order, default=self.readout)
+        return min(self.partings.values(), key=lambda parting: parting.order, default=self.lack or self.readout)
 
     def finish(self, *, b_is_complete: bool = True) -> None:
+        """Compare the rest, once neither tape grows any more."""
         a, b = self.tapes
         self.complete[1] = b_is_complete and b.is_complete
         self.advance()
@@ -76,22 +101,57 @@ class Comparison:
                 if name not in theirs.tracks and track.is_main and track.steps:
                     self.partings[name] = Parting(name, track.rank, 0, words=f"only {ours.label} has {name}")
                 elif name not in theirs.tracks:
-                    self._list(f"the results of {name if track.is_main else 'a task or a helper process'}", ours)
+                    self._list(_lane_words(track), ours)
+        is_whole = all(
+            whole or has_reached(tape, self.limit) for tape, whole in zip(self.tapes, self.complete, strict=True)
+        )
+        if self.a_is_reference and is_whole and any(b.tracks.values()):
+            self._find_lacking_lanes()
+            self._find_lost_save()
+
+    def _find_lacking_lanes(self) -> None:
+        a, b = self.tapes
+        # A thread or a pool that only one run starts changes the names of those after it.
+        renamed = Counter(track.link for name, track in b.tracks.items() if name not in a.tracks)
+        for track in _ended_within(a, self.limit):
+            if track.name not in b.tracks and renamed[track.link]:
+                renamed[track.link] -= 1
+                continue
+            lack = self.lack
+            if track.name not in b.tracks:
+                self._lacks(Parting(track.name, track.rank, 0, words=f"{_lane_words(track)}, which {b.label} lacks"))
+            elif not self.complete[1]:
+                self._advance(track.name, (track, b.tracks[track.name]), [True, True])
+            if lack is not self.lack and not self.complete[1]:  # It may only have been stopped too soon.
+                self.lack, self.doubt = lack, f"{b.label} was stopped without some of {_lane_words(track)}"
+
+    def _find_lost_save(self) -> None:
+        if self.partings or self.lack:
+            return
+        loss, self.blind_spots = find_loss(self.tapes, self.limit, self.ignored)
+        if loss and loss.is_certain:
+            lane, rank, step, result = loss.save
+            self.partings[lane] = Parting(lane, rank, step, words=loss.words, site=site_of(result.entry))
+        elif loss:
+            self.doubt = loss.words
 
     def advance(self) -> None:
+        """Compare the steps that both have ended."""
         a, b = self.tapes
         for name, track in b.tracks.items():
             if name in a.tracks and name not in self.partings:
-                self._advance(name, (a.tracks[name], track))
+                self._advance(name, (a.tracks[name], track), self.complete)
 
-    def _advance(self, name: str, tracks: tuple[Track, Track]) -> None:
+    def _advance(self, name: str, tracks: tuple[Track, Track], complete: list[bool]) -> None:
         ends = [bisect.bisect_left(range(len(track)), self.limit, key=track.step) for track in tracks]
         at = self._cursors.get(name, (0, 0))
         while name not in self.partings:
-            at = self._cursors[name] = self._skip_equal(name, tracks, at, min(ends[0] - at[0], ends[1] - at[1]))
+            if not self.ignored:  # What is left out must be neither counted nor missing from the report.
+                at = self._skip_equal(name, tracks, at, min(ends[0] - at[0], ends[1] - at[1]))
+            self._cursors[name] = at
             waiting = [track.step(i) for track, i, end in zip(tracks, at, ends, strict=True) if i < end]
             step, lengths = min(waiting, default=0), [track.steps for track in tracks]
-            if not waiting or not all(n > step or whole for n, whole in zip(lengths, self.complete, strict=True)):
+            if not waiting or not all(n > step or whole for n, whole in zip(lengths, complete, strict=True)):
                 return
             if min(lengths) <= step and lengths[0] != lengths[1]:
                 shorter, longer = self.tapes if lengths[0] < lengths[1] else self.tapes[::-1]
@@ -99,18 +159,22 @@ class Comparison:
                 self.partings[name] = Parting(name, tracks[0].rank, min(lengths), words=words)
                 return
             frames = [_frames_of(track, i, step) for track, i in zip(tracks, at, strict=True)]
-            a, b = (tape.results(*place) for tape, *place in zip(self.tapes, tracks, frames, strict=True))  # type: ignore[arg-type]
-            self._compare_step(name, tracks[0].rank, step, a, b)
+            a, b = (self._results(*place) for place in zip(self.tapes, tracks, frames, strict=True))
+            self._compare_step(tracks[0], step, a, b)
             if tracks[0].is_main and not any(lengths) and name not in self.partings:
                 self._compare_loops(name, tracks)
             at = frames[0].stop, frames[1].stop
+
+    def _results(self, tape: Tape, track: Track, frames: range) -> list[TapedResult]:
+        kept = (without_ignored(result, tape, self.ignored) for result in tape.results(track, frames))
+        return [result for result in kept if result and not (self.ignore_readouts and result.entry.kind == READOUT)]
 
     def _compare_loops(self, name: str, tracks: tuple[Track, Track]) -> None:
         """Without steps, a loop that ends early shows only in how often its line has a result."""
         counts = [
             Counter(
                 (result.entry.kind, result.entry.name, site_of(result.entry))
-                for result in tape.results(track, range(len(track)))
+                for result in self._results(tape, track, range(len(track)))
                 if result.entry.kind in (OUTPUT, WATCH)
             )
             for tape, track in zip(self.tapes, tracks, strict=True)
@@ -139,63 +203,101 @@ class Comparison:
                 stride //= 2
         return at[0] + count, at[1] + count
 
-    def _compare_step(self, lane: str, rank: int, step: int, a: list[TapedResult], b: list[TapedResult]) -> None:
+    def _compare_step(self, track: Track, step: int, a: list[TapedResult], b: list[TapedResult]) -> None:
         groups: dict[tuple[str, str], tuple[list[TapedResult], list[TapedResult]]] = {}
         for side, results in enumerate((a, b)):
             for result in results:
                 kind = result.entry.kind
-                groups.setdefault((kind, result.entry.name * (kind == WATCH)), ([], []))[side].append(result)
-        found = []
+                groups.setdefault((kind, result.entry.name if kind == WATCH else ""), ([], []))[side].append(result)
+        found, lacking = [], []
         for (kind, _), (ours, theirs) in groups.items():
-            if kind == READOUT and self.ignore_readouts:
-                continue
-            if pair := self._first_unequal(ours, theirs, step):
-                found.append(Parting(lane, rank, step, pair))
+            if self.tapes[0].taping.samples(step) and not self.tapes[1].taping.samples(step):
+                ours = always_kept(ours, len(theirs), is_last_step=step == track.steps)
+            pair, extras = self._match(ours, theirs)
+            if pair:
+                found.append(Parting(track.name, track.rank, step, pair))
+            # A model that the garbage collector frees has no final state, and when it does so is a matter of chance.
+            elif self.a_is_reference and len(ours) > len(theirs) and kind != FINAL:
+                lacking.append((extras[0], len(theirs), len(ours)))
             elif kind == STEP and ours and theirs:
-                self.steps[lane] += 1
+                self.steps[track.name] += 1
+            elif all(tape.taping.samples(step) for tape in self.tapes):
+                for result in extras:
+                    self._list(_words(result, step), self.tapes[len(theirs) > len(ours)])
         for parting in sorted(found, key=lambda each: (each.order, a.index(each.results[0]) if each.results else 0)):
             if parting.results and parting.results[0].entry.kind == READOUT:
                 self.readout = min(parting, self.readout or parting, key=lambda each: each.order)
             else:
-                self.partings.setdefault(lane, parting)
+                self.partings.setdefault(track.name, parting)
+        for result, has, wanted in lacking:
+            words = f"{_words(result, step)}, which {self.tapes[1].label} lacks"
+            if has:
+                words += f" (it has {has:,} of that step's {wanted:,} such results)"
+            self._lacks(Parting(track.name, track.rank, step, None, words, site_of(result.entry), result.entry.kind))
 
-    def _first_unequal(
-        self, a: list[TapedResult], b: list[TapedResult], step: int
-    ) -> tuple[TapedResult, TapedResult] | None:
-        longer_side = int(len(b) > len(a))
-        longer, shorter = (b, a) if longer_side else (a, b)
+    def _lacks(self, parting: Parting) -> None:
+        both = filter(None, [self.lack, parting])
+        self.lack = min(both, key=lambda each: (each.lacking == READOUT, each.order))
+
+    def _match(
+        self, a: list[TapedResult], b: list[TapedResult]
+    ) -> tuple[tuple[TapedResult, TapedResult] | None, list[TapedResult]]:
+        """The first pair that keeps the shorter sequence from fitting into the longer, or else what is left over."""
+        b_is_longer = len(b) > len(a)
+        longer, shorter = (b, a) if b_is_longer else (a, b)
+
+        def in_order(of_longer: TapedResult, of_shorter: TapedResult) -> tuple[TapedResult, TapedResult]:
+            return (of_shorter, of_longer) if b_is_longer else (of_longer, of_shorter)
+
         matched, spare, extras = 0, len(longer) - len(shorter), list[TapedResult]()
         for result in longer:
-            if matched < len(shorter) and self._agree(result, shorter[matched]):
+            if matched < len(shorter) and self._agree(*in_order(result, shorter[matched])):
                 matched += 1
             elif len(extras) == spare:
-                pair = shorter[matched], longer[matched] if spare else result
-                return pair if longer_side else pair[::-1]
+                return in_order(longer[matched], shorter[matched]), []
             else:
                 extras.append(result)
         self.results += matched
-        for result in extras if all(tape.taping.samples(step) for tape in self.tapes) else ():
-            entry = result.entry
-            self._list(result_words(entry.kind, step, entry.name, site_of(entry)), self.tapes[longer_side])
-        return None
+        return None, extras
 
     def _agree(self, a: TapedResult, b: TapedResult) -> bool:
-        if a.entry.names == b.entry.names:
-            sha256s = {result.entry.value for result in (a, b) if result.entry.kind == FINAL} - {None}
-            return a.digests == b.digests and len(sha256s) < 2
-        # Tensors were renamed, added or removed. Those with one name must agree, and so must the rest of the fewer.
-        fewer, more = sorted((a.parts(), b.parts()), key=len)
-        shared = set(a.names) & set(b.names)
-        fewer_rest, more_rest = (Counter((name * (name in shared), x) for name, x in side) for side in (fewer, more))
-        if not fewer or fewer_rest - more_rest:
+        if not (covers(a, b) or (not self.a_is_reference and covers(b, a))):
             return False
-        if len(more) > len(fewer):
-            self._list("some tensors of a result", None)
+        if len(a.names) != len(b.names):
+            fewer, more = sorted((a, b), key=lambda result: len(result.names))
+            what = result_words(more.entry.kind, 0, more.entry.name, site_of(more.entry))
+            if more.entry.kind in (STEP, BEFORE):
+                what = "the state"
+            names = differing_names(fewer, more)
+            self._list(f"some tensors of {what}, such as {names[0] or 'one without a name'}", self.tapes[more is b])
         return True
 
-    def _list(self, what: str, tape: Tape | None) -> None:
+    def _list(self, what: str, tape: Tape) -> None:
         if len(self.unmatched) < _MOST_LISTED:
-            self.unmatched[f"{what}, which only {tape.label if tape else 'one run'} has"] = None
+            self.unmatched[f"{what}, which only {tape.label} has"] = None
+
+
+def has_reached(tape: Tape, steps: int) -> bool:
+    """Whether every rank has ended that many steps."""
+    return min((track.steps for track in stepping(tape)), default=0) >= steps
+
+
+def _ended_within(tape: Tape, steps: int) -> list[Track]:
+    """The other lanes with results, of which the last was written before any rank ended that many steps."""
+    end = math.inf
+    for track in stepping(tape):
+        if track.steps >= steps:
+            end = min(end, track.offsets[bisect.bisect_left(range(len(track)), steps - 1, key=track.step)])
+    others = (track for track in tape.tracks.values() if not (track.is_main and track.steps))
+    return [track for track in others if track.has_results and track.offsets[-1] < end]
+
+
+def _words(result: TapedResult, step: int) -> str:
+    return result_words(result.entry.kind, step, result.entry.name, site_of(result.entry))
+
+
+def _lane_words(track: Track) -> str:
+    return f"the results of {track.name if track.is_main else 'a task or a helper process'}"
 
 
 def _frames_of(track: Track, start: int, step: int) -> range:

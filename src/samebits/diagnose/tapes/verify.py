@@ -11,7 +11,8 @@ from samebits.diagnose.exhibits import Experiment
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome
 from samebits.diagnose.lab import RunTrial
 from samebits.diagnose.tapes import changes, gather
-from samebits.diagnose.tapes.diff import conclude, stepping, zoom_commands, zoomed_path
+from samebits.diagnose.tapes.diff import conclude, zoom_commands, zoomed_path
+from samebits.diagnose.tapes.matching import stepping
 from samebits.diagnose.tapes.steps import Comparison
 from samebits.diagnose.verdict import why_it_broke
 from samebits.plan import Plan
@@ -39,7 +40,9 @@ def verify(
             nonlocal comparison
             if comparison is None:
                 tape = stack.enter_context(contextlib.closing(Tape(recording.tape_path, "this run")))
-                comparison = Comparison(reference, tape, steps=steps, ignore_readouts=ignore_readouts)
+                comparison = Comparison(
+                    reference, tape, a_is_reference=True, steps=steps, ignore_readouts=ignore_readouts
+                )
             comparison.tapes[1].catch_up()
             comparison.advance()
             return comparison

@@ -27,6 +27,10 @@ START = bytes(32)
 
 #: The kind of result that holds the parameters as an optimizer finds them. The other kinds are those of a trial.
 BEFORE = "before"
+#: Whether an output or a readout came before its step began to train. `--every` passes over only the second kind.
+EVALUATION, TRAINING = 0, 1
+#: The blind spot of a run whose `saved` notes stop.
+UNFOLLOWED = "what becomes of saved files, since there are too many"
 
 
 class Entry(NamedTuple):
@@ -40,7 +44,7 @@ class Entry(NamedTuple):
     parts: int
     file: str | None
     line: int | None
-    #: A watched number, or the SHA-256 of a final model.
+    #: A watched number, the SHA-256 of a final model, the id of a save, or EVALUATION or TRAINING.
     value: Any
     #: With ops: how many of the step's came before, and the storage of each part.
     ops: int

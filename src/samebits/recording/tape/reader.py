@@ -16,10 +16,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 from samebits.errors import SamebitsError
 from samebits.plan import GREATEST_SEED, Pins, Taping
+from samebits.recording.events import SAVE
 from samebits.recording.tape import layout, shapes
 from samebits.recording.tape.layout import FRAME, HEADER, KEY, OPS_HEAD, RESULTS_HEAD, Entry, TapedOp
 
 _DIGEST_BYTES = 8
+_SAVE_IN_JSON = f'"{SAVE}"'.encode()
 
 
 class TapedResult(NamedTuple):
@@ -29,6 +31,13 @@ class TapedResult(NamedTuple):
 
     def parts(self) -> list[tuple[str, str]]:
         return [(name, self.digests[at * 8 : at * 8 + 8].hex()) for at, name in enumerate(self.names)]
+
+
+class TapedSave(NamedTuple):
+    lane: str
+    rank: int
+    step: int
+    result: TapedResult
 
 
 @dataclass
@@ -57,6 +66,11 @@ class Track:
         """How many have ended."""
         return sum(KEY.unpack_from(self.keys, len(self.keys) - KEY.size)[:2]) if self.keys else 0
 
+    @property
+    def has_results(self) -> bool:
+        """Whether any of its frames holds one."""
+        return any(count for _, _, count, _, _ in KEY.iter_unpack(self.keys))
+
 
 def is_tape(path: str) -> bool:
     with contextlib.suppress(OSError):
@@ -81,6 +95,10 @@ class Tape:
         self.conditions: dict[str, dict[str, int]] = {}
         self.files: dict[tuple[str, str], dict[str, Any]] = {}
         self.blind_spots: dict[str, None] = {}
+        #: The `saved` notes in order, and by the id of a save the last path that it went to.
+        self.saved: list[dict[str, Any]] = []
+        self.last_paths: dict[str, str] = {}
+        self._frames_with_saves: list[tuple[Track, int]] = []
         self._by_id: dict[bytes, Track] = {}
         self._names: dict[str, list[str]] = {}
         self._length, self._frames, self._seal, self._note_bytes = HEADER.size, 0, layout.START, 0
@@ -175,6 +193,8 @@ class Tape:
                 lane, key, loss, link, _ = RESULTS_HEAD.unpack_from(payload)
                 if (track := tracks.get(lane)) is None or sha256(track.link + key).digest() != link:
                     raise ValueError(f"the hash chain breaks at byte {at:,}")
+                if _SAVE_IN_JSON in payload:
+                    self._frames_with_saves.append((track, len(track)))
                 track.link = link
                 track.keys += key
                 track.offsets.append(at)
@@ -214,6 +234,9 @@ class Tape:
             self._take_conditions(note["values"], note["rank"])
         elif kind == "file":
             self.files.setdefault((note["role"], note["path"]), note)
+        elif kind == "saved":
+            self.saved.append(note)
+            self.last_paths |= dict.fromkeys(note["saves"], note["path"])
         elif kind == "blind":
             self.blind_spots[note["what"]] = None
 
@@ -252,6 +275,15 @@ class Tape:
                     found.append(TapedResult(entry, digests, names))
                     at += len(digests)
         return found
+
+    def saves(self) -> list[TapedSave]:
+        """Those of all lanes, in the order in which they were written down."""
+        return [
+            TapedSave(track.name, track.rank, track.step(frame), result)
+            for track, frame in self._frames_with_saves
+            for result in self.results(track, range(frame, frame + 1))
+            if result.entry.kind == SAVE
+        ]
 
     def ops(self, track: Track, step: int) -> list[TapedOp]:
         found = []
