@@ -100,21 +100,27 @@ class Payload:
         return os.mkdir, (str(self.path),)
 
 
-@pytest.mark.parametrize("kind", ["pt", "legacy", "pickle", "npz", "metadata", "dcp"])
+@pytest.mark.parametrize("kind", ["pt", "legacy", "pickle", "npz", "dcp"])
 def test_no_code_in_a_file_is_run(tmp_path, kind):
-    path, payload = tmp_path / "a.npz", Payload(tmp_path / "ran")
-    if kind == "pickle":
-        path.write_bytes(pickle.dumps(payload))
-    elif kind == "npz":
-        np.savez(path, x=np.array([payload], object))
-    elif kind == "metadata":
-        save_folder(state(), path)
-        (path / ".metadata").write_bytes(pickle.dumps(payload))
-    else:
-        SAVERS[kind](state() | {"extra": payload}, path)
-    with pytest.raises(SamebitsError):
-        compare(str(path), str(path))
-    assert not payload.path.exists()
+    for side in "ab":
+        path, payload = tmp_path / f"{side}.npz", Payload(tmp_path / f"ran-{side}")
+        if kind == "pickle":
+            path.write_bytes(pickle.dumps(payload))
+        elif kind == "npz":
+            np.savez(path, x=np.array([payload], object))
+        else:
+            SAVERS[kind](state() | {"extra": payload}, path)
+    assert compare(str(tmp_path / "a.npz"), str(tmp_path / "a.npz")).verdict == "reproducible"
+    assert compare(str(tmp_path / "a.npz"), str(tmp_path / "b.npz")).verdict == "diverges"
+    assert not list(tmp_path.glob("ran-*"))
+
+
+def test_no_code_in_the_metadata_of_a_folder_is_run(tmp_path):
+    save_folder(state(), tmp_path / "a")
+    (tmp_path / "a" / ".metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
+    with pytest.raises(SamebitsError, match="does not describe a checkpoint"):
+        compare(str(tmp_path / "a"), str(tmp_path / "a"))
+    assert not (tmp_path / "ran").exists()
 
 
 def test_what_is_no_comparison_is_no_pass(tmp_path):
@@ -124,7 +130,8 @@ def test_what_is_no_comparison_is_no_pass(tmp_path):
     (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1")
     for pair in (["empty", "empty"], ["wrapped", "plain"]):
         assert "no tensor of the same name" in compare(*(str(tmp_path / name) for name in pair)).reason
-    for name, message in {"text": "neither a samebits recording nor", "gone": "no file", "": "is a folder"}.items():
+    (tmp_path / "bare").mkdir()
+    for name, message in {"text": "neither a samebits recording nor", "gone": "no file", "bare": "is a folder"}.items():
         with pytest.raises(SamebitsError, match=message):
             compare(str(tmp_path / "plain"), str(tmp_path / name))
 
@@ -149,18 +156,18 @@ def test_shards_of_two_ranks_equal_the_whole(project):
 
 
 @pytest.mark.parametrize("changed", ["unet/model.safetensors", "optimizer.pt", None])
-def test_every_file_of_a_folder_is_compared_or_listed(tmp_path, changed):
+def test_every_file_of_a_folder_is_compared(tmp_path, changed):
     for side in "ab":
         (tmp_path / side / "unet").mkdir(parents=True)
         for name in ("model.safetensors", "unet/model.safetensors", "optimizer.pt"):
             tensors = {"weight": torch.ones(2) + (side == "b" and name == changed)}
             (torch.save if name.endswith("pt") else save_file)(tensors, tmp_path / side / name)
         torch.save(Payload("x"), tmp_path / side / "training_args.bin")
-        (tmp_path / side / "config.json").write_text(side)
+        (tmp_path / side / "config.json").write_text("{}")
     outcome = compare(str(tmp_path / "a"), str(tmp_path / "b"))
     names = {"unet/model.safetensors": ["unet/weight"], "optimizer.pt": ["optimizer.pt: weight"], None: []}
     assert [row.name for row in outcome.tensors if not row.is_same] == names[changed]
-    assert outcome.not_observed == ["files without tensors, or with code: config.json, training_args.bin"]
+    assert (outcome.compared["entries"], outcome.not_observed) == (5, [])
 
 
 def test_saved_secrets_are_not_shown(tmp_path):

@@ -1,116 +1,170 @@
-"""Compares two checkpoints, entry by entry."""
+"""Compares two checkpoints, entry by entry. What is neither compared nor ignored keeps them from passing."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-import os
-import reprlib
-from collections.abc import Iterator
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from samebits.checkpoints.readers import open_checkpoint
+from samebits.checkpoints import readers
+from samebits.checkpoints.entries import Entries
+from samebits.checkpoints.equality import Described
+from samebits.checkpoints.folders import Item, Pair, pairs
+from samebits.checkpoints.rows import row_of
+from samebits.checkpoints.unpickling import StoredTensor
 from samebits.diagnose.findings import DIVERGES, ENTRIES, REPRODUCIBLE, Finding, FirstDifference, Outcome, TensorRow
-from samebits.diagnose.magnitude import measure_bytes
-from samebits.launch.masking import masked
-from samebits.recording.fingerprints import fingerprint
+from samebits.diagnose.ignoring import Ignored
+from samebits.errors import SamebitsError
 from samebits.recording.tape.shapes import printable
 
-_CHUNK, _MOST_LISTED = 1 << 20, 10
 _NO_DATA = "tensors on the meta device, which hold no data"
+_UNKNOWN = "is neither a samebits recording nor a checkpoint (.pt, .safetensors, .npz, torch.distributed.checkpoint)"
 
 
-def compare(path_a: str, path_b: str) -> Outcome:
-    skipped: list[str] = []
-    a, b = open_checkpoint(path_a, skipped), open_checkpoint(path_b, skipped)
-    outcome = Outcome(compared={ENTRIES: len(a.keys() & b.keys())}, quotable=set())
-    if files := sorted(set(map(printable, skipped))):
-        more = f" and {len(files) - _MOST_LISTED} more" if files[_MOST_LISTED:] else ""
-        outcome.not_observed.append(f"files without tensors, or with code: {', '.join(files[:_MOST_LISTED])}{more}")
-    has_tensor = False
-    for name in a | b:
-        if name in a and name in b:
-            values = _as_tensor(a[name]()), _as_tensor(b[name]())
-            is_meta = getattr(values[0], "is_meta", False)
-            has_tensor |= isinstance(values[0], torch.Tensor | np.ndarray) and not is_meta
-            if is_meta and _NO_DATA not in outcome.not_observed:
-                outcome.not_observed.append(_NO_DATA)
-            outcome.tensors.append(_row(printable(name), *values))
-        else:
-            outcome.tensors.append(
-                TensorRow(printable(name), False, detail=f"only in {path_a if name in a else path_b}")
-            )
-    differing = [row for row in outcome.tensors if not row.is_same]
-    if not has_tensor:
-        first_names = " and ".join(repr(next(iter(entries), "")) for entries in (a, b))
-        outcome.reason = "the two have no tensor of the same name that holds data"
-        outcome.reason += f"; their first entries are {first_names}" if a.keys() != b.keys() else ""
-    elif differing:
-        outcome.verdict, outcome.findings = DIVERGES, [_finding(differing[0])]
-    else:
-        outcome.verdict = REPRODUCIBLE
-    return outcome
+def compare(path_a: str, path_b: str, ignore: Sequence[str] = ()) -> Outcome:
+    """Each is a file or a folder. Raises SamebitsError if one of them cannot be read at all."""
+    comparison = _Comparison(path_a, path_b, Ignored(ignore))
+    found = list(pairs(Path(path_a), Path(path_b), comparison.ignored, comparison.outcome.not_observed))
+    if not comparison.ignored.has_matched:
+        for path, items in ((path_a, [pair.a for pair in found]), (path_b, [pair.b for pair in found])):
+            if not any(items):
+                raise SamebitsError(f"{path} is a folder without files")
+    for pair in found:
+        comparison.add(pair, is_alone=len(found) == 1 and not pair.name)
+    return comparison.concluded()
 
 
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        with contextlib.suppress(TypeError):
-            return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
-    return value
+class _Comparison:
+    def __init__(self, path_a: str, path_b: str, ignored: Ignored) -> None:
+        self.outcome, self.ignored = Outcome(compared={ENTRIES: 0}, quotable=set()), ignored
+        self._paths = path_a, path_b
+        self._unread: list[str] = []
+        #: Whether a tensor has been compared, and whether anything has but empty files and tensors without data.
+        self._shares_tensor = self._shares_content = False
+        #: Whether something differs that is more than the names of tensors.
+        self._differs = False
+        #: The first entries of two files that have no tensor of the same name.
+        self._first_names: str | None = None
 
-
-def _is_dense(value: Any) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-    return plain and not (value.is_meta or value.is_quantized or value.is_nested)
-
-
-def _row(name: str, a: Any, b: Any) -> TensorRow:
-    if not (_is_dense(a) and _is_dense(b) and (a.dtype, a.shape) == (b.dtype, b.shape)):
+    def add(self, pair: Pair, *, is_alone: bool) -> None:
+        a, b = pair.a, pair.b
+        if a is None or b is None:
+            self._differs = True
+            return self._only_in(pair.name or self._paths[a is None], is_in_a=b is None)
+        name = pair.name or a.path.name
         try:
-            is_same = fingerprint(a) == fingerprint(b)
-        except (TypeError, ValueError):
-            is_same = repr(a) == repr(b)
-        words = _words(name, a), _words(name, b)
-        detail = f"{words[0]}, with other values" if words[0] == words[1] else " and ".join(words)
-        return TensorRow(name, is_same, detail=None if is_same else printable(detail))
-    raw = ((x.view(torch.uint8).numpy(), y.view(torch.uint8).numpy()) for x, y in _chunks(a, b))
-    magnitude = measure_bytes(str(a.dtype).removeprefix("torch."), a.numel(), raw)
-    return TensorRow(name, not magnitude.differing, magnitude, _mean_relative(a, b) if magnitude.differing else 0.0)
+            # A tokenizer has an entry for each word, and a report need not list them all.
+            if not is_alone and readers.kind_of(a.files[0]) == readers.JSON and a.has_bytes_of(b):
+                return self._by_bytes(name, is_same=True)
+            self._add_contents(pair, a, b)
+        except SamebitsError as error:
+            # A checkpoint that is named by itself should be whole, even if its copy is damaged alike.
+            is_damaged = is_alone and _is_of_tensors(a) and not isinstance(error, readers.Unsupported)
+            if not is_damaged and a.has_bytes_of(b):
+                self._by_bytes(name, is_same=True)
+                self.outcome.notes.append(printable(f"{name} was compared by its bytes, which are the same ({error})"))
+            elif is_alone and not self._differs:
+                raise SamebitsError(printable(str(error))) from error
+            else:
+                self._unread.append(printable(str(error)))
+
+    def _add_contents(self, pair: Pair, a: Item, b: Item) -> None:
+        ours, theirs = a.read(), b.read()
+        if ours is not None and theirs is not None:
+            self._add_entries(pair.prefix, (a.path, b.path), ours, theirs)
+            self._differs |= bool(self._first_names) and not (_is_of_tensors(a) or _is_of_tensors(b))
+            return
+        known, unknown = (b, a) if ours is None else (a, b)
+        if not pair.name and not unknown.path.stat().st_size:
+            raise SamebitsError(f"{unknown.path} is empty")
+        if _is_of_tensors(known):
+            raise SamebitsError(f"{unknown.path} {_UNKNOWN}")
+        self._by_bytes(pair.name or a.path.name, is_same=a.has_bytes_of(b))
+
+    def _by_bytes(self, name: str, *, is_same: bool) -> None:
+        self._shares_content = True
+        self._add_shared(TensorRow(printable(name), is_same, detail=None if is_same else "the bytes differ"))
+
+    def _add_entries(self, prefix: str, paths: tuple[Path, Path], a: Entries, b: Entries) -> None:
+        sides = [
+            {name: read for name, read in side.values.items() if not self.ignored.has_entry(name, prefix)}
+            for side in (a, b)
+        ]
+        for name in sides[0] | sides[1]:
+            if name in sides[0] and name in sides[1]:
+                self._add_values(
+                    prefix + name, paths, [_value(path, side[name]) for path, side in zip(paths, sides, strict=True)]
+                )
+                continue
+            ours, theirs = (a, b) if name in sides[0] else (b, a)
+            if twin := _tied_to(name, ours, theirs):
+                self.outcome.notes.append(printable(f"{prefix}{name} is tied to {twin}, so safetensors leaves it out"))
+            else:
+                self._only_in(prefix + name, is_in_a=ours is a)
+                if self._first_names is None:
+                    self._first_names = " and ".join(repr(next(iter(side), "")) for side in sides)
+        for name, kind in a.containers.items():
+            if b.containers.get(name, kind) != kind and not self.ignored.has_entry(name or "value", prefix):
+                detail = printable(f"{kind} and {b.containers[name]}")
+                self._add_shared(TensorRow(printable(prefix + (name or "value")), False, detail=detail))
+
+    def _add_values(self, name: str, paths: tuple[Path, Path], values: list[Any]) -> None:
+        with readers.reading(paths[0]):
+            self._add_shared(row_of(name, *values))
+        if all(getattr(value, "is_meta", False) for value in values):
+            self.outcome.not_observed.append(_NO_DATA)
+        elif not (isinstance(values[0], Described) and values[0].words == "{}"):
+            self._shares_content = True
+            self._shares_tensor |= isinstance(values[0], torch.Tensor | np.ndarray)
+
+    def _add_shared(self, row: TensorRow) -> None:
+        self.outcome.tensors.append(row)
+        self.outcome.compared[ENTRIES] += 1
+        self._differs |= not row.is_same
+
+    def _only_in(self, name: str, *, is_in_a: bool) -> None:
+        detail = f"only in {self._paths[0] if is_in_a else self._paths[1]}"
+        self.outcome.tensors.append(TensorRow(printable(name), False, detail=printable(detail)))
+
+    def concluded(self) -> Outcome:
+        outcome = self.outcome
+        outcome.not_observed = list(dict.fromkeys([*outcome.not_observed, *self._unread, *self.ignored.lines()]))
+        outcome.notes += self.ignored.notes()
+        differing = [row for row in outcome.tensors if not row.is_same]
+        # Entries that only one side has are a difference, unless the two merely name everything in another way.
+        if self._differs or (differing and self._shares_content):
+            outcome.verdict, outcome.findings = DIVERGES, [_finding(differing[0])]
+        elif self._unread:
+            more = f"; nor could {len(self._unread) - 1:,} more be compared" if self._unread[1:] else ""
+            outcome.reason = f"{self._unread[0]}{more}; to pass over a file, use --ignore"
+        elif self._shares_content and (self._shares_tensor or _NO_DATA not in outcome.not_observed):
+            outcome.verdict = REPRODUCIBLE
+        elif self.ignored.has_matched and not outcome.tensors:
+            outcome.reason = "--ignore leaves nothing to compare"
+        else:
+            outcome.reason = "the two have no tensor of the same name that holds data"
+            outcome.reason += f"; their first entries are {self._first_names}" if self._first_names else ""
+        return outcome
 
 
-def _words(name: str, value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{'' if value.is_nested else list(value.shape)}"
-    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):  # A saved command line.
-        return reprlib.repr(masked(list(value)))
-    if isinstance(value, str | bytes):
-        return reprlib.repr(masked([f"--{name.rpartition('.')[2]}", os.fsdecode(value)])[1])
-    return reprlib.repr(value)
+def _is_of_tensors(item: Item) -> bool:
+    return item.is_distributed or item.is_model or readers.kind_of(item.path) in readers.OF_TENSORS
 
 
-def _chunks(a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    flat = [x.detach().resolve_conj().resolve_neg().reshape(-1) for x in (a, b)]
-    for start in range(0, a.numel(), _CHUNK):
-        # A copy, since one element may have any stride, and then cannot be viewed as bytes.
-        x, y = (
-            torch.empty(part.shape, dtype=a.dtype).copy_(part) for part in (f[start : start + _CHUNK] for f in flat)
-        )
-        yield x, y
+def _value(path: Path, read: Any) -> Any:
+    with readers.reading(path):
+        return read()
 
 
-def _mean_relative(a: torch.Tensor, b: torch.Tensor) -> float | None:
-    """The mean of |a - b| / |a|, over the elements for which that is a finite number."""
-    total, count = 0.0, 0
-    with contextlib.suppress(RuntimeError):  # A packed dtype has no arithmetic.
-        for pair in _chunks(a, b):
-            x, y = (each.to(torch.complex128 if a.is_complex() else torch.float64) for each in pair)
-            ratios = (x - y).abs() / x.abs()
-            ratios = ratios[ratios.isfinite()]
-            total, count = total + float(ratios.sum()), count + len(ratios)
-    return total / count if count and math.isfinite(total) else None
+def _tied_to(name: str, ours: Entries, theirs: Entries) -> str | None:
+    """The name under which the other side has this very tensor, if its format keeps only one."""
+    tensor = ours.values[name]
+    if not (theirs.drops_tied and isinstance(tensor, StoredTensor)):
+        return None
+    return next((other for other, each in ours.values.items() if each == tensor and other in theirs.values), None)
 
 
 def _finding(row: TensorRow) -> Finding:

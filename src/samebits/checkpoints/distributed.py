@@ -3,93 +3,102 @@
 from __future__ import annotations
 
 import functools
-import io
 import json
 import math
-import pickle
+from argparse import Namespace
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from samebits.checkpoints.readers import Entries, flattened, load_safely
-from samebits.training import shelf
+from samebits.checkpoints.entries import LISTED, Entries
+from samebits.checkpoints.readers import loaded, reading
+from samebits.checkpoints.unpickling import meaning, unpickled
+from samebits.errors import SamebitsError
+from samebits.training import shelf, values
 
-#: In place of what is listed among the tensors.
-_TENSOR = object()
-_DESCRIPTIONS = ("torch.distributed.checkpoint.", "pathlib", "torch.serialization._get_layout")
-
-
-class _Inert:
-    """Stands for each class that describes the checkpoint. It only holds what the pickle gives it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        vars(self).update(state if isinstance(state, dict) else {"state": state})
+METADATA = ".metadata"
+#: Those that may hold tensors. Any other value is decoded as `load_checkpoint` does it.
+_CONTAINERS: dict[str, Any] = {"dict": dict, "OrderedDict": dict, "Counter": dict, "defaultdict": dict, "tuple": tuple}
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
-            return tuple if name == "Size" else vars(torch)[name]
-        if f"{module}.{name}".startswith(_DESCRIPTIONS):
-            return type("Inert", (_Inert,), {})
-        raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+def own_files(folder: Path) -> list[Path]:
+    """The files that make up the checkpoint in a folder, if it has one. Others may lie beside them."""
+    if not (folder / METADATA).is_file():
+        return []
+    ours = [folder / shelf.SUMS, folder / shelf.VALUES] if (folder / shelf.SUMS).exists() else []
+    return [folder / METADATA, *sorted(folder.glob("*.distcp")), *ours]
 
 
-def open_folder(folder: Path) -> Entries:
-    with open(folder / ".metadata", "rb") as file:
-        metadata = _Unpickler(file).load()
-    pieces: dict[str, list[tuple[Any, Any]]] = {}
-    for index, place in metadata.storage_data.items():
-        pieces.setdefault(index.fqn, []).append((getattr(index, "offset", None), place))
-    entries: Entries = {}
-    for name, description in metadata.state_dict_metadata.items():
-        if hasattr(description, "chunks"):
-            entries[name] = functools.partial(_tensor, folder, name, description, pieces.get(name, []))
-        else:
-            entries |= flattened(_piece(folder, pieces[name][0][1]), name)
-    return entries | _plain_values(folder) if (folder / shelf.SUMS).exists() else entries
+def read_folder(folder: Path) -> Entries:
+    """Raises SamebitsError."""
+    with reading(folder):
+        with open(folder / METADATA, "rb") as file:
+            metadata = unpickled(file).state
+        if not isinstance(metadata, dict):
+            raise SamebitsError(f"{folder / METADATA} does not describe a checkpoint")
+        pieces: dict[str, list[tuple[Any, Any]]] = {}
+        for index, place in meaning(metadata["storage_data"]).items():
+            pieces.setdefault(index.state["fqn"], []).append((meaning(index.state.get("offset")), place.state))
+        entries = Entries()
+        for name, description in meaning(metadata["state_dict_metadata"]).items():
+            if "chunks" in (description.state or ()):
+                entries.add(name, functools.partial(_tensor, folder, name, description.state, pieces.get(name, [])))
+            else:
+                entries.add(name, _piece(folder, pieces[name][0][1]))
+        if (folder / shelf.SUMS).exists():
+            _add_plain_values(folder, entries)
+        return entries
 
 
-def _plain_values(folder: Path) -> Entries:
+def _add_plain_values(folder: Path, entries: Entries) -> None:
     """What `save_checkpoint` keeps beside the tensors."""
-    head = json.loads((folder / shelf.VALUES).read_bytes())
+    head, tensors = json.loads((folder / shelf.VALUES).read_bytes()), dict(entries.values)
+
+    def bytes_of_array(node: dict[str, Any]) -> Any:
+        entries.values.pop(node["key"], None)
+        return tensors[node["key"]]()
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, list):
+            return [plain(each) for each in node]
+        kind = node["is"] if isinstance(node, dict) else ""
+        if kind == "tensor":
+            return LISTED
+        if kind in ("object", "generator"):
+            return plain(node["state"] if kind == "object" else node["of"])
+        if kind in _CONTAINERS:
+            return _CONTAINERS[kind](plain(node["of"]))
+        if kind in ("deque", "Namespace"):
+            return deque(plain(node["of"]), node["most"]) if kind == "deque" else Namespace(**plain(node["of"]))
+        return values.decoded({"": node}, bytes_of_array, lambda: None)[""]
+
     nodes = head["entries"] | {f"{name}@{rank}": each[name] for rank, each in enumerate(head["ranks"]) for name in each}
-    return flattened({name: plain for name, node in nodes.items() if (plain := _plain(node)) is not _TENSOR}, "")
+    for name, node in nodes.items():
+        entries.add(name, plain(node))
 
 
-def _plain(node: Any) -> Any:
-    if isinstance(node, list):
-        return ["tensor" if (plain := _plain(each)) is _TENSOR else plain for each in node]
-    if not isinstance(node, dict):
-        return node
-    if node["is"] in ("tensor", "object"):
-        return _TENSOR if node["is"] == "tensor" else _plain(node["state"])
-    if "dict" in node["is"].lower():
-        return {str(key): plain for key, each in node["of"] if (plain := _plain(each)) is not _TENSOR} or _TENSOR
-    return _plain(node["of"])
-
-
-def _piece(folder: Path, place: Any) -> Any:
-    if Path(place.relative_path).name != place.relative_path:
+def _piece(folder: Path, place: dict[str, Any]) -> Any:
+    if Path(place["relative_path"]).name != place["relative_path"]:
         raise ValueError("its metadata names a file outside the folder")
-    if getattr(place, "transform_descriptors", None):
+    if place.get("transform_descriptors"):
         raise ValueError("it was written with an extension, such as compression")
-    with open(folder / place.relative_path, "rb") as file:
-        file.seek(place.offset)
-        return load_safely(io.BytesIO(file.read(place.length)))
+    with open(folder / place["relative_path"], "rb") as file:
+        file.seek(place["offset"])
+        return loaded(file.read(place["length"]))
 
 
-def _tensor(folder: Path, name: str, description: Any, pieces: list[tuple[Any, Any]]) -> torch.Tensor:
+def _tensor(folder: Path, name: str, description: dict[str, Any], pieces: list[tuple[Any, Any]]) -> torch.Tensor:
     """Put together from the shards, so that the number of ranks does not matter."""
-    whole, covered = torch.zeros(description.size, dtype=description.properties.state[0]), 0
+    shape = meaning(description["size"])
+    whole, covered = torch.zeros(shape, dtype=meaning(description["properties"].state[0])), 0
     for offsets, place in pieces:
-        shard = _piece(folder, place)
+        shard = meaning(_piece(folder, place))()
+        if shard.dtype != whole.dtype:
+            raise ValueError(f"a shard of {name} has another dtype than the whole")
         whole[tuple(slice(at, at + size) for at, size in zip(offsets or (), shard.shape, strict=True))] = shard
         covered += shard.numel()
-    if covered != math.prod(description.size):
+    if covered != math.prod(shape):
         raise ValueError(f"the shards of {name} do not cover it")
     return whole

@@ -1,161 +1,182 @@
-"""Opens a checkpoint of any known kind as named entries, each of which is read only when it is asked for."""
+"""Tells the kind of a file by its content, and reads it as entries."""
 
 from __future__ import annotations
 
-import argparse
+import contextlib
 import functools
 import io
-import os
-import re
+import json
+import struct
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import torch
 
+from samebits.checkpoints.entries import Entries, entries_of
+from samebits.checkpoints.unpickling import LEGACY_MAGIC, unpickled, unpickled_legacy
 from samebits.errors import SamebitsError
-from samebits.training import shelf
 
-Entries = dict[str, Callable[[], Any]]
+ARCHIVE, LEGACY, SAFETENSORS, NPY = "archive", "legacy", "safetensors", "npy"
+PICKLE, JSON, PACKED, BYTES = "pickle", "json", "packed", "bytes"
+#: The kinds that are made for tensors.
+OF_TENSORS = (ARCHIVE, LEGACY, SAFETENSORS, NPY)
 
-_MAX_DEPTH, _MOST_ENTRIES = 32, 1_000_000
-_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".npz", ".npy")
-_UNKNOWN = "is neither a samebits recording nor a checkpoint (.pt, .safetensors, .npz, torch.distributed.checkpoint)"
-
-
-class _HoldsCode(SamebitsError):
-    pass
-
-
-def open_checkpoint(path: str, skipped: list[str]) -> Entries:
-    """The kind is told by the content. Raises SamebitsError, and so may reading an entry.
-
-    The files of a folder that are not read are added to `skipped`.
-    """
-    entries = _explained(path, lambda: _open(path, skipped))
-    return {name: functools.partial(_explained, path, read) for name, read in entries.items()}
+#: gzip, bzip2, xz, Zstandard, LZ4 and HDF5. Like tar, they can hold the same data in other bytes.
+_PACKED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\x89HDF")
+#: Of the members of an archive of PyTorch's, those that say only how it was written.
+_BOOKKEEPING = ("version", "byteorder", ".format_version", ".storage_alignment", ".data/serialization_id")
+#: The part of a member's own header that ends with the lengths of its name and its extra field.
+_ZIP_HEADER = struct.Struct("<26xHH")
 
 
-def _explained(path: str, read: Callable[[], Any]) -> Any:
+class Unsupported(SamebitsError):
+    """The file cannot be read, though nothing may be wrong with it."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in it raises a SamebitsError that names the file."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return read()
+            yield
     except SamebitsError:
         raise
+    except RecursionError as error:
+        raise Unsupported(f"cannot read {path}: it is nested too deeply") from error
+    except PermissionError as error:
+        raise SamebitsError(f"cannot read {error.filename or path}: {error.strerror}") from error
     except Exception as error:  # Each library has errors of its own for a damaged file.
-        text = str(getattr(error, "strerror", None) or error)
-        if named := re.search(r"GLOBAL (\S+)", text):
-            raise _HoldsCode(
-                f"{path} holds a pickled {named[1]}, and reading that could run code; save a state_dict instead"
-            ) from error
-        if "TorchScript" in text:
-            raise _HoldsCode(f"{path} is a TorchScript program, and holds code; save a state_dict instead") from error
-        if "Weights only" in text:
-            raise SamebitsError(
-                f"cannot read {path} without running code: it is damaged, or was not written by torch.save with the "
-                "default pickle_protocol"
-            ) from error
-        file = getattr(error, "filename", None)
-        summary = text.split(". ")[0].strip()[:200] + (f": {file}" if file and str(file) != path else "")
+        text, file = str(getattr(error, "strerror", None) or error), getattr(error, "filename", None)
+        summary = text.split(". ")[0].strip()[:200] + (f": {file}" if file and str(file) != str(path) else "")
         raise SamebitsError(f"cannot read {path}, which may be truncated or damaged: {summary}") from error
 
 
-def _open(path: str, skipped: list[str]) -> Entries:
-    if os.path.isdir(path):
-        folder = next(iter(shelf.newest_first(Path(path))), Path(path))
-        if (folder / ".metadata").is_file():
-            from samebits.checkpoints.distributed import open_folder
+def kind_of(path: Path) -> str:
+    """One of the kinds above. JSON is only a guess."""
+    if not path.is_file():
+        raise SamebitsError(f"{path} is no regular file, but a device, a pipe, or a link to nothing or to its folder")
+    with reading(path), open(path, "rb") as file:
+        return _kind(file.read(512))
 
-            return open_folder(folder)
-        if entries := _folder(folder, "", skipped):
-            return entries
-        raise SamebitsError(f"{path} is a folder with neither a .metadata file nor files of tensors")
-    if not os.path.isfile(path):
-        raise SamebitsError(f"{path} {_UNKNOWN}" if os.path.exists(path) else f"there is no file {path}")
-    with open(path, "rb") as file:
-        start = file.read(16)
+
+def _kind(start: bytes) -> str:
+    if start[4:9] == b"\0\0\0\0{":
+        return SAFETENSORS
     if start.startswith(b"\x93NUMPY"):
-        return {"array": lambda: np.load(path, mmap_mode="r", allow_pickle=False)}
-    if start[8:9] == b"{":
-        return _safetensors(Path(path))
-    if start.startswith(b"PK"):
-        with zipfile.ZipFile(path) as archive:
-            is_numpy = all(name.endswith(".npy") for name in archive.namelist())
-        if is_numpy:
-            arrays = np.load(path, allow_pickle=False)
-            return {name: functools.partial(arrays.__getitem__, name) for name in arrays.files}
-    elif not start.startswith(b"\x80"):
-        raise SamebitsError(f"{path} {_UNKNOWN if start else 'is empty'}")
-    return flattened(load_safely(path, mmap=start.startswith(b"PK")), "")
+        return NPY
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        return ARCHIVE
+    if start.startswith((b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")):
+        return LEGACY if LEGACY_MAGIC in start[:24] else PICKLE
+    if start.startswith(_PACKED) or start[257:262] == b"ustar":
+        return PACKED
+    return JSON if start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"[")) else BYTES
 
 
-def load_safely(source: str | io.BytesIO, *, mmap: bool = False) -> Any:
-    """Beside tensors, checkpoints often hold the state of NumPy's generator and the parsed arguments."""
-    rebuild, scalar = np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]
-    allowed: list[Any] = [
-        np.ndarray,
-        np.dtype,
-        argparse.Namespace,
-        *(type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"),
-    ]
-    for core in ("core", "_core"):
-        allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct"), (scalar, f"numpy.{core}.multiarray.scalar")]
-    with torch.serialization.safe_globals(allowed):
-        return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+def read_file(path: Path) -> Entries | None:
+    """None for a file of no known kind, whose bytes are all there is to compare. Raises SamebitsError."""
+    kind = kind_of(path)
+    if kind == PACKED:
+        raise Unsupported(f"cannot read {path}: it is compressed, or in a container that samebits does not open")
+    if kind == BYTES:
+        return None
+    with reading(path), open(path, "rb") as file:
+        if kind == SAFETENSORS:
+            return _safetensors(path)
+        if kind == JSON:
+            try:
+                return entries_of(json.load(file))
+            except (json.JSONDecodeError, UnicodeError):  # A log, or a value on each line.
+                return None
+        read = functools.partial(_mapped, path)
+        if kind == ARCHIVE:
+            return entries_of(_archive(file, read))
+        reader = unpickled_legacy if kind == LEGACY else _array
+        values = []
+        while file.peek(1):  # A program may save to one open file again and again.
+            values.append(unpickled(file) if kind == PICKLE else reader(file, read))
+        if kind == NPY and not values[1:]:
+            return entries_of({"array": values[0]})
+        return entries_of(values if values[1:] else values[0])
 
 
-def flattened(value: Any, name: str) -> Entries:
-    entries: Entries = {}
-    for path, leaf in _leaves(value, name, 0):
-        if len(entries) > _MOST_ENTRIES:
-            raise ValueError(f"it has more than {_MOST_ENTRIES:,} entries")
-        while path in entries:  # A key with a dot in it can spell the path of another.
-            path += "'"
-        entries[path] = functools.partial(lambda leaf: leaf, leaf)
-    return entries
+def loaded(data: bytes) -> Any:
+    """What `torch.save` wrote into these bytes, as the unpickler gives it."""
+    reader = _archive if _kind(data[:512]) == ARCHIVE else unpickled_legacy
+    return reader(io.BytesIO(data), lambda start, size: bytearray(data[start : start + size]))
 
 
-def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > _MAX_DEPTH:
-        raise ValueError("it is nested too deeply")
-    members: Any = vars(value) if isinstance(value, argparse.Namespace) else value
-    if isinstance(value, list | tuple) and not all(isinstance(each, int | float | str) for each in value):
-        members = dict(enumerate(value))
-    if isinstance(members, Mapping) and members:
-        for key, member in members.items():
-            yield from _leaves(member, f"{name}.{key}" if name else str(key), depth + 1)
-    else:
-        yield name or "value", value
+def _mapped(path: Path, start: int, size: int) -> Any:
+    if start + size > path.stat().st_size:
+        raise ValueError("it ends within its data")
+    return np.memmap(path, np.uint8, "c", start, size) if size else bytearray()
+
+
+def _array(file: IO[bytes], read: Callable[[int, int], Any]) -> Any:
+    """The next array of a .npy file. NumPy's own reader would unpickle one of objects."""
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        return unpickled(file)
+    start, size = file.tell(), int(np.prod(shape, dtype=object)) * dtype.itemsize
+    if not isinstance(file, zipfile.ZipExtFile):
+        file.seek(size, io.SEEK_CUR)
+    return lambda: np.ndarray(shape, dtype, read(start, size), order="F" if is_fortran else "C")
+
+
+def _archive(file: IO[bytes], read: Callable[[int, int], Any]) -> Any:
+    archive = zipfile.ZipFile(file)
+    members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
+
+    def content(name: str, start: int = 0, size: int | None = None) -> Any:
+        return _member(members[name], read)[start:][:size]
+
+    if all(name.endswith(".npy") for name in members):
+        arrays = {}
+        for name in members:
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = _array(member, functools.partial(content, name))
+        return arrays
+    top = next(iter(members)).partition("/")[0]
+    if f"{top}/data.pkl" not in members:
+        raise Unsupported(f"cannot read {getattr(file, 'name', 'it')}: it is an archive of neither PyTorch nor NumPy")
+    if f"{top}/byteorder" in members and bytes(content(f"{top}/byteorder")) != b"little":
+        raise ValueError("it was written on a big-endian machine")
+
+    def pickled(name: str) -> Any:
+        return unpickled(io.BytesIO(content(f"{top}/{name}.pkl")), lambda key: content(f"{top}/{name}/{key}"))
+
+    rest: dict[str, Any] = {}
+    for name in (name.removeprefix(f"{top}/") for name in members):
+        if name == "constants.pkl":  # A TorchScript program, whose code is among the rest.
+            rest["constants"] = pickled("constants")
+        elif not (name in _BOOKKEEPING or name.startswith(("data.pkl", "data/", "constants/")) or "debug_pkl" in name):
+            rest[name] = bytes(content(f"{top}/{name}"))
+    return {"module": pickled("data"), **rest} if rest else pickled("data")
+
+
+def _member(member: zipfile.ZipInfo, read: Callable[[int, int], Any]) -> Any:
+    """A member that is not compressed is mapped, which `zipfile` cannot do."""
+    lengths = _ZIP_HEADER.unpack(read(member.header_offset, _ZIP_HEADER.size))
+    data = read(member.header_offset + _ZIP_HEADER.size + sum(lengths), member.compress_size)
+    if member.compress_type == zipfile.ZIP_STORED:
+        return data
+    return bytearray(zipfile.ZipExtFile(io.BytesIO(data), "r", member).read())
 
 
 def _safetensors(path: Path) -> Entries:
     try:
         from safetensors import safe_open
     except ImportError as error:
-        raise SamebitsError(f"reading {path} needs the safetensors package: pip install safetensors") from error
+        raise Unsupported(f"reading {path} needs the safetensors package: pip install safetensors") from error
     file: Any = safe_open(path, framework="pt")
-    return {name: functools.partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-
-
-def _folder(folder: Path, prefix: str, skipped: list[str]) -> Entries:
-    """The safetensors files of one folder are shards of one model. Any other file's entries come under its name."""
-    entries: Entries = {}
-    for path in sorted(folder.iterdir()):
-        name = prefix + path.name
-        if path.suffix == ".safetensors" and path.is_file():
-            for key, read in open_checkpoint(str(path), skipped).items():
-                entries[f"{name}: {key}" if prefix + key in entries else prefix + key] = read
-        elif path.suffix in _SUFFIXES or (path / ".metadata").is_file():
-            try:
-                entries |= {f"{name}: {key}": read for key, read in open_checkpoint(str(path), skipped).items()}
-            except _HoldsCode:
-                skipped.append(name)
-        elif path.is_dir() and not path.name.startswith(".") and not folder.resolve().is_relative_to(path.resolve()):
-            entries |= _folder(path, f"{name}/", skipped)
-        else:
-            skipped.append(name)
+    entries = Entries({name: functools.partial(file.get_tensor, name) for name in file.keys()}, drops_tied=True)  # noqa: SIM118
+    for name, text in (file.metadata() or {}).items():
+        if name != "format" and text not in entries.values:  # Those name the library, and the tensors that are tied.
+            entries.add(f"(metadata).{name}", text)
     return entries

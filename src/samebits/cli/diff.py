@@ -17,15 +17,25 @@ if TYPE_CHECKING:
 @click.command(cls=ConfiguredCommand, short_help="Compare two recordings, or two checkpoints.")
 @click.argument("a")
 @click.argument("b")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    help="Leave out the entries, files and watched values whose names match, as in a shell. May be repeated.",
+)
 @reporting.steps_option
 @reporting.readouts_option
 @reporting.json_option
 @reporting.html_option
-def diff(a: str, b: str, steps: int | None, ignore_readouts: bool, as_json: bool, html: str | None) -> None:
+def diff(
+    a: str, b: str, ignore: tuple[str, ...], steps: int | None, ignore_readouts: bool, as_json: bool, html: str | None
+) -> None:
     """Find the first step, tensor and op at which two recordings differ, and what changed between the runs.
 
-    A and B may also be checkpoints: .pt, .safetensors, .npz, or torch.distributed.checkpoint folders. Nothing that is
-    in a file is ever run.
+    B may log, evaluate or save more than A, but must have every result that A has.
+
+    A and B may also be checkpoints: .pt, .ckpt, .safetensors, .npz, .pkl, .json, or folders of any files. Nothing that
+    is in a file is ever run.
 
     Exit status: 0 same, 1 different, 2 could not tell.
     """
@@ -38,12 +48,18 @@ def diff(a: str, b: str, steps: int | None, ignore_readouts: bool, as_json: bool
         if not (is_tape(a) or is_tape(b)):
             from samebits.checkpoints.compare import compare
 
-            outcome = compare(a, b)
-            outcome.notes += ["--steps has no effect on checkpoints"] * (steps is not None)
+            outcome = compare(a, b, ignore)
+            if steps is not None:
+                outcome.notes.append("--steps has no effect on checkpoints")
             return outcome
         with contextlib.closing(Tape(a)) as first, contextlib.closing(Tape(b)) as second:
             return compare_tapes(
-                first, second, steps=steps, ignore_readouts=ignore_readouts, exhibits=report.needs_exhibits
+                first,
+                second,
+                steps=steps,
+                ignore_readouts=ignore_readouts,
+                exhibits=report.needs_exhibits,
+                ignore=ignore,
             )
 
     report.deliver(work)
