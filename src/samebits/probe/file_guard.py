@@ -11,13 +11,13 @@ import os
 import stat
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from samebits import variables
 from samebits.files import keepers
 from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import replace
+from samebits.runtime.patching import replace, wrap
 
 if TYPE_CHECKING:
     from samebits.files.journal import Journal
@@ -32,15 +32,25 @@ _WRITING_PRAGMAS = ("journal_mode", "user_version", "application_id", "auto_vacu
 def insist_on_guard(trial: str) -> None:
     """Call this first. A process that no keeper has started is started again by one, and does not return."""
     if keepers.is_over(trial):
-        message = f"the check that started this process is over, or its folder {trial} cannot be reached from here"
-        os.write(2, os.fsencode(f"samebits: {message}; on a cluster, set SAMEBITS_HOME to a shared folder\n"))
-        os._exit(2)
-    if not keepers.is_kept(trial, os.getpid()):
-        os.execv(sys.executable, keepers.command("task_keeper", sys.executable, *sys.orig_argv[1:]))
-    if os.environ.get(variables.GUARD_IN_PYTHON):
-        from samebits.files.journal import Journal
+        _refuse(
+            f"the check that started this process is over, or its folder {trial} cannot be reached from here; "
+            "on a cluster, set SAMEBITS_HOME to a shared folder"
+        )
+    try:
+        if not keepers.is_kept(trial, os.getpid()):
+            os.execv(sys.executable, keepers.command("task_keeper", sys.executable, *sys.orig_argv[1:]))
+        if os.environ.get(variables.GUARD_IN_PYTHON):
+            from samebits.files.journal import Journal
 
-        _Guard(Journal(os.path.join(trial, "journal"), home=os.environ[variables.HOME])).install()
+            _Guard(Journal(os.path.join(trial, "journal"), home=os.environ[variables.HOME])).install()
+    except Exception as error:  # Any other part of the probe may step aside, but not this one.
+        _refuse(f"cannot guard the files of this process: {error!r}")
+
+
+def _refuse(why: str) -> NoReturn:
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"samebits: {why}\n"))
+    os._exit(2)
 
 
 class _Guard:
@@ -156,14 +166,12 @@ class _Guard:
 
 def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
     """Unlike an observer, this one stops the call if it raises."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         action(*args, **kwargs)
         return original(*args, **kwargs)
 
-    replace(owner, name, guarded)
+    wrap(owner, name, around)
 
 
 def _start_of(data: Any, size: int) -> bytes:
