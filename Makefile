@@ -2,11 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-cuda sweep gpu bench docs lint chromium
+#: The oldest and the newest Python and PyTorch that samebits is for.
+MATRIX := python-3.10-torch-2.9.0 python-3.14-torch-2.14.1
+CONDA ?= micromamba
+
+.PHONY: demo quick test test-cuda matrix sweep gpu bench docs lint chromium
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
 	$(BIN)/samebits check examples/digits.py; test $$? -eq 1
+
+quick: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pytest -p suites -m quick -n 2 --dist worksteal
 
 # The first three each leave a core idle for a while, so they run side by side.
 test:
@@ -15,6 +24,12 @@ test:
 
 test-cuda: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal tests/cuda
+
+matrix: $(MATRIX:%=.matrix/%/installed)
+	for each in $(MATRIX); do \
+		.matrix/$$each/bin/python -m pip install --quiet --force-reinstall --no-deps . && \
+		.matrix/$$each/bin/python -m pytest -p suites -m core -n 2 --dist worksteal || exit 1; \
+	done
 
 sweep: .venv/dev-installed chromium
 	$(BIN)/pytest -n 2 --dist worksteal -m 'sweep or every_float'
@@ -52,6 +67,12 @@ chromium:
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.matrix/%/installed: pyproject.toml
+	test -x $(@D)/bin/python || \
+		$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$(word 2,$(subst -, ,$*)) pip
+	$(@D)/bin/python -m pip install --quiet torch==$(word 4,$(subst -, ,$*)) '.[portable]' pytest pytest-xdist safetensors
+	touch $@
 
 .venv/demo-installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet $(TORCH) scikit-learn --editable .

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import Project
+from support import Project
 from test_tape import SAMPLE, frames_of, sealed
 
 from samebits.diagnose.tapes.diff import diff

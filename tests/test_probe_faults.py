@@ -384,3 +384,39 @@ def test_a_check_in_process_names_our_fault(project):
         project.python("train.py")
     assert failure.value.stdout == "1.0\n"
     assert "AssertionError: inconclusive: samebits itself failed" in failure.value.stderr
+
+
+def test_a_pin_that_gives_way_is_no_difference_of_the_programs(project):
+    write(
+        project, "'sources._pinning', 'Pinning.private_seed'", "'FAULT' in os.environ", input="random.Random().random()"
+    )
+    project.record("whole", "--pinned", "train.py")
+    assert_blames_us(project.report("verify", "whole", "train.py", env={"FAULT": "1"}), "Python's random")
+
+
+def test_verify_stops_an_endless_job_whose_steps_it_no_longer_sees(project):
+    write(project, RESULTS, "'FAULT' in os.environ", after="while step == 2 and 'FAULT' in os.environ: time.sleep(1)")
+    project.record("whole", "train.py")
+    assert_blames_us(project.report("verify", "--steps", "3", "whole", "train.py", env={"FAULT": "1"}), "the results")
+
+
+def test_ops_that_were_not_recorded_are_not_taken_for_ops_that_did_not_run(project):
+    write(project, OPS, "'FAULT' in os.environ", input="(1 + step * ('FAULT' in os.environ))")
+    project.record("whole", "--detail", "ops", "train.py")
+    project.record("broken", "--detail", "ops", "train.py", FAULT="1")
+    report = project.report("diff", "whole", "broken")
+    assert (report["verdict"], report["findings"][0]["first_difference"]["op"]) == ("diverges", None)
+
+
+def test_a_second_run_that_looks_for_a_file_without_a_working_folder(project):
+    project.write(
+        "train.py",
+        """
+        import os, tempfile, torch
+        open("log", "w").close()
+        os.chdir(folder := tempfile.mkdtemp())
+        os.rmdir(folder)
+        print(os.path.exists("log"), os.listdir(), torch.ones(1).item())
+        """,
+    )
+    assert project.check("train.py")["verdict"] == "reproducible"

@@ -61,7 +61,8 @@ def assert_reproducible(
         except Exception as error:
             errors.append(error)
             return False
-        _add_result(session, returned)
+        if "results" in session.shared:  # Or else the probe has failed, and has said so.
+            session.probe.guard(_add_result)(session, returned)
         return True
 
     outcome = check_in_process(work, runs)

@@ -16,7 +16,7 @@ import torch
 from samebits.checkpoints.equality import exact
 from samebits.diagnose.findings import TensorRow
 from samebits.diagnose.magnitude import measure_bytes
-from samebits.launch.masking import MASK, masked
+from samebits.masking import MASK, masked
 from samebits.recording.tape.shapes import printable
 
 _CHUNK = 1 << 20

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from samebits.plan import leftover_knob
 from samebits.recording.events import Leak
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap
+from samebits.runtime.patching import on_audit, wrap
 from samebits.runtime.session import Session
 
 FAMILY = "leftover"
@@ -49,7 +48,10 @@ def install(session: Session) -> None:
             session.turn(_leak(leftover), site, odds, knob=leftover_knob(leftover), family=FAMILY)
 
     def absolute(path: Any) -> str:
-        return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else os.sep
+        try:
+            return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else os.sep
+        except FileNotFoundError:  # The working folder is gone.
+            return os.sep
 
     def reach(path: Any, odds: int) -> None:
         path = absolute(path)
@@ -78,6 +80,6 @@ def install(session: Session) -> None:
 
     for leftover in carried:  # Native code may read it without our seeing.
         touch(leftover, _UNSEEN)
-    sys.addaudithook(audit)
+    on_audit({"open", "sqlite3.connect", "os.listdir", "os.scandir"}, audit)
     wrap(os, "stat", stat)
     when_imported("safetensors.torch", lambda module: wrap(module, "load_file", load))

@@ -65,12 +65,13 @@ def _observed(session: Session) -> Iterator[None]:
     with generators.restored():
         try:
             with patching.undone_afterwards():
-                processes.follow_forks(session)
-                sources.install(session, sources.IN_PROCESS)
-                threads.follow(session)
-                boot.observe_results(session)
-                patching.rebind(sites.user_modules())
-                boot.hide_from_compiler(torch)
+                with session.probe:
+                    processes.follow_forks(session)
+                    sources.install(session, sources.IN_PROCESS)
+                    threads.follow(session)
+                    boot.observe_results(session)
+                    patching.rebind(sites.user_modules())
+                    boot.hide_from_compiler(torch)
                 yield
         finally:
             torch.manual_seed(seed)  # For the devices that are not initialised yet, and so have no state to restore.

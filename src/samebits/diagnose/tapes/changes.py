@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samebits.diagnose.findings import Change
+from samebits.masking import masked
 from samebits.recording.tape.reader import Tape
 
 #: The first pattern that matches a condition's name gives its cause.
@@ -42,7 +43,7 @@ def conditions(tape: Tape) -> dict[str, str]:
 
 
 def command(tape: Tape) -> str:
-    return shlex.join(tape.run["command"])
+    return shlex.join(masked(tape.run["command"]))  # An earlier release may have masked less.
 
 
 def pins(tape: Tape) -> str | None:

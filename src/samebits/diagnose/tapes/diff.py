@@ -42,7 +42,7 @@ def conclude(comparison: Comparison, *, exhibits: bool) -> Outcome:
     outcome.not_observed, outcome.notes = _blind_spots(comparison), comparison.ignored.notes()
     if any(change.name == "samebits/digest" for change in outcome.changes):
         outcome.reason = "the two were digested differently; install xxhash wherever the program runs, and record again"
-    elif comparison.first is not None:
+    elif comparison.first is not None and not our_fault(comparison):  # It may be a pin that gave way.
         _explain(comparison, comparison.first, outcome)
     elif (reason := _why_inconclusive(comparison)) is not None:
         outcome.reason = reason
@@ -54,7 +54,7 @@ def conclude(comparison: Comparison, *, exhibits: bool) -> Outcome:
 
 
 def _why_inconclusive(comparison: Comparison) -> str | None:
-    if reason := _our_fault(comparison):
+    if reason := our_fault(comparison):
         return reason
     for tape, is_complete in zip(comparison.tapes, comparison.complete, strict=True):
         if not any(tape.tracks.values()):
@@ -74,7 +74,8 @@ def _why_inconclusive(comparison: Comparison) -> str | None:
     )
 
 
-def _our_fault(comparison: Comparison) -> str | None:
+def our_fault(comparison: Comparison) -> str | None:
+    """Why nothing can be concluded, if the probe failed in one of the runs."""
     lost = (
         f"{tape.label} lacks {what}" for tape in comparison.tapes for what in tape.blind_spots if ITSELF_FAILED in what
     )

@@ -16,7 +16,7 @@ from samebits.diagnose.describe import NEARBY, op_detail, site_of
 from samebits.diagnose.findings import FirstDifference, NearbyOp
 from samebits.diagnose.locate import differing_inputs, new_storages, same_arguments
 from samebits.diagnose.tapes.steps import Parting
-from samebits.recording.events import FRESH, IMPORTED, IN_PLACE, OPAQUE, VIEW
+from samebits.recording.events import FRESH, IMPORTED, IN_PLACE, OPAQUE, RECORDED_OPS, VIEW
 from samebits.recording.tape.layout import TapedOp
 from samebits.recording.tape.reader import Tape, TapedResult
 
@@ -70,7 +70,8 @@ class Culprit:
 
 
 def has_ops(tapes: tuple[Tape, Tape], step: int) -> bool:
-    return all(tape.taping.has_ops(step) for tape in tapes)
+    are_cut_short = any(what.startswith(RECORDED_OPS) for tape in tapes for what in tape.blind_spots)
+    return not are_cut_short and all(tape.taping.has_ops(step) for tape in tapes)
 
 
 def find_culprit(tapes: tuple[Tape, Tape], parting: Parting) -> Culprit | None:

@@ -11,7 +11,7 @@ from samebits.diagnose.exhibits import Experiment
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome
 from samebits.diagnose.lab import RunTrial
 from samebits.diagnose.tapes import changes, gather
-from samebits.diagnose.tapes.diff import conclude, zoom_commands, zoomed_path
+from samebits.diagnose.tapes.diff import conclude, our_fault, zoom_commands, zoomed_path
 from samebits.diagnose.tapes.matching import stepping
 from samebits.diagnose.tapes.steps import Comparison
 from samebits.diagnose.verdict import why_it_broke
@@ -51,6 +51,8 @@ def verify(
             nonlocal deadline
             so_far = follow(recording)
             progress(so_far.tapes[1].steps)
+            if our_fault(so_far):  # Nothing may be left to count the steps.
+                return True
             parted = min((parting.step for parting in so_far.partings.values()), default=None)
             if parted is None:
                 return _has_got_to(so_far, so_far.limit, or_the_end=not reference.is_complete)
