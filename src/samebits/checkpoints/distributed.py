@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 from argparse import Namespace
 from collections import deque
@@ -54,7 +53,7 @@ def read_folder(folder: Path) -> Entries:
 
 def _add_plain_values(folder: Path, entries: Entries) -> None:
     """What `save_checkpoint` keeps beside the tensors."""
-    head, tensors = json.loads((folder / shelf.VALUES).read_bytes()), dict(entries.values)
+    head, tensors = values.parsed((folder / shelf.VALUES).read_bytes()), dict(entries.values)
 
     def bytes_of_array(node: dict[str, Any]) -> Any:
         entries.values.pop(node["key"], None)
