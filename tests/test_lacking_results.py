@@ -168,6 +168,12 @@ def test_a_model_that_the_garbage_collector_frees_is_not_lacking(project):
     assert (outcome.verdict, outcome.not_observed) == ("reproducible", ["the model at the end, which only A has"])
 
 
+def test_a_step_without_state_beside_a_tensor_without_a_name(project):
+    project.write("bare.py", "import samebits, torch\nsamebits.step()\ntorch.save(torch.ones(1), 'x.pt')")
+    project.record("a", "bare.py")
+    assert compared(project.folder / "a", project.folder / "a").verdict == "reproducible"
+
+
 def test_a_task_within_the_limit_counts_though_the_run_is_stopped(project):
     project.write(
         "tasks.py",

@@ -270,6 +270,8 @@ class Tape:
                 for row in shapes.checked(shapes.parsed(payload[RESULTS_HEAD.size : at]), shapes.ENTRIES):
                     entry = Entry(*row)
                     digests, names = payload[at : at + entry.parts * _DIGEST_BYTES], self._names.get(entry.names)
+                    if names in ([], [""]) and entry.parts < 2:  # No part and one without a name have the same id.
+                        names = [""] * entry.parts
                     if names is None or not len(names) == entry.parts == len(digests) / _DIGEST_BYTES:
                         raise ValueError(f"a result of step {track.step(frame)} makes no sense")
                     found.append(TapedResult(entry, digests, names))
