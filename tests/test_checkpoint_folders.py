@@ -1,5 +1,6 @@
 """`samebits diff` on folders: every file is compared, ignored by request, or keeps them from passing."""
 
+import collections
 import gzip
 import json
 import os
@@ -178,6 +179,21 @@ def test_lightning_checkpoints_differ_only_in_their_paths(tmp_path):
     assert verdict(tmp_path / "a", tmp_path / "b", "callbacks.*path") == ("reproducible", [])
     names = verdict(tmp_path / "a", tmp_path / "c", "callbacks.*path")[1]
     assert {"state_dict.layer.weight", "hyper_parameters.rate"} <= {name.partition(": ")[2] for name in names}
+
+
+def test_the_order_of_a_models_layers_counts(folders):
+    layers = [("norm", torch.nn.LayerNorm(2)), ("relu", torch.nn.ReLU())]
+    for folder, order in zip(folders, (layers, layers[::-1]), strict=True):
+        torch.save(torch.nn.Sequential(collections.OrderedDict(order)), folder / "model.pt")
+    assert verdict(*folders) == ("diverges", ["model.pt: (order of modules)"])
+
+
+def test_a_file_of_joblib_is_not_called_damaged(folders):
+    import joblib
+
+    for value, folder in enumerate(folders):
+        joblib.dump(np.full(3, value), folder / "model.joblib")
+    assert "joblib's format" in compare(*map(str, folders)).reason
 
 
 def test_the_arguments_of_a_transformers_trainer(folders):

@@ -137,6 +137,8 @@ def test_what_can_be_ignored(saving, run):
     for changes, pattern in {"unwatched": "rat?", "half": "model.pt", "layer": "1.*"}.items():
         report = saving.report("diff", "--ignore", pattern, str(run()), str(run(changes)))
         assert report["verdict"] == "reproducible" and f"(--ignore {pattern})" in str(report["not_observed"])
+    report = saving.report("verify", "--ignore", "rat?", str(run()), "saving.py", env={"CHANGES": "unwatched"})
+    assert report["verdict"] == "reproducible" and "(--ignore rat?)" in str(report["not_observed"])
     assert difference(run(), run("unwatched,training"), ignore=["*"])[0] == 3
 
 

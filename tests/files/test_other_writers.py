@@ -107,6 +107,27 @@ def test_of_two_writers_every_version_is_kept_and_the_report_says_so(project, gu
     assert named_copy(report, "best.pt").read_text() == "header, original"
 
 
+@guards
+def test_a_checkpoint_that_another_job_puts_in_place_of_the_runs_stays(project, guard):
+    project.write("best.pt", "original")
+    source = "import torch\ntorch.save({}, 'best.pt')\npause()"
+    meeting = Meeting(project, source, SAMEBITS_FILE_GUARD=guard)
+    with meeting:
+        project.write("draft", "other").rename(project.folder / "best.pt")
+    assert named_copy(meeting.report(), "best.pt").read_text() == "original"
+    assert (project.folder / "best.pt").read_text() == "other"
+
+
+def test_a_change_that_cannot_be_told_from_the_runs_is_kept_and_named(project):
+    project.write("data.bin", "original")
+    meeting = Meeting(project, "import numpy\ndata = numpy.memmap('data.bin')\npause()")
+    with meeting, open(project.folder / "data.bin", "r+") as file:
+        file.write("OTHER")
+    report = meeting.report()
+    assert "data.bin" in report["notes"][0] and report["notes"][0].endswith(report["kept_files"])
+    assert Path(report["kept_files"], "run-1/data.bin").read_text() == "OTHERnal"
+
+
 def test_a_conflict_is_told_after_an_interruption_and_its_copy_is_never_cleared_away(project):
     project.write("best.pt", "original")
     meeting = Meeting(project, "open('best.pt', 'w').write('trial')\npause()")
@@ -134,7 +155,8 @@ def test_a_database_that_only_the_run_writes_is_restored(project, guard, mode):
         """,
     )
     before = project.snapshot()
-    assert project.check("train.py", env={"SAMEBITS_FILE_GUARD": guard})["notes"] == []
+    notes = project.check("train.py", env={"SAMEBITS_FILE_GUARD": guard})["notes"]
+    assert all(guard == "python" and "hides their writes" in note for note in notes)
     assert project.snapshot() == before
 
 

@@ -234,7 +234,25 @@ def test_every_way_of_writing_is_known_for_the_trials_own(project):
     before = project.snapshot()
     report = project.check("train.py")
     assert "no result" in report["reason"], report["output"]
-    assert (project.snapshot(), report["notes"]) == (before, [])
+    assert project.snapshot() == before
+    assert [note.partition(" in a way")[0] for note in report["notes"]] == ["the runs opened mapped"]
+
+
+def test_appends_that_python_hands_to_others_are_known_for_the_trials_own(project):
+    for name in ("array.bin", "child.log"):
+        project.write(name, "mine")
+    project.write(
+        "train.py",
+        """
+        import numpy, subprocess
+        numpy.ones(3).tofile(open("array.bin", "ab"))
+        subprocess.run(["echo", "trial"], stdout=open("child.log", "a"))
+        """,
+    )
+    before = project.snapshot()
+    assert "no result" in project.check("train.py", env={"SAMEBITS_FILE_GUARD": "python"})["reason"]
+    assert project.snapshot() == before
+    assert "must be python or syscalls" in project.check("train.py", env={"SAMEBITS_FILE_GUARD": "pyton"})["reason"]
 
 
 @linux_only

@@ -140,6 +140,9 @@ def _object(record: Inert) -> tuple[str, list[tuple[str, Any]]]:
 def _module(state: dict[str, Any]) -> list[tuple[str, Any]]:
     """A module's tensors get the names that its `state_dict` has. Its tables of hooks are mostly empty."""
     members = [member for table in _IN_A_MODULE for member in _named(meaning(state[table]))]
+    order = [name for name, _ in _named(meaning(state["_modules"]))]
+    if order[1:] and order != [str(at) for at in range(len(order))]:  # For a Sequential, that is the model.
+        members.append(("(order of modules)", order))
     rest = {name: value for name, value in state.items() if name not in _IN_A_MODULE}
     return members + [(name, value) for name, value in _named(rest) if not ("hooks" in name and _is_empty(value))]
 

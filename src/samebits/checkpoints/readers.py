@@ -95,6 +95,8 @@ def read_file(path: Path) -> Entries | None:
         read = functools.partial(_mapped, path)
         if kind == ARCHIVE:
             return entries_of(_archive(file, read))
+        if kind == PICKLE and b"joblib.numpy_pickle" in _mapped(path, 0, min(path.stat().st_size, 1 << 20)).tobytes():
+            raise Unsupported(f"cannot read {path}: it is in joblib's format, which samebits does not open")
         reader = unpickled_legacy if kind == LEGACY else _array
         values = []
         while file.peek(1):  # A program may save to one open file again and again.

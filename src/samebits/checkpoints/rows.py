@@ -65,7 +65,7 @@ def _words(name: str, value: Any) -> str:
     if isinstance(value, str | bytes | bytearray | PurePath):
         text = str(value) if isinstance(value, str | PurePath) else os.fsdecode(bytes(value[:4096]))
         kind = "" if isinstance(value, str) else "path " if isinstance(value, PurePath) else "bytes "
-        return kind + _SHORT.repr(MASK if is_secret else masked([text])[0])
+        return kind + _SHORT.repr(MASK if is_secret else masked([f"--{name.rpartition('.')[2]}", text])[1])
     return _SHORT.repr(value)
 
 

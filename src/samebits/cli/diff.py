@@ -17,12 +17,7 @@ if TYPE_CHECKING:
 @click.command(cls=ConfiguredCommand, short_help="Compare two recordings, or two checkpoints.")
 @click.argument("a")
 @click.argument("b")
-@click.option(
-    "--ignore",
-    multiple=True,
-    metavar="PATTERN",
-    help="Leave out the entries, files and watched values whose names match, as in a shell. May be repeated.",
-)
+@reporting.ignore_option
 @reporting.steps_option
 @reporting.readouts_option
 @reporting.json_option

@@ -47,6 +47,12 @@ prepare_option = click.option("--prepare", metavar="CMD", help="A shell command 
 readouts_option = click.option(
     "--ignore-readouts/--no-ignore-readouts", help="Pass over the values that the program reads out, such as timings."
 )
+ignore_option = click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    help="Leave out the entries, files and watched values whose names match, as in a shell. May be repeated.",
+)
 json_option = click.option(
     "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print the report as one JSON object."
 )

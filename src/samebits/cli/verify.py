@@ -29,6 +29,7 @@ class _Verify(TargetCommand):
 @click.command(cls=_Verify, short_help="Run a program again, and compare it with a recording.")
 @click.argument("file")
 @click.option("--bisect", is_flag=True, expose_value=False, help="For git bisect run: exit with 125 if it cannot tell.")
+@reporting.ignore_option
 @reporting.steps_option
 @reporting.readouts_option
 @reporting.timeout_option
@@ -43,6 +44,7 @@ class _Verify(TargetCommand):
 def verify(
     command: list[str],
     file: str,
+    ignore: tuple[str, ...],
     steps: int | None,
     ignore_readouts: bool,
     timeout: float | None,
@@ -87,6 +89,7 @@ def verify(
                     runner,
                     reference,
                     steps=steps,
+                    ignore=ignore,
                     ignore_readouts=ignore_readouts,
                     exhibits=report.needs_exhibits,
                     progress=lambda done: progress(1, "to verify", done),

@@ -33,6 +33,7 @@ class Contents:
     is_unseen: bool = False
     #: Whether the trial has changed it other than by appending.
     is_rewritten: bool = False
+    is_truncated: bool = False
     has_new_details: bool = False
     #: Each with the size of the file just before.
     appended: list[tuple[int, bytes]] = field(default_factory=list)
@@ -63,7 +64,7 @@ class Contents:
         self.is_unseen = self.is_rewritten = True
 
     def truncate(self) -> None:
-        self.is_rewritten, self._last_write = True, (0, -1)
+        self.is_rewritten, self.is_truncated, self._last_write = True, True, (0, -1)
 
     def write(self, start: int, size: int, sample: bytes, thread: int) -> None:
         """`thread` is 0 if the write names its position, and does not take it from the descriptor."""

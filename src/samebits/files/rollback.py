@@ -44,6 +44,8 @@ class Rollback:
     caches: list[str] = field(default_factory=list)
     #: A sentence for each path that is not as the trial found it, because of another program.
     notes: list[str] = field(default_factory=list)
+    #: Files that were restored although the trial's changes in them could not be told from anybody else's.
+    doubtful: list[str] = field(default_factory=list)
     #: What could not be restored. The journal stays on disk if there is any.
     errors: list[str] = field(default_factory=list)
 
@@ -260,6 +262,8 @@ class _Undoing:
             if not self._is_trials(history) or _is_locked(path):
                 return None
             self._keep_own(path, file)
+            if file.is_unseen and not file.is_truncated and path not in self._cleared:
+                self._outcome.doubtful.append(path)
             with contextlib.suppress(OSError):  # If we are killed now, the mixture has to pass for the trial's.
                 self._journal.record(Change(UNSEEN, path, found.inode))
             try:

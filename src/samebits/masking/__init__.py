@@ -44,7 +44,7 @@ def learn(command: Sequence[str]) -> None:
 def masked(command: Sequence[str]) -> list[str]:
     """The words of a command line, without its secrets."""
     mask = text_masker()
-    pairs = zip(["", *command], command, strict=False)
+    pairs = patterns.after_names(command)
     return [mask(_without(word, patterns.in_word(before, word)), may_be_name=False) for before, word in pairs]
 
 
@@ -77,7 +77,7 @@ def _values(commands: Iterable[Sequence[str]], variables: Iterable[tuple[str, st
     places = [
         (word, found)
         for command in commands
-        for before, word in zip(["", *command], command, strict=False)
+        for before, word in patterns.after_names(command)
         for found in patterns.in_word(before, word)
     ]
     for name, value in variables:

@@ -28,7 +28,8 @@ _OTHER_USES = _any_of(
     """answer audio backward blank bos cache caption class cls column config context data dict doc end eod eos eot
     feature first foreign forward group high id image img index input instance join label last loss low mask max metric
     min model monitor multi new next num one output pad padding partition per placeholder primary prompt public query
-    response reward second sep single sort source special split src start state stop target text tgt two unk video"""
+    response reward second sep single sort source special split src start state stop target text tgt two unk video
+    action checkpoint ckpt cond dataset ema embedding goal hidden initializer layer obs observation pooling weights"""
 )
 #: A name that ends in one of these says something about a secret, and is not the secret.
 _ABOUT = _any_of(
@@ -40,8 +41,8 @@ _ABOUT = _any_of(
 _WHICH = _any_of("a b backup base dev new old prod production read ro rw staging str string test v val value write")
 #: What follows one of these may look random, and is no secret.
 _PUBLIC = _any_of(
-    """branch checkout checkpoint checksum ckpt commit data dataset digest dir file fingerprint folder hash id md model
-    name out output path ref resume rev revision run seed sha tag uuid version"""
+    """arch architecture backbone branch checkout checkpoint checksum ckpt commit data dataset digest dir file
+    fingerprint folder hash id md model name out output path ref resume rev revision run seed sha tag uuid version"""
 )
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _RUN_TOGETHER = re.compile(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from samebits.masking import names
@@ -56,6 +56,8 @@ _SHAPES = [
     re.compile(r"\b((?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AIza|eyJ|wandb_v1_)[\w-]{12,}(?:\.[\w-]{8,})*)"),
     re.compile(r"\b((?:hf_|sk[-_])(?=[\w-]{0,200}?[A-Za-z0-9]{20})[\w-]+|(?:AKIA|ASIA)[A-Z0-9]{12,}\b)"),
     re.compile(r"\b(?i:bearer)[ \t]+(?![A-Za-z][a-z]{0,13}\b)([\w.~+/=-]+)"),
+    re.compile(r"://(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]+)"),
+    re.compile(r"""(?i:auth) ?[=(] ?\(?["'][^"'\n]*["'], ?["']([^"'\n]+)"""),  # A user and a password.
     re.compile(r"(?s)PRIVATE KEY-----(?:\s|\\n)*([A-Za-z0-9+/]{20}.*?)(?=\s*-----END|\Z)"),
 ]
 _COMMAND_SHAPES = [
@@ -86,6 +88,18 @@ def by_shape(text: str) -> Iterator[Found]:
     for shape in _SHAPES:
         for match in shape.finditer(text):
             yield Found(*match.span(1), True)
+
+
+def after_names(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each word of a command line, after the option whose value it may be. That is mostly the word before it."""
+    before = ""
+    for word in command:
+        yield before, word
+        is_sure = names.secrecy(word) == names.SURELY
+        if before.startswith("-") and before.endswith("s") and names.secrecy(before) and not word.startswith("-"):
+            continue  # --api-keys A B
+        is_setting = re.fullmatch(r"\w+(\.\w+)+|[A-Z_]+", word)  # --opts WANDB.API_KEY A
+        before = f"--{word}" if is_sure and is_setting else word
 
 
 def in_word(before: str, word: str) -> Iterator[Found]:

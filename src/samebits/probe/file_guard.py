@@ -66,8 +66,11 @@ class _Guard:
         _before(io.FileIO, "truncate", lambda file, *_: self._tell(self._change, _fileno(file), TRUNCATE))
         _before(io.FileIO, "fileno", lambda file: self._tell(self._change, _fileno(file), UNSEEN))
         _before(os, "write", lambda descriptor, data: self._tell(self._write, descriptor, data))
+        for name in ("dup", "dup2"):  # As `ndarray.tofile` does.
+            _before(os, name, lambda *args, **kwargs: self._tell(self._hand_over, *args[:1]))
+        when_imported("subprocess", self._guard_subprocess)
         when_imported("torch", self._guard_torch)
-        when_imported("safetensors", lambda module: _before(module, "serialize_file", self._save_natively))
+        when_imported("safetensors", lambda module: wrap(module, "serialize_file", self._save_natively))
         when_imported("sqlite3", self._guard_sqlite)
 
     def _tell(self, action: Callable[..., object], *arguments: Any) -> None:
@@ -106,7 +109,7 @@ class _Guard:
     def _write(self, descriptor: int, data: Any) -> None:
         try:
             status, size = os.fstat(descriptor), memoryview(data).nbytes
-            appends = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+            appends = _flags(descriptor) & os.O_APPEND
             start = None if appends else os.lseek(descriptor, 0, os.SEEK_CUR)
         except (OSError, TypeError):  # A pipe, or a mistake that the call itself will report.
             return
@@ -115,19 +118,36 @@ class _Guard:
             self._journal.write(path, status.st_ino, start, size, lambda most: _start_of(data, most), thread)
 
     def _change(self, descriptor: int, action: str) -> None:
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        flags = _flags(descriptor)
         # A log's descriptor is mostly wanted to lock it.
         if flags & (os.O_WRONLY | os.O_RDWR) and not (flags & os.O_APPEND and action == UNSEEN):
             self._journal.change(action, _absolute(descriptor))
 
-    def _save_natively(self, *args: Any, **kwargs: Any) -> None:
-        name = args[1] if len(args) > 1 else kwargs.get("filename")
-        self._tell(self._journal.replace_unseen, _absolute(name))
+    def _hand_over(self, *descriptors: Any) -> None:
+        """Native code or another program gets these, so not even an append will be seen."""
+        for each in descriptors:
+            with contextlib.suppress(AttributeError, TypeError, ValueError):
+                descriptor = each if isinstance(each, int) else each.fileno()
+                if _flags(descriptor) & os.O_APPEND:
+                    self._journal.change(UNSEEN, _absolute(descriptor))
+
+    def _save_natively(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        path = _absolute(args[1] if len(args) > 1 else kwargs.get("filename"))
+        self._tell(self._journal.replace_unseen, path)
+        result = original(*args, **kwargs)
+        self._tell(self._journal.change, UNSEEN, path)  # Now it is known which file that is.
+        return result
+
+    def _guard_subprocess(self, module: Any) -> None:
+        def start(*_: Any, stdout: Any = None, stderr: Any = None, **__: Any) -> None:
+            self._tell(self._hand_over, stdout, stderr)
+
+        _before(module.Popen, "__init__", start)
 
     def _guard_torch(self, _: object) -> None:
         from samebits import torch_internals
 
-        _before(*torch_internals.native_file_writer(), self._save_natively)
+        wrap(*torch_internals.native_file_writer(), self._save_natively)
 
     def _guard_sqlite(self, module: Any) -> None:
         connect = module.connect
@@ -172,6 +192,12 @@ def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
         return original(*args, **kwargs)
 
     wrap(owner, name, around)
+
+
+def _flags(descriptor: int) -> int:
+    with contextlib.suppress(OSError):  # As the call itself will say.
+        return fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    return 0
 
 
 def _start_of(data: Any, size: int) -> bytes:

@@ -14,8 +14,8 @@ from samebits.files.syscalls import LAUNCHERS, SyscallGuard
 from samebits.process_tree import adopt_orphans, ask_to_end, kill_descendants
 
 UNGUARDED = (
-    "files written by native code or by programs other than Python: this system offers no way to intercept them, "
-    "so they were not restored"
+    "files written by native code or by programs other than Python: system calls were not intercepted, "
+    "so those files were not restored"
 )
 
 

@@ -31,10 +31,13 @@ class Workspace:
     """Holds the lock on the current folder while it is open, because two checks there would see each other's work."""
 
     def __init__(self) -> None:
+        if os.environ.get("SAMEBITS_FILE_GUARD", "") not in ("", "python", "syscalls"):
+            raise SamebitsError("SAMEBITS_FILE_GUARD must be python or syscalls, or not be set")
         self.project, self.home = os.getcwd(), home()
         self._checks = Path(self.home, hash_text(self.project))
         self._checks.mkdir(mode=0o700, exist_ok=True)
         self._notes: list[str] = []
+        self._doubtful: set[str] = set()
         self._changed_by_others: set[str] = set()
         #: Changes to files that some trial may have made unguarded.
         self.not_observed: list[str] = []
@@ -58,18 +61,28 @@ class Workspace:
             notes.append(
                 f"the same goes for {len(self._notes) - _MOST_NOTES:,} more files; see {self.kept / CONFLICTS}"
             )
-        if names := sorted(shown(path, self.project) for path in self._changed_by_others):
-            more = len(names) > _MOST_NAMED
+        if self._doubtful:
             notes.append(
-                f"{', '.join(names[:_MOST_NAMED])}{' and more' if more else ''} changed during the runs, through no "
-                "guarded process, and nothing of that was undone; if a daemon or a server did it for the program, each "
-                "run found the last one's changes"
+                f"the runs opened {self._names(self._doubtful)} in a way that hides their writes, such as np.memmap "
+                "with mode r+, so every change there was undone, even if it was another program's; "
+                f"what was there at the end of each run is in {self.kept}"
+            )
+        if self._changed_by_others:
+            notes.append(
+                f"{self._names(self._changed_by_others)} changed during the runs, through no guarded process, and "
+                "nothing of that was undone; if a daemon or a server did it for the program, each run found the last "
+                "one's changes"
             )
         return notes
+
+    def _names(self, paths: set[str]) -> str:
+        names = sorted(shown(path, self.project) for path in paths)
+        return ", ".join(names[:_MOST_NAMED]) + (" and more" if names[_MOST_NAMED:] else "")
 
     def take_note(self, run: int, report: Report) -> None:
         """Remember what a trial's keeper has to say of the user's files."""
         self._notes += [f"in run {run}, {note}" for note in report.rollback.notes]
+        self._doubtful.update(report.rollback.doubtful)
         self._changed_by_others |= {path for path in report.changed_by_others if not _is_our_output(path)}
         self.not_observed += [what for what in dict.fromkeys(report.not_observed) if what not in self.not_observed]
 

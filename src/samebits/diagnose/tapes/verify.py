@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from samebits.diagnose.exhibits import Experiment
 from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome
@@ -28,6 +28,7 @@ def verify(
     reference: Tape,
     *,
     steps: int | None,
+    ignore: Sequence[str],
     ignore_readouts: bool,
     exhibits: bool,
     progress: Callable[[int], None],
@@ -41,7 +42,7 @@ def verify(
             if comparison is None:
                 tape = stack.enter_context(contextlib.closing(Tape(recording.tape_path, "this run")))
                 comparison = Comparison(
-                    reference, tape, a_is_reference=True, steps=steps, ignore_readouts=ignore_readouts
+                    reference, tape, a_is_reference=True, steps=steps, ignore_readouts=ignore_readouts, ignore=ignore
                 )
             comparison.tapes[1].catch_up()
             comparison.advance()
