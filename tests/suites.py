@@ -1,6 +1,7 @@
-"""Marks the core suite, which runs on the oldest and the newest Python and PyTorch: `pytest -p core_suite -m core`.
+"""Marks two selections of the tests: `pytest -p suites -m quick`, or `-m core`.
 
-It needs only pytest, safetensors and llvmlite beside our dependencies, so the other test modules are not imported.
+The first is for a first look at a change. The second runs on the oldest and the newest Python and PyTorch, with only
+pytest, safetensors and llvmlite beside our dependencies. The modules that a selection does not name are not imported.
 """
 
 from pathlib import Path
@@ -35,21 +36,46 @@ CORE = {
     "training/test_parallel.py": ["test_loss_gradients_and_buffers", "test_the_order_never_changes"],
     "training/test_saves.py": ["test_a_resumed_program", "test_the_sample_of_format_1"],
 }
-MODULES = {Path(__file__).parent / module: beginnings for module, beginnings in CORE.items()}
+QUICK = {
+    "test_cases.py": ["test_case[gated_mixer.py-1]", "test_case[replay_regressor.py-1]"],
+    "test_cli.py": ["test_"],
+    "test_config.py": ["test_"],
+    "test_digest.py": ["test_"],
+    "test_fingerprint.py": ["test_"],
+    "test_masked_text.py": ["test_"],
+    "test_checkpoints.py": ["test_each_format", "test_no_code"],
+    "test_record.py": ["test_a_planted_fault"],
+    "test_verify.py": ["test_a_run_that_agrees"],
+    "test_tape.py": ["test_"],
+    "test_sources.py": ["test_every_"],
+    "test_run.py": ["test_listings_are_sorted"],
+    "test_plugin.py": ["test_the_marker"],
+    "files/test_safety.py": ["test_files_are_restored", "test_every_way_of_writing"],
+    "files/test_other_writers.py": ["test_of_two_writers"],
+    "kernels/test_order.py": ["test_"],
+    "training/test_loader.py": ["test_orders_and_streams_never_change"],
+    "training/test_saves.py": ["test_the_sample_of_format_1"],
+}
 
 
-def pytest_ignore_collect(collection_path):
-    if collection_path.match("test_*.py") and collection_path not in MODULES:
+def modules(config):
+    chosen = {"core": CORE, "quick": QUICK}[config.option.markexpr]
+    return {Path(__file__).parent / module: beginnings for module, beginnings in chosen.items()}
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.match("test_*.py") and collection_path not in modules(config):
         return True
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for module, beginnings in MODULES.items():
+    for module, beginnings in modules(config).items():
         for beginning in beginnings:
             found = [item for item in items if item.path == module and item.name.startswith(beginning)]
             if not found and not config.option.file_or_dir:
-                raise pytest.UsageError(f"the core suite names {beginning}, but {module} has no such test")
+                raise pytest.UsageError(f"the suite names {beginning}, but {module} has no such test")
             for item in found:
-                item.add_marker(pytest.mark.core)
+                if not item.get_closest_marker("sweep"):
+                    item.add_marker(config.option.markexpr)

@@ -279,13 +279,13 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", swept(FORMS, but=["time budget", "scikit-learn"]))
+@pytest.mark.parametrize("form", swept(FORMS, but=["time budget"]))
 def test_form(project, form):
     cause, source = FORMS[form]
     only_finding(project, MODEL + source, cause)
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", swept(["spawn", "forkserver"], but=["spawn"]))
 def test_loader_workers_that_do_not_fork(project, method):
     source = f"""
         import random

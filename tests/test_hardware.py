@@ -47,7 +47,7 @@ PROGRAM = """
     [
         pytest.param("core", "hardware-fault", True, "core", marks=pytest.mark.skipif(len(CORES) < 2, reason="1 core")),
         ("transient", "hardware-fault", False, "once gave another"),
-        ("nature", "parallel-reduction", False, "equal inputs"),
+        pytest.param("nature", "parallel-reduction", False, "equal inputs", marks=pytest.mark.sweep),
     ],
 )
 def test_injected_bit_flips(project, fault, cause, proved, words):

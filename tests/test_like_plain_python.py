@@ -131,7 +131,7 @@ print(dict(counters["stats"]))
 """
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
 def test_torch_compile_builds_the_same_graphs(project, backend):
     project.write("train.py", COMPILED.replace("BACKEND", repr(backend)) + DIGEST)
     plain = project.python("train.py").stdout

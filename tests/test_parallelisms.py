@@ -69,7 +69,8 @@ def assert_blames_rank_1(project, finding):
     assert first["line"] == project.line("train.py", "# origin")
 
 
-@pytest.mark.parametrize("kind", swept(KINDS, but=["ddp"]))
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep  # test_findings.py has a case under torchrun.
 def test_check(project, kind):
     project.write("train.py", PROGRAM)
     assert project.check(*TORCHRUN, kind)["verdict"] == "reproducible"

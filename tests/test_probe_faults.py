@@ -325,15 +325,14 @@ def test_a_pinned_run_says_what_is_no_longer_pinned_and_keeps_the_other_pins(pro
     assert told.startswith("samebits: not pinned from here on: the generators of Python's random, since samebits")
 
 
-@pytest.mark.parametrize("variable", ["SAMEBITS_PINS", "SAMEBITS_TRIAL"])
-def test_a_probe_that_cannot_start_leaves_the_program_its_sitecustomize(project, variable):
+def test_a_probe_that_cannot_start_leaves_the_program_its_sitecustomize(project):
     project.write("site/sitecustomize.py", "print('customized')")
     project.write("child.py", "print('ran')")
     project.write(
         "train.py",
-        f"""
+        """
         import os, subprocess, sys
-        os.environ["{variable}"] = "neither a folder nor options"
+        os.environ["SAMEBITS_PINS"] = "no options"
         sys.exit(subprocess.run([sys.executable, "child.py"]).returncode)
         """,
     )

@@ -67,10 +67,9 @@ ELSEWHERE = {
 TRAIN = """
     import torch
 
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    model = torch.nn.Linear(4, 1)
-    model(torch.randn(8, 4)).square().mean().backward()
+    model = torch.nn.Linear(4, 1, bias=False)
+    model.weight.data.fill_(2)  # Whole numbers round alike on every axis.
+    model(torch.ones(8, 4)).sum().backward()
     torch.save(model.state_dict(), "model.pt")
 """
 

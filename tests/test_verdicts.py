@@ -80,13 +80,11 @@ def test_an_innocent_line_is_not_proved_guilty_by_luck(project):
     source = """
 import os
 print(*{'a', 'b'})
-with open(os.environ['HF_HOME'], 'a') as counter:
-    run = counter.tell()
-    counter.write('.')
+run = int(os.environ['SAMEBITS_TRIAL'].rpartition('-')[2]) - 1
 model(x * (run if run > 4 else '01011'[run] == '1'))
 """
     project.write("train.py", MODEL + source)
-    report = project.check("train.py", env={"HF_HOME": str(project.folder.parent / "counter")})
+    report = project.check("train.py")
     assert [(finding["cause"], finding["proved"]) for finding in report["findings"]] == [("unknown", False)]
 
 

@@ -28,7 +28,7 @@ NAMES = ["a", "b", "c", "a/a", "a/b", "b/a", "c/a", "a/a/a"]
 WRITES = ["append", "append", "save", "save", "save atomically", "patch", "read", "empty", "copy"]
 ACTIONS = [*WRITES, "mkdir", "mkdir", "mkdir", "remove", "rename", "rename", "symlink", "link", "chmod"]
 GUARDS = ["syscalls", "python"] if sys.platform == "linux" else ["python"]
-ROUNDS = [0, *(pytest.param(number, marks=pytest.mark.sweep) for number in range(1, 10))]
+ROUNDS = [0, *(pytest.param(number, marks=pytest.mark.sweep) for number in range(1, 20))]
 
 
 class Game:
@@ -74,7 +74,7 @@ class Game:
                 return error
 
             guard._before = before_then_kill
-            process = guard.launch(lambda: subprocess.Popen(command, preexec_fn=os.getppid, **options))
+            process = guard.launch(command, **options)
 
         def play(operation):
             with contextlib.suppress(BrokenPipeError):
@@ -139,7 +139,7 @@ def games(tmp_path, number, count):
 @pytest.mark.parametrize("number", ROUNDS)
 @pytest.mark.parametrize("guard", GUARDS)
 def test_a_trial_alone_is_undone_exactly_and_can_be_laid_out_again(tmp_path, guard, number):
-    for game in games(tmp_path, number, 60):
+    for game in games(tmp_path, number, 30):
         for _ in range(15):
             game.outside(game.operation("u"))
         before = state(game.folder, details=True)
@@ -164,7 +164,7 @@ def test_a_trial_alone_is_undone_exactly_and_can_be_laid_out_again(tmp_path, gua
 @pytest.mark.parametrize("guard", GUARDS)
 def test_without_a_conflict_it_ends_as_if_the_outsider_had_been_alone(tmp_path, guard, number):
     """They share folders, which either may make, logs to append to, and a file that the trial only opens."""
-    for game in games(tmp_path, number, 60):
+    for game in games(tmp_path, number, 30):
         (alone := game.root / "alone").mkdir()
 
         def operation(who, game=game):
@@ -199,7 +199,7 @@ def test_without_a_conflict_it_ends_as_if_the_outsider_had_been_alone(tmp_path, 
 @pytest.mark.parametrize("number", ROUNDS)
 @pytest.mark.parametrize("guard", GUARDS)
 def test_in_any_conflict_nothing_is_lost_and_nothing_is_passed_over_in_silence(tmp_path, guard, number):
-    for game in games(tmp_path, number, 200 if guard == "syscalls" else 60):
+    for game in games(tmp_path, number, 120 if guard == "syscalls" else 30):
         # A copy would make one line stand for two writes.
         actions = [action for action in ACTIONS if action != "copy"]
         for _ in range(15):

@@ -285,6 +285,30 @@ def test_without_the_powers_of_root(project):
     assert (report["output"].startswith("done"), report["notes"], project.snapshot()) == (True, [], before), report
 
 
+@linux_only
+def test_a_signal_while_the_program_is_being_started_does_not_hang_the_guard(project):
+    project.write(
+        "launch.py",
+        """
+        import os, signal, threading
+        from samebits.files import seccomp
+
+        class Program:
+            def __fspath__(self):  # Called on the thread that starts it, which has the GIL.
+                signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+                return "grep"
+
+        writer = os.pipe2(os.O_NONBLOCK)[1]
+        signal.set_wakeup_fd(writer)
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        signal.alarm(30)
+        write = {"x86_64": 1, "aarch64": 64}[seccomp.MACHINE]
+        seccomp.launch([Program(), "SigBlk", "/proc/self/status"], [(write, ())], lambda *_: 0).wait()
+        """,
+    )
+    assert project.python("launch.py").stdout.split() == ["SigBlk:", "0" * 16]
+
+
 def test_what_later_runs_wrote_is_kept_too_and_equal_files_share_their_space(project):
     project.write("train.py", "import samebits\nopen('out.txt', 'w').write('same')\nsamebits.watch('x', 1)")
     kept = Path(project.check("--runs", "3", "train.py")["kept_files"])

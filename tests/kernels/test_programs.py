@@ -10,7 +10,6 @@ import programs
 import pytest
 import torch
 from bits import HERE, run_python
-from support import swept
 
 import samebits
 from samebits.doctor import known_answers
@@ -78,10 +77,16 @@ def test_models_from_libraries():
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or os.geteuid() != 0 or not shutil.which("apt-get"), reason="needs root on Debian"
 )
-@pytest.mark.parametrize("cpu", swept(["nehalem", "haswell", "arm"], but=["arm"]))
-def test_other_processors(cpu):
+@pytest.mark.parametrize(
+    ("cpu", "names"),
+    [
+        ("arm", ["mlp"]),
+        *(pytest.param(cpu, ["ops", *programs.SMALL], marks=sweep) for cpu in ("nehalem", "haswell", "arm")),
+    ],
+)
+def test_other_processors(cpu, names):
     options = {"PYTHON": sys.executable, "PYTHONPATH": str(HERE.parents[1] / "src")}
-    check_committed(digests("ops", *programs.SMALL, before=(HERE.parents[1] / "tools/on-cpu", cpu), **options))
+    check_committed(digests(*names, before=(HERE.parents[1] / "tools/on-cpu", cpu), **options))
 
 
 @pytest.mark.parametrize(

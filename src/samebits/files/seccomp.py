@@ -6,15 +6,17 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import platform
 import select
+import signal
 import struct
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
 #: Takes the call's number, its thread and its arguments. Returns the errno to refuse it with, or 0.
 Handler = Callable[[int, int, list[int]], int]
 
@@ -36,8 +38,10 @@ class Condition(NamedTuple):
     value: int
 
 
-def launch(start: Callable[[], T], calls: Iterable[tuple[int, tuple[Condition, ...]]], handler: Handler) -> T:
-    """Call `start`. In what it starts, each of the `calls` waits for the handler if all its conditions hold.
+def launch(
+    command: list[str], calls: Iterable[tuple[int, tuple[Condition, ...]]], handler: Handler, **options: Any
+) -> subprocess.Popen[bytes]:
+    """As `Popen`. In all that it starts, each of the `calls` waits for the handler if all its conditions hold.
 
     Raises OSError where the system cannot do that.
     """
@@ -45,7 +49,7 @@ def launch(start: Callable[[], T], calls: Iterable[tuple[int, tuple[Condition, .
         raise OSError(errno.ENOSYS, "no seccomp here")
     if tuple(int(part) for part in platform.release().replace("-", ".").split(".")[:2]) < (5, 5):
         raise OSError(errno.ENOSYS, "this kernel cannot resume a paused call")
-    started: list[T] = []
+    started: list[subprocess.Popen[bytes]] = []
     errors: list[Exception] = []
     listener: list[int] = []
     ready = threading.Event()
@@ -57,10 +61,14 @@ def launch(start: Callable[[], T], calls: Iterable[tuple[int, tuple[Condition, .
 
     def filtered() -> None:
         # A filter holds for one thread and its descendants, so the rest of this process stays free.
+        # It must not be paused while it has the GIL, which the handler needs. So it takes no signal, for which Python
+        # writes to a pipe, and with a `preexec_fn` it does not wait for its child in a vfork.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        unblock = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         try:
             listener.append(_install(_filter(calls)))
             ready.set()
-            started.append(start())
+            started.append(subprocess.Popen(command, preexec_fn=unblock, **options))
         except Exception as error:
             errors.append(error)
             ready.set()

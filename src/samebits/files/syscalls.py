@@ -8,16 +8,16 @@ import functools
 import os
 import stat
 import struct
+import subprocess
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from samebits.files import seccomp
 from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
 from samebits.files.journal import Journal
 from samebits.files.seccomp import EQUALS, HAS_BITS, Condition
 
-T = TypeVar("T")
 #: The argument with the descriptor of a path's folder, and the one with its name.
 _Place = tuple[int | None, int | None]
 #: The path, and what to tell the journal. Reading the call comes first, since only the telling may refuse it.
@@ -272,9 +272,10 @@ class SyscallGuard:
         #: The programs that were started and that have a daemon do their work.
         self.launchers: set[str] = set()
 
-    def launch(self, start: Callable[[], T]) -> T:
-        """Call `start`, and guard the processes that it starts. Raises OSError where the system cannot."""
-        return seccomp.launch(start, [(number, call.conditions) for number, call in self._calls.items()], self._before)
+    def launch(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        """As `Popen`, with the process and its descendants guarded. Raises OSError where the system cannot."""
+        calls = [(number, call.conditions) for number, call in self._calls.items()]
+        return seccomp.launch(command, calls, self._before, **options)
 
     def _before(self, number: int, thread: int, arguments: list[int]) -> int:
         try:

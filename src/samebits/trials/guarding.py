@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import subprocess
 from typing import Any
@@ -27,14 +26,15 @@ class Guarded:
 
     def _can_guard_syscalls(self) -> bool:
         with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
-            self._guard.launch(functools.partial(_popen, ["/bin/sh", "-c", ": > /dev/null"])).wait(10)
+            self._guard.launch(["/bin/sh", "-c", ": > /dev/null"]).wait(10)
         return self._guard.calls_read > 0 and not self._guard.unseen
 
     def start(self, command: list[str], environment: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
         """The options are those of `Popen`."""
         environment = environment | {variables.GUARD_IN_PYTHON: "" if self._has_syscalls else "1"}
-        start = functools.partial(_popen, command, env=environment, **options)
-        return self._guard.launch(start) if self._has_syscalls else start()
+        if self._has_syscalls:
+            return self._guard.launch(command, env=environment, **options)
+        return subprocess.Popen(command, env=environment, **options)
 
     def stop(self, group: int | None = None) -> None:
         """Afterwards no process is left, and the journal is ours alone."""
@@ -58,8 +58,3 @@ class Guarded:
         if self._guard.unseen or not self._has_syscalls:
             found.append(UNGUARDED)
         return found
-
-
-def _popen(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    # With a `preexec_fn` it forks. During a vfork some Pythons keep the GIL, without which the guard cannot answer.
-    return subprocess.Popen(command, preexec_fn=os.getppid, **options)
