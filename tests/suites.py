@@ -28,7 +28,12 @@ CORE = {
     "test_recording.py": ["test_version_1"],
     "test_checkpoints.py": ["test_each_format"],
     "test_run.py": ["test_every_generator_in_every_child", "test_memory_switches", "test_listings_are_sorted"],
-    "files/test_safety.py": ["test_files_are_restored", "test_checkpoints_written", "test_every_way_of_writing"],
+    "files/test_safety.py": [
+        "test_files_are_restored",
+        "test_checkpoints_written",
+        "test_every_way_of_writing",
+        "test_appends_that",
+    ],
     "files/test_other_writers.py": ["test_of_two_writers", "test_a_database_that_only"],
     "files/test_daemons.py": ["test_a_task_is_guarded"],
     "kernels/test_programs.py": ["test_small_programs_and_every_kernel"],

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from samebits import variables
 from samebits.files import keepers
 from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
+from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import replace, wrap
 
@@ -64,7 +65,7 @@ class _Guard:
         sys.addaudithook(self._audit)
         _before(io.FileIO, "write", lambda file, data: self._tell(self._write, _fileno(file), data))
         _before(io.FileIO, "truncate", lambda file, *_: self._tell(self._change, _fileno(file), TRUNCATE))
-        _before(io.FileIO, "fileno", lambda file: self._tell(self._change, _fileno(file), UNSEEN))
+        _before(io.FileIO, "fileno", lambda file: self._tell(self._give_descriptor, _fileno(file)))
         _before(os, "write", lambda descriptor, data: self._tell(self._write, descriptor, data))
         for name in ("dup", "dup2"):  # As `ndarray.tofile` does.
             _before(os, name, lambda *args, **kwargs: self._tell(self._hand_over, *args[:1]))
@@ -92,6 +93,7 @@ class _Guard:
             return _absolute(arguments[name_at], None if folder_at is None else arguments[folder_at])
 
         if event == "open" and not isinstance(arguments[0], int):
+            self._busy.opening = _instruction()
             journal.open(path(0), arguments[2], unseen=arguments[1] is None and not arguments[2] & os.O_APPEND)
         elif event == "os.truncate":
             journal.change(TRUNCATE, path(0))
@@ -118,18 +120,20 @@ class _Guard:
             self._journal.write(path, status.st_ino, start, size, lambda most: _start_of(data, most), thread)
 
     def _change(self, descriptor: int, action: str) -> None:
-        flags = _flags(descriptor)
-        # A log's descriptor is mostly wanted to lock it.
-        if flags & (os.O_WRONLY | os.O_RDWR) and not (flags & os.O_APPEND and action == UNSEEN):
+        if _flags(descriptor) & (os.O_WRONLY | os.O_RDWR):
             self._journal.change(action, _absolute(descriptor))
+
+    def _give_descriptor(self, descriptor: int) -> None:
+        # In Python 3.10, `open` itself asks for it. And that of a log is mostly wanted to lock it.
+        is_opening = sys.version_info < (3, 11) and vars(self._busy).pop("opening", None) == _instruction()
+        if not (is_opening or _flags(descriptor) & os.O_APPEND):
+            self._change(descriptor, UNSEEN)
 
     def _hand_over(self, *descriptors: Any) -> None:
         """Native code or another program gets these, so not even an append will be seen."""
         for each in descriptors:
             with contextlib.suppress(AttributeError, TypeError, ValueError):
-                descriptor = each if isinstance(each, int) else each.fileno()
-                if _flags(descriptor) & os.O_APPEND:
-                    self._journal.change(UNSEEN, _absolute(descriptor))
+                self._change(each if isinstance(each, int) else each.fileno(), UNSEEN)
 
     def _save_natively(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         path = _absolute(args[1] if len(args) > 1 else kwargs.get("filename"))
@@ -192,6 +196,12 @@ def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
         return original(*args, **kwargs)
 
     wrap(owner, name, around)
+
+
+def _instruction() -> object:
+    """Where the program is, to the very call."""
+    frame = sites.caller()
+    return frame and (frame.f_code, frame.f_lasti)
 
 
 def _flags(descriptor: int) -> int:
