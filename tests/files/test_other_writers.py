@@ -207,11 +207,13 @@ def test_two_checks_that_write_one_file_take_turns(project, guard, shares_home):
     best = project.write("../best.pt", "original")
     first = Meeting(project, "open('../best.pt', 'w').write('first')\npause()", SAMEBITS_FILE_GUARD=guard)
     other = sibling(project, "second", shares_home=shares_home)
-    other.write("train.py", "open('../../best.pt', 'w').write('second')")
     with first:
-        second = other.start("check", "--json", "train.py", env={"SAMEBITS_FILE_GUARD": guard})
-        wait_for(lambda: second.poll() is not None or any(project.home.parent.rglob("journal/waiting")))
-    reports = first.report(), json.loads(second.communicate()[0])
+        second = Meeting(other, "open('../../best.pt', 'w').write('second')\npause()", SAMEBITS_FILE_GUARD=guard)
+        wait_for(lambda: best.read_text() == "second" or any(project.home.parent.rglob("journal/waiting")))
+    reports = [first.report()]
+    second.arrive()  # The check that began later also ends later.
+    second.proceed()
+    reports.append(second.report())
     assert (best.read_text(), [report["notes"] for report in reports]) == ("original", [[], []])
     assert Path(reports[1]["kept_files"], f"run-1/_elsewhere{best.resolve()}").read_text() == "second"
 
