@@ -77,7 +77,14 @@ TRAIN = """
 def test_each_has_a_test_that_is_not_left_to_the_sweep():
     assert (set(CAUSES), set(AXIS_CAUSES)) == (set(CATEGORIES), {*AXES, ENVIRONMENT})
     wanted = {f"tests/{test}" for test in (*CAUSES.values(), *ELSEWHERE.values())}
-    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *{test.partition("::")[0] for test in wanted}]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--collect-only",
+        "--verbosity=-1",
+        *{test.partition("::")[0] for test in wanted},
+    ]
     assert wanted <= set(subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
 
 
