@@ -56,13 +56,14 @@ def masked_copy(value: T) -> T:
 
 def text_masker() -> Masker:
     """A function that masks one string, with the secrets that are known now."""
-    variables = tuple((name, os.environ.get(name, "")) for name in os.environ)  # Another thread may remove one.
-    return _masker((tuple(map(str, getattr(sys, "argv", ()))), *_commands), variables)
+    # A recording asks at every step, and decoding the environment would cost more than the rest of that step.
+    environment = tuple(getattr(os.environ, "_data", os.environ).items())
+    return _masker((tuple(map(str, getattr(sys, "argv", ()))), *_commands), environment)
 
 
 @functools.lru_cache(maxsize=1)
-def _masker(commands: tuple[tuple[str, ...], ...], variables: tuple[tuple[str, str], ...]) -> Masker:
-    values = _values(commands, variables)
+def _masker(commands: tuple[tuple[str, ...], ...], environment: tuple[tuple[bytes, bytes], ...]) -> Masker:
+    values = _values(commands, [(os.fsdecode(name), os.fsdecode(value)) for name, value in environment])
     known = Known(values)
 
     @functools.lru_cache(maxsize=1 << 14)
