@@ -309,6 +309,13 @@ def test_a_signal_while_the_program_is_being_started_does_not_hang_the_guard(pro
     assert project.python("launch.py").stdout.split() == ["SigBlk:", "0" * 16]
 
 
+def test_a_folder_that_the_run_makes_anew_gets_its_mode_back(project):
+    (project.folder / "private").mkdir(mode=0o700)
+    before = project.snapshot()
+    assert project.check("--", "sh", "-c", "rmdir private && umask 022 && mkdir private && echo done")["output"] == "done"
+    assert project.snapshot() == before
+
+
 def test_what_later_runs_wrote_is_kept_too_and_equal_files_share_their_space(project):
     project.write("train.py", "import samebits\nopen('out.txt', 'w').write('same')\nsamebits.watch('x', 1)")
     kept = Path(project.check("--runs", "3", "train.py")["kept_files"])

@@ -238,7 +238,6 @@ class _Undoing:
             return False
         if found.kind == FOLDER:
             os.mkdir(found.path)
-            history.has_new_details = True
         elif found.kind == LINK:
             os.symlink(found.saved, found.path)
         elif history.held is not None and os.path.exists(history.held):
@@ -297,7 +296,7 @@ class _Undoing:
         found, path = history.found, history.found.path
         kind = kind_of(status_of(path))
         if found.kind == kind == FOLDER:
-            if history.has_new_details:
+            if history.has_new_details or history.is_removed:
                 restoring.set_details(path, found)
         elif path in self._left:
             if not history.conflicts:
