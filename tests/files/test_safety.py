@@ -312,7 +312,9 @@ def test_a_signal_while_the_program_is_being_started_does_not_hang_the_guard(pro
 def test_a_folder_that_the_run_makes_anew_gets_its_mode_back(project):
     (project.folder / "private").mkdir(mode=0o700)
     before = project.snapshot()
-    assert project.check("--", "sh", "-c", "rmdir private && umask 022 && mkdir private && echo done")["output"] == "done"
+    assert (
+        project.check("--", "sh", "-c", "rmdir private && umask 022 && mkdir private && echo done")["output"] == "done"
+    )
     assert project.snapshot() == before
 
 
