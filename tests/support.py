@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from samebits.plan import Plan
-from samebits.recording.store import Recording
+from samebits.recording.scratch import Recording
 
 CASES = Path(__file__).parent / "cases"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from samebits.diagnose.findings import Finding, FirstDifference, Magnitude, Outcome
+from samebits.analysis.findings import Finding, FirstDifference, Magnitude, Outcome
 from samebits.recording.events import Site
 from samebits.report import terminal
 

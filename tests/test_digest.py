@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebits.diagnose.magnitude import measure
-from samebits.probe.contents import parts_of
+from samebits.analysis.magnitude import measure
+from samebits.probe.results.contents import parts_of
 from samebits.recording import digest as digest_module
 from samebits.recording.digest import digest_array, digest_tensor, digest_tensors
 

@@ -144,7 +144,7 @@ def test_deep_json_in_a_checkpoint(tmp_path, depth):
 @pytest.mark.parametrize(
     ("faulty", "arguments"),
     [
-        ("samebits.diagnose.tapes.diff.diff", ["diff", TAPE, TAPE]),
+        ("samebits.commands.diff.diff", ["diff", TAPE, TAPE]),
         ("samebits.report.page.render", ["diff", "--html", "page.html", TAPE, TAPE]),
         ("samebits.cli.config._nearest", ["run", "--", "true"]),
         ("samebits.llm.files.read_responses", ["llm", "--responses", "a"]),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from samebits.diagnose.hardware import fault_at
+from samebits.experiments.hardware import fault_at
 from samebits.plan import Plan
 from samebits.recording.events import Fact, Replays
 

@@ -9,11 +9,11 @@ import pytest
 from support import Project
 from test_tape import SAMPLE, frames_of, sealed
 
-from samebits.diagnose.tapes.diff import diff
-from samebits.diagnose.tapes.steps import Comparison
+from samebits.analysis.match.by_order import Comparison
+from samebits.commands.diff import diff
 from samebits.errors import SamebitsError
-from samebits.recording.tape import layout
-from samebits.recording.tape.reader import Tape
+from samebits.recording.sbr import layout
+from samebits.recording.sbr.reader import Tape
 
 SAMPLES = Path(__file__).parent / "samples"
 #: Recordings that the first release made of saving.py, which say nothing of where a save went.

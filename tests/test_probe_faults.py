@@ -24,7 +24,7 @@ def break_(module, name):
     setattr(owner, name, fail)
 
 def plan():
-    return sys.modules["samebits.probe.threads"]._sessions[0].plan
+    return sys.modules["samebits.probe.follow.threads"]._sessions[0].plan
 """
 
 TRAIN = """

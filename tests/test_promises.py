@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import Project
 
-from samebits.diagnose.findings import CATEGORIES
+from samebits.analysis.findings import CATEGORIES
 from samebits.plan import AXES, ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]

@@ -12,7 +12,7 @@ from recorded_program import OPS, TRAIN
 from support import swept
 
 from samebits.masking import masked
-from samebits.recording.tape.reader import Tape
+from samebits.recording.sbr.reader import Tape
 
 sweep = pytest.mark.sweep
 

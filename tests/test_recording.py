@@ -10,7 +10,7 @@ import torch
 from samebits.errors import SamebitsError
 from samebits.recording.digest import digest_tensor
 from samebits.recording.events import StreamReader, StreamWriter
-from samebits.recording.store import Recording
+from samebits.recording.scratch import Recording
 
 # A recording, with ops, of: torch.nn.functional.relu(torch.ones(2, requires_grad=True)).sum().backward()
 SAMPLE = Path(__file__).parent / "samples/recording-v1.sqlite"

@@ -13,10 +13,10 @@ import pytest
 from rich.console import Console
 
 import samebits
-from samebits.diagnose.findings import Outcome
+from samebits.analysis.findings import Outcome
 from samebits.doctor.results import Result
 from samebits.llm.metrics import Agreement
-from samebits.recording.tape import layout
+from samebits.recording.sbr import layout
 from samebits.report import agreement, as_json, certificate, doctor, page, terminal
 
 SECRET = "zq7v-R2mX_w9Lk.4TbN"

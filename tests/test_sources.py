@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from samebits.files import keepers
+from samebits.files import supervisors
 from samebits.launch.environment import trial_environment
 from samebits.plan import Plan
 
@@ -133,7 +133,7 @@ def test_other_pythons_that_have_nothing_installed(project, tmp_path, minor):
         trial.mkdir()
         (trial / "plan.json").write_text(plan.to_json())
         environment = trial_environment(project.environment, [sys.executable], plan, None, str(trial))
-        keepers.join(str(trial)).close()
+        supervisors.join(str(trial)).close()
         done = subprocess.run([python, "train.py"], cwd=project.folder, env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         printed.append(done.stdout.splitlines())

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebits.diagnose.tapes.diff import diff
+from samebits.commands.diff import diff
 from samebits.errors import SamebitsError
-from samebits.recording.tape import layout, writer
-from samebits.recording.tape.reader import Tape
+from samebits.recording.sbr import layout, writer
+from samebits.recording.sbr.reader import Tape
 from samebits.report import as_json, page, terminal
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -9,7 +9,7 @@ from in_toto_attestation.v1 import statement_pb2
 from in_toto_attestation.v1.statement import Statement
 from recorded_program import TRAIN
 
-from samebits.recording.tape.reader import Tape
+from samebits.recording.sbr.reader import Tape
 
 
 def certificate(path):

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from samebits.diagnose.check import check
-from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, Outcome
+from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, Outcome
+from samebits.commands.check import check
 from samebits.errors import ReproducibilityWarning
 from samebits.masking import masked_copy
-from samebits.probe.contents import Part, parts_of
+from samebits.probe.results.contents import Part, parts_of
 from samebits.recording.events import WATCH
 from samebits.recording.fingerprints import fingerprint
 from samebits.report import terminal

@@ -13,7 +13,7 @@ import numpy.random
 import torch
 
 from samebits.errors import ReproducibilityWarning
-from samebits.kernels.context import fill_gaps
+from samebits.kernels.context import add_deterministic_ops
 from samebits.plan import GREATEST_SEED
 from samebits.sources import environment, reductions
 
@@ -37,7 +37,7 @@ def seed(seed: int, *, warn_only: bool = False) -> None:
     numpy.random.seed(seed)
     torch.manual_seed(seed)
     reductions.set_switches(torch, warn_only=warn_only)
-    fill_gaps(torch)
+    add_deterministic_ops(torch)
     for problem in problems:
         if problem not in _told:
             _told.add(problem)

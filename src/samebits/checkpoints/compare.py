@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from samebits.analysis.findings import DIVERGES, ENTRIES, REPRODUCIBLE, Finding, FirstDifference, Outcome, TensorRow
+from samebits.analysis.ignoring import Ignored
 from samebits.checkpoints import readers
 from samebits.checkpoints.entries import Entries
 from samebits.checkpoints.equality import Described
 from samebits.checkpoints.folders import Item, Pair, pairs
 from samebits.checkpoints.rows import row_of
 from samebits.checkpoints.unpickling import StoredTensor
-from samebits.diagnose.findings import DIVERGES, ENTRIES, REPRODUCIBLE, Finding, FirstDifference, Outcome, TensorRow
-from samebits.diagnose.ignoring import Ignored
 from samebits.errors import SamebitsError
-from samebits.recording.tape.shapes import printable
+from samebits.recording.sbr.shapes import printable
 
 _NO_DATA = "tensors on the meta device, which hold no data"
 _UNKNOWN = "is neither a samebits recording nor a checkpoint (.pt, .safetensors, .npz, torch.distributed.checkpoint)"

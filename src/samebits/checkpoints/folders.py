@@ -14,11 +14,11 @@ from collections.abc import Iterator, KeysView
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from samebits.analysis.ignoring import Ignored
 from samebits.checkpoints import distributed, readers
 from samebits.checkpoints.entries import Entries
-from samebits.diagnose.ignoring import Ignored
 from samebits.errors import SamebitsError
-from samebits.recording.tape.shapes import printable
+from samebits.recording.sbr.shapes import printable
 from samebits.training import shelf
 
 _WEIGHTS = re.compile(r".*\.safetensors|.*(model(\.\w+)?|\d+-of-\d+(\.\w+)?)\.bin")

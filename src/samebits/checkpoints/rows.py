@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from samebits.analysis.findings import TensorRow
+from samebits.analysis.magnitude import measure_bytes
 from samebits.checkpoints.equality import exact
-from samebits.diagnose.findings import TensorRow
-from samebits.diagnose.magnitude import measure_bytes
 from samebits.masking import MASK, masked
-from samebits.recording.tape.shapes import printable
+from samebits.recording.sbr.shapes import printable
 
 _CHUNK = 1 << 20
 _SHORT = reprlib.Repr()

@@ -15,7 +15,7 @@ from samebits.cli.target import TargetCommand, as_typed
 from samebits.plan import AXES, RESUME
 
 if TYPE_CHECKING:
-    from samebits.diagnose.findings import Outcome
+    from samebits.analysis.findings import Outcome
 
 
 class _Axes(click.ParamType):  # type: ignore[type-arg]
@@ -90,7 +90,7 @@ def check(
     report = reporting.Report("check", as_json, html, certificate)
 
     def work() -> Outcome:
-        from samebits.diagnose.check import check as diagnose
+        from samebits.commands.check import check as diagnose
 
         shown = target.removeprefix("-- ")
         announcement = f"samebits will run {shown} several times, and restore the files that it changes after each run"

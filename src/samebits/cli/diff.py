@@ -11,7 +11,7 @@ from samebits.cli import reporting
 from samebits.cli.config import ConfiguredCommand
 
 if TYPE_CHECKING:
-    from samebits.diagnose.findings import Outcome
+    from samebits.analysis.findings import Outcome
 
 
 @click.command(cls=ConfiguredCommand, short_help="Compare two recordings, or two checkpoints.")
@@ -37,8 +37,8 @@ def diff(
     report = reporting.Report("diff", as_json, html)
 
     def work() -> Outcome:
-        from samebits.diagnose.tapes.diff import diff as compare_tapes
-        from samebits.recording.tape.reader import Tape, is_tape
+        from samebits.commands.diff import diff as compare_tapes
+        from samebits.recording.sbr.reader import Tape, is_tape
 
         if not (is_tape(a) or is_tape(b)):
             from samebits.checkpoints.compare import compare

@@ -136,7 +136,7 @@ def _as_json(command: str | None, reason: str) -> str:
         from samebits.report import doctor
 
         return doctor.as_json({}, reason)
-    from samebits.diagnose.findings import Outcome
+    from samebits.analysis.findings import Outcome
     from samebits.report import as_json
 
     return as_json.render(Outcome(reason=reason), None)

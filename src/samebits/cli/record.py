@@ -48,7 +48,7 @@ def record(
 
     Exit status: the program's own, or 2 if it could not be started.
     """
-    from samebits.launch import tapes
+    from samebits.launch import recordings as tapes
     from samebits.launch.become import become
 
     insist_on_working_folder()

@@ -19,7 +19,7 @@ from samebits.cli.report_files import CERTIFICATE, PAGE, ReportFile
 from samebits.errors import SamebitsError
 
 if TYPE_CHECKING:
-    from samebits.diagnose.findings import Outcome
+    from samebits.analysis.findings import Outcome
     from samebits.report.progress import Progress
     from samebits.trials.runner import Runner
 
@@ -76,7 +76,7 @@ def exit_with(work: Callable[[], int], if_interrupted: str) -> NoReturn:
 
 def status_of(verdict: str) -> int:
     """The exit status for a verdict."""
-    from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE
+    from samebits.analysis.findings import DIVERGES, REPRODUCIBLE
 
     return {REPRODUCIBLE: 0, DIVERGES: 1}.get(verdict, failures.this_call().could_not_tell)
 
@@ -145,7 +145,7 @@ class Report:
                 failures.this_call().if_interrupted += "".join(f"\n{line}" for line in lines)
 
     def _deliver(self, work: Callable[[], Outcome]) -> int:
-        from samebits.diagnose.findings import Outcome
+        from samebits.analysis.findings import Outcome
 
         try:
             outcome = work()

@@ -15,7 +15,7 @@ from samebits.errors import SamebitsError
 from samebits.plan import Pins
 
 if TYPE_CHECKING:
-    from samebits.diagnose.findings import Outcome
+    from samebits.analysis.findings import Outcome
 
 
 class _Verify(TargetCommand):
@@ -74,8 +74,8 @@ def verify(
             raise SamebitsError(error.message) from error
 
     def work() -> Outcome:
-        from samebits.diagnose.tapes.verify import verify as compare
-        from samebits.recording.tape.reader import Tape
+        from samebits.commands.verify import verify as compare
+        from samebits.recording.sbr.reader import Tape
 
         with contextlib.closing(Tape(file)) as reference:
             if not any(reference.tracks.values()):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from samebits.doctor.results import Result, Row, Table
-from samebits.probe import conditions
+from samebits.probe.sbr import conditions
 from samebits.runtime.processors import cores
 from samebits.sources import environment
 

@@ -81,7 +81,7 @@ class portable:
         return cast(Function, decorated)
 
 
-def fill_gaps(torch: Any) -> None:
+def add_deterministic_ops(torch: Any) -> None:
     """Supply deterministic versions of the CUDA ops that have none, for the rest of the program."""
     if torch.version.cuda is not None:
         from samebits.kernels import gaps

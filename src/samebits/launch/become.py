@@ -15,7 +15,7 @@ from samebits.errors import SamebitsError
 from samebits.files.home import home
 from samebits.launch.environment import run_environment
 from samebits.plan import Pins, Taping
-from samebits.probe.names import drops_the_probe, mark_started
+from samebits.probe.follow.names import drops_the_probe, mark_started
 from samebits.sources.environment import thread_conflicts
 
 #: The least age at which the folder of an ended run is removed, and that of a run on another host.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE
+from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE
 from samebits.errors import SamebitsError
 from samebits.llm.responses import Collection, Failure, Prompt, Response, Run
 

@@ -1,4 +1,4 @@
-"""Sees to it that this process's changes to files are guarded: by a keeper, or failing that from inside Python."""
+"""Sees to it that this process's changes to files are guarded: by a supervisor, or failing that from inside Python."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from samebits import variables
-from samebits.files import keepers
+from samebits.files import supervisors
 from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
@@ -31,15 +31,15 @@ _WRITING_PRAGMAS = ("journal_mode", "user_version", "application_id", "auto_vacu
 
 
 def insist_on_guard(trial: str) -> None:
-    """Call this first. A process that no keeper has started is started again by one, and does not return."""
-    if keepers.is_over(trial):
+    """Call this first. A process that no supervisor has started is started again by one, and does not return."""
+    if supervisors.is_over(trial):
         _refuse(
             f"the check that started this process is over, or its folder {trial} cannot be reached from here; "
             "on a cluster, set SAMEBITS_HOME to a shared folder"
         )
     try:
-        if not keepers.is_kept(trial, os.getpid()):
-            os.execv(sys.executable, keepers.command("task_keeper", sys.executable, *sys.orig_argv[1:]))
+        if not supervisors.is_kept(trial, os.getpid()):
+            os.execv(sys.executable, supervisors.command("task_supervisor", sys.executable, *sys.orig_argv[1:]))
         if os.environ.get(variables.GUARD_IN_PYTHON):
             from samebits.files.journal import Journal
 

@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
+from samebits.analysis.findings import DIVERGES, REPRODUCIBLE
 from samebits.assertion import check_in_process, report
-from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE
 from samebits.errors import ReproducibilityWarning
 
 _LATER_RUN = "the first run of this test passed; this is run {}, whose clock may be a day ahead, and faster"

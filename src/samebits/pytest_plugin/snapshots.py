@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from samebits import marks
-from samebits.diagnose.findings import shown_path
+from samebits.analysis.findings import shown_path
 from samebits.files.replacing import replacing
 from samebits.masking import masked_copy
 from samebits.recording.fingerprints import with_parts

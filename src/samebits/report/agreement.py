@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.text import Text
 
-from samebits.diagnose.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE
+from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE
 from samebits.llm.metrics import Agreement, Effect, Parting, Share
 from samebits.masking import masked_copy
 from samebits.report import page

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from samebits.diagnose.findings import Finding, FirstDifference, Magnitude, Outcome, TensorRow, shown_path
+from samebits.analysis.findings import Finding, FirstDifference, Magnitude, Outcome, TensorRow, shown_path
 from samebits.masking import masked_copy
 from samebits.recording.events import Site
 

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from samebits import __version__
-from samebits.diagnose.findings import REPRODUCIBLE, Outcome
+from samebits.analysis.findings import REPRODUCIBLE, Outcome
 from samebits.errors import SamebitsError
 from samebits.masking import masked_copy
 

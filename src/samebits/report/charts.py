@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from samebits.diagnose.exhibits import DIFFERS, Side, Stretch
+from samebits.analysis.details import DIFFERS, Side, Stretch
 from samebits.doctor.results import Plot, Points
 
 WIDTH, HEIGHT = 460, 220

@@ -7,8 +7,8 @@ from importlib import resources
 import jinja2
 
 from samebits import __version__
-from samebits.diagnose.findings import REPRODUCIBLE, Outcome, shown_site
-from samebits.diagnose.tapes.changes import digest_words
+from samebits.analysis.changes import digest_words
+from samebits.analysis.findings import REPRODUCIBLE, Outcome, shown_site
 from samebits.masking import masked_copy
 from samebits.report import certificate, charts, wording
 

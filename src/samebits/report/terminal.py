@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from samebits.diagnose.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
+from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
 from samebits.masking import masked_copy
 from samebits.report import wording
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from collections.abc import Iterator
 
-from samebits.diagnose.findings import (
+from samebits.analysis.findings import (
     DIVERGES,
     ENTRIES,
     REPRODUCIBLE,

@@ -3,5 +3,5 @@
 They seed them and put them back, which the sources must not take for the program's own seeding or drawing.
 """
 
-#: One entry for each loan that is open.
-loans: list[object] = []
+#: One entry for each of them that has the generators.
+borrowers: list[object] = []

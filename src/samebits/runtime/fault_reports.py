@@ -46,7 +46,7 @@ def _tell_tape(fault: ProbeFault, options: str, blind: Callable[[str], None] | N
         with contextlib.suppress(Exception):
             return blind(str(fault))
     with contextlib.suppress(Exception):
-        from samebits.recording.tape import writer
+        from samebits.recording.sbr import writer
 
         taping = Taping.from_json(options)
         writer.Writer(taping.path, taping.inode).append([writer.note("blind", what=str(fault))])

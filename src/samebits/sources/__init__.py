@@ -29,12 +29,10 @@ _ALL = {
     "numpy_random": "NumPy's generators",
     "processor": "the thread count and the instruction set",
     "python_random": "the generators of Python's random",
-    "ranks": "the number of ranks",
     "reductions": "the choice of deterministic algorithms",
     "sets": "the order of sets",
     "threads": "the order in which threads run",
     "torch_random": "PyTorch's generators",
-    "workers": "the number of a loader's workers",
 }
 _PINNED = (
     "completion",

@@ -1,4 +1,4 @@
-"""Files that an earlier run wrote. The keeper lays them out; this notes which line first looks at each."""
+"""Files that an earlier run wrote. The supervisor lays them out; this notes which line first looks at each."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from samebits.recording.events import Leak
 from samebits.runtime import sites
-from samebits.runtime.borrowing import loans
+from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import Undo, wrap
 from samebits.runtime.session import Session
@@ -73,7 +73,7 @@ class _Pin:
             self._is_ours = True
 
     def _seeded(self, original: Callable[..., None], seed: Any = None) -> None:
-        if loans:
+        if borrowers:
             return original(seed)
         self._is_ours = seed is None and self._pinning.session.is_between_tasks  # It asks for what every task gets.
         self._restart() if self._is_ours else original(seed)
@@ -129,19 +129,19 @@ class _Source:
             self._watching.pop()()
 
     def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._watching and not loans:
+        if self._watching and not borrowers:
             self._global.before_draw()
         return original(*args, **kwargs)
 
     def _seed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._watching and not loans:
+        if self._watching and not borrowers:
             self._global.seeded()
             self._stop_watching()
         return original(*args, **kwargs)
 
     def _saving(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # The program may rewind to this state and expect the same draws again, so reseeding must end here.
-        if self._watching and not loans and sites.trace_back()[1] == sites.DIRECT:
+        if self._watching and not borrowers and sites.trace_back()[1] == sites.DIRECT:
             self._global.before_draw()
             self._stop_watching()
         return original(*args, **kwargs)
@@ -149,5 +149,5 @@ class _Source:
     def _restoring(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = self._get_state(legacy=False)["state"]
         original(*args, **kwargs)
-        if not loans and repr(before) != repr(self._get_state(legacy=False)["state"]):
+        if not borrowers and repr(before) != repr(self._get_state(legacy=False)["state"]):
             self._stop_watching()

@@ -9,7 +9,7 @@ from typing import Any
 
 from samebits.recording.events import Leak
 from samebits.runtime import sites
-from samebits.runtime.borrowing import loans
+from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import Undo, at_fork, wrap
 from samebits.runtime.session import Session
@@ -82,7 +82,7 @@ class _Pin:
         self._is_ours = True
 
     def _seed(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
-        if generator is self._instance and not loans:
+        if generator is self._instance and not borrowers:
             if seed is None and self._pinning.session.is_between_tasks:  # It asks for what every task gets from us.
                 return self._take_over()
             self._is_ours = False
@@ -127,7 +127,7 @@ class _Source:
             self._watching.pop()()
 
     def _draw(self, original: Callable[..., Any], *args: Any) -> Any:
-        if self._watching and not loans:
+        if self._watching and not borrowers:
             self._global.before_draw()
         return original(*args)
 
@@ -135,7 +135,7 @@ class _Source:
         is_global = generator is self._instance
         if is_global and self._forking:
             return original(generator, seed)
-        if is_global and self._watching and not loans:
+        if is_global and self._watching and not borrowers:
             self._global.seeded()
             self._stop_watching()
         if seed is None and not _serves_the_standard_library(_maker()):
@@ -144,12 +144,12 @@ class _Source:
 
     def _get_state(self, original: Callable[..., Any], generator: Any) -> Any:
         # The program may rewind to this state and expect the same draws again, so reseeding must end here.
-        if generator is self._instance and self._watching and not loans and sites.trace_back()[1] == sites.DIRECT:
+        if generator is self._instance and self._watching and not borrowers and sites.trace_back()[1] == sites.DIRECT:
             self._global.before_draw()
             self._stop_watching()
         return original(generator)
 
     def _set_state(self, original: Callable[..., None], generator: Any, state: Any) -> None:
-        if generator is self._instance and not loans and state != _get_state(generator):
+        if generator is self._instance and not borrowers and state != _get_state(generator):
             self._stop_watching()
         original(generator, state)

@@ -19,7 +19,7 @@ from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import at_fork, replace, transparent, wrap
 from samebits.runtime.session import Session, sleep
 from samebits.runtime.threads import around_run
-from samebits.sources._baton import Baton, Member, lock_class
+from samebits.sources._scheduler import Baton, Member, lock_class
 
 THREADS = Leak(
     "threads",

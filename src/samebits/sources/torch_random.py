@@ -7,7 +7,7 @@ from typing import Any
 
 from samebits.recording.events import Leak
 from samebits.runtime import sites
-from samebits.runtime.borrowing import loans
+from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
@@ -116,7 +116,7 @@ class _Source:
             )
 
     def _seeding(self, original: Callable[..., Any], generator: Any, seed: Any) -> Any:
-        if generator is self._torch.default_generator and self._untouched is not None and not loans:
+        if generator is self._torch.default_generator and self._untouched is not None and not borrowers:
             untouched, self._untouched = self._untouched, None
             with self._quiet():
                 in_time = generator.get_state().equal(untouched)

@@ -15,7 +15,7 @@ import numpy.random
 import torch
 
 from samebits.recording import generators
-from samebits.runtime.borrowing import loans
+from samebits.runtime.borrowing import borrowers
 
 _WORDS = struct.Struct("<QQI")
 
@@ -28,12 +28,12 @@ def words(name: tuple[object, ...], size: int) -> bytes:
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Inside, streams may be entered. Afterwards the global generators are as they were."""
-    loans.append(loan := object())
+    borrowers.append(loan := object())
     try:
         with generators.restored():
             yield
     finally:
-        loans.remove(loan)
+        borrowers.remove(loan)
 
 
 def enter(*name: object, devices: bool = False) -> None:

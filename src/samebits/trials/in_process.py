@@ -10,12 +10,12 @@ from pathlib import Path
 
 import torch
 
-from samebits import sources
+from samebits import boot, sources
 from samebits.plan import Plan
-from samebits.probe import boot, processes, threads
+from samebits.probe.follow import processes, threads
 from samebits.recording import generators
 from samebits.recording.events import MAIN, StreamReader
-from samebits.recording.store import Ending, Recording
+from samebits.recording.scratch import Ending, Recording
 from samebits.runtime import patching, sites
 from samebits.runtime.session import Lane, Session
 from samebits.sources.entropy import PID

@@ -1,4 +1,4 @@
-"""Runs one plan through a keeper, and gathers the streams into a recording as they grow."""
+"""Runs one plan through a supervisor, and gathers the streams into a recording as they grow."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from pathlib import Path
 
 from samebits import variables
 from samebits.errors import SamebitsError
-from samebits.files import keepers
+from samebits.files import supervisors
 from samebits.files.rollback import Rollback
-from samebits.launch import tapes
+from samebits.launch import recordings as tapes
 from samebits.launch.environment import trial_environment
 from samebits.launch.stdin import Replay
 from samebits.plan import Pins, Plan, Taping
 from samebits.process_tree import adopt_orphans, kill_descendants
 from samebits.recording.events import MAIN, StreamReader
-from samebits.recording.store import TAPE, Ending, Recording
+from samebits.recording.scratch import TAPE, Ending, Recording
 from samebits.trials import output
-from samebits.trials.keeper import Job, Report
+from samebits.trials.supervisor import Job, Report
 from samebits.trials.workspace import Workspace
 
 _POLL_SECONDS = 0.05
@@ -67,14 +67,14 @@ class Runner:
         streams = StreamReader(str(folder))
         limit = min(seconds for seconds in (self._timeout, patience, float("inf")) if seconds is not None)
         started = time.monotonic()
-        keeper = self._start_keeper(plan, folder)
+        supervisor = self._start_supervisor(plan, folder)
         try:
             stopped = self._follow(
-                keeper, recording, None if plan.passive else streams, purpose, until, started + limit
+                supervisor, recording, None if plan.passive else streams, purpose, until, started + limit
             )
         finally:
             with _uninterrupted():
-                report = self._dismiss(keeper, folder)
+                report = self._dismiss(supervisor, folder)
         if not plan.keep_files:
             self._workspace.share_space(folder.name)
         seconds = time.monotonic() - started
@@ -103,7 +103,7 @@ class Runner:
         )
         return recording
 
-    def _start_keeper(self, plan: Plan, folder: Path) -> subprocess.Popen[bytes]:
+    def _start_supervisor(self, plan: Plan, folder: Path) -> subprocess.Popen[bytes]:
         environment = trial_environment(os.environ, self._command, plan, self._pins, str(folder))
         if plan.taped:
             taping = tapes.begin(str(folder / TAPE), self._command, self._pins, self._taping)
@@ -119,22 +119,22 @@ class Runner:
             leftovers=plan.carried(),
             keep_in=str(self._workspace.kept / folder.name),
         )
-        keeper = subprocess.Popen(
-            keepers.command("keeper"),
+        supervisor = subprocess.Popen(
+            supervisors.command("supervisor"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=(job.stdin, self._workspace.lock),
             start_new_session=True,
         )
         os.close(job.stdin)
-        assert keeper.stdin is not None
-        keeper.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
-        keeper.stdin.flush()
-        return keeper
+        assert supervisor.stdin is not None
+        supervisor.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
+        supervisor.stdin.flush()
+        return supervisor
 
     def _follow(
         self,
-        keeper: subprocess.Popen[bytes],
+        supervisor: subprocess.Popen[bytes],
         recording: Recording,
         streams: StreamReader | None,
         purpose: str,
@@ -142,10 +142,10 @@ class Runner:
         deadline: float,
     ) -> str | None:
         """Returns why the trial must be stopped, or None once it has ended by itself."""
-        assert keeper.stdout is not None
+        assert supervisor.stdout is not None
         last_event = time.monotonic()
         self._progress(self.runs, purpose, 0)
-        while not select.select([keeper.stdout], [], [], _POLL_SECONDS)[0]:
+        while not select.select([supervisor.stdout], [], [], _POLL_SECONDS)[0]:
             if streams is None:
                 if until(recording):
                     return "cut"
@@ -160,15 +160,17 @@ class Runner:
                 return "timeout"
         return None
 
-    def _dismiss(self, keeper: subprocess.Popen[bytes], folder: Path) -> Report:
-        answer, _ = keeper.communicate()
-        if keeper.returncode == 0 and answer:
+    def _dismiss(self, supervisor: subprocess.Popen[bytes], folder: Path) -> Report:
+        answer, _ = supervisor.communicate()
+        if supervisor.returncode == 0 and answer:
             fields = json.loads(answer)
             report = Report(**fields | {"rollback": Rollback(**fields["rollback"])})
         else:
             kill_descendants()
             rollback = self._workspace.roll_back(folder, self._workspace.kept / folder.name)
-            report = Report(error=f"the process guarding it ended with status {keeper.returncode}", rollback=rollback)
+            report = Report(
+                error=f"the process guarding it ended with status {supervisor.returncode}", rollback=rollback
+            )
         self._workspace.take_note(self.runs, report)
         if report.rollback.errors:
             raise SamebitsError("could not restore these files:\n  " + "\n  ".join(report.rollback.errors))

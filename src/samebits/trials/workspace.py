@@ -18,7 +18,7 @@ from samebits.files.journal import Journal
 from samebits.files.keeping import CONFLICTS, Keep, shown
 from samebits.files.rollback import Rollback, roll_back
 from samebits.recording.hashing import hash_text
-from samebits.trials.keeper import Report, stop_tasks
+from samebits.trials.supervisor import Report, stop_tasks
 
 _CHECKS_KEPT = 5
 _LOCK_PATIENCE_SECONDS = 3
@@ -41,7 +41,7 @@ class Workspace:
         self._changed_by_others: set[str] = set()
         #: Changes to files that some trial may have made unguarded.
         self.not_observed: list[str] = []
-        #: Keepers inherit it, so the lock lasts until the last rollback is done.
+        #: Supervisors inherit it, so the lock lasts until the last rollback is done.
         self.lock = os.open(self._checks / "lock", os.O_WRONLY | os.O_CREAT, 0o600)
         self._acquire()
         self._recover()
@@ -80,14 +80,14 @@ class Workspace:
         return ", ".join(names[:_MOST_NAMED]) + (" and more" if names[_MOST_NAMED:] else "")
 
     def take_note(self, run: int, report: Report) -> None:
-        """Remember what a trial's keeper has to say of the user's files."""
+        """Remember what a trial's supervisor has to say of the user's files."""
         self._notes += [f"in run {run}, {note}" for note in report.rollback.notes]
         self._doubtful.update(report.rollback.doubtful)
         self._changed_by_others |= {path for path in report.changed_by_others if not _is_our_output(path)}
         self.not_observed += [what for what in dict.fromkeys(report.not_observed) if what not in self.not_observed]
 
     def roll_back(self, trial: Path, keep_in: Path, *, ended: float | None = None) -> Rollback:
-        """For a trial whose keeper has died."""
+        """For a trial whose supervisor has died."""
         stop_tasks(str(trial))
         return roll_back(Journal(str(trial / "journal"), home=self.home), Keep(str(keep_in), self.project), ended=ended)
 
@@ -114,7 +114,7 @@ class Workspace:
                 time.sleep(0.1)
 
     def _recover(self) -> None:
-        """Finish the rollback of a check that died together with its keeper, and drop the oldest checks."""
+        """Finish the rollback of a check that died together with its supervisor, and drop the oldest checks."""
         for log in sorted(self._checks.glob(f"*/scratch/*/journal/{LOG}")):
             trial = log.parents[1]
             keep_in = log.parents[3] / f"recovered-{trial.name}"

@@ -16,7 +16,7 @@ def _start():
     assert spec is not None and spec.loader is not None
     sys.modules["samebits"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["samebits"])
-    importlib.import_module("samebits.probe.boot").start()
+    importlib.import_module("samebits.boot").start()
 
 
 def _tell(error):

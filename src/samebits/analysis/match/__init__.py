@@ -1,0 +1,1 @@
+"""Pairs the results and ops of two recordings."""

@@ -1,1 +1,0 @@
-"""Recordings in, findings out. It is handed the function that runs a trial, and starts no process itself."""

@@ -1,1 +1,0 @@
-"""The resume axis: stop the program after a checkpoint, start it again, and compare with the unbroken run."""

@@ -1,1 +1,0 @@
-"""Comparing two tapes. Nothing can be run again here, so nothing is proved."""

@@ -1,0 +1,1 @@
+"""Records ops, for the runs that are to locate a difference."""

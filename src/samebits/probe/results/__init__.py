@@ -1,0 +1,1 @@
+"""Finds the program's results, digests them, and hands them to the sink."""

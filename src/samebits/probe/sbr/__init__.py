@@ -1,0 +1,1 @@
+"""The sink that writes a .sbr file, and what else that file notes about a run."""

@@ -1,0 +1,1 @@
+"""The file that `samebits record` keeps."""
