@@ -82,7 +82,7 @@ def measure(name):
     conductor.start()
     command = [sys.executable, str(SCRIPT), "--side", name]
     others = [subprocess.Popen([*command, side]) for side in SIDES if side != "samebits"]
-    recording = Runner([*command, "samebits"], Workspace())(Plan(ops=True), "", lambda _: False)
+    recording = Runner([*command, "samebits"], Workspace())(Plan().but(ops=True), "", lambda _: False)
     assert recording.ending.how == "finished" and any(recording.ops()), recording.ending
     conductor.join()
     for process in others:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from samebits.plan import Plan
-from samebits.recording.scratch import Recording
+from samebits.plan import Plan, to_json
+from samebits.recording.scratch import Ending, ScratchRecording
 
 CASES = Path(__file__).parent / "cases"
 
@@ -86,11 +86,17 @@ class Project:
 
     def trial(self, *arguments, pins=None, **plan):
         """One run under the probe. Returns what it printed, and its recording."""
-        command = [str(CASES.parent / "trial.py"), Plan(**plan).to_json(), pins.to_json() if pins else "", *arguments]
-        path = Path(self.python(*command).stdout.strip())
-        recording = Recording.open(path)
+        command = [
+            str(CASES.parent / "trial.py"),
+            to_json(Plan().but(**plan)),
+            to_json(pins) if pins else "",
+            *arguments,
+        ]
+        folder, ending = json.loads(self.python(*command).stdout)
+        recording = ScratchRecording(Path(folder))
+        recording.ending = Ending(**ending)
         assert recording.ending.how == "finished", recording.ending.output
-        return (path.parent / "stdout").read_text(), recording
+        return (recording.folder / "stdout").read_text(), recording
 
     def snapshot(self):
         """Everything about the folder that a check has to leave as it was."""

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from samebits.analysis.findings import Finding, FirstDifference, Magnitude, Outcome
-from samebits.recording.events import Site
+from samebits.causes import PARALLEL_REDUCTION, UNKNOWN
+from samebits.recording.model import Site
 from samebits.report import terminal
 
 ROOT = Path(__file__).parents[1]
@@ -101,8 +102,8 @@ def test_the_report(tmp_path, monkeypatch, encoding):
         Magnitude(2560, 1, 4),
     )
     findings = [
-        Finding("parallel-reduction", True, site, "threads add in any order", "3 runs agree", "switch it on", first),
-        Finding("unknown", False, None, "no idea", "2 runs differ", "look", FirstDifference("a save", 5, 0, None)),
+        Finding(PARALLEL_REDUCTION, True, site, "threads add in any order", "3 runs agree", "switch it on", first),
+        Finding(UNKNOWN, False, None, "no idea", "2 runs differ", "look", FirstDifference("a save", 5, 0, None)),
     ]
     outcome = Outcome("diverges", 9, step=3, findings=findings, notes=["a note"], not_observed=["the rest " * 9])
     expected = (ROOT / "tests/samples/report.txt").read_text(encoding="utf-8")

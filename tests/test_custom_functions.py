@@ -51,7 +51,7 @@ x.sum().backward()
 def test_a_backward_op_has_the_line_that_applied_its_function(project):
     project.write("train.py", FUNCTIONS)
     _, recording = project.trial("train.py", ops=True)
-    places = {op.op.split(".")[1]: (op.phase, op.line) for op in recording.ops()}
+    places = {op.name.split(".")[1]: (op.phase, op.line) for op in recording.ops()}
     for name in ("sin", "cos", "tan"):
         assert places[name] == ("backward", project.line("train.py", f"# {name}"))
     assert places["mul"][1] == project.line("train.py", "# forward")
@@ -89,5 +89,5 @@ def test_training_under_torch_compile(project, backend, op):
     project.write("train.py", COMPILED.replace("BACKEND", repr(backend)))
     printed, recording = project.trial("train.py", ops=True)
     assert (printed, recording.probe_fault()) == (project.python("train.py").stdout, None)
-    backward = {(each.step, each.line) for each in recording.ops() if (each.op, each.phase) == (op, "backward")}
+    backward = {(each.step, each.line) for each in recording.ops() if (each.name, each.phase) == (op, "backward")}
     assert backward >= {(step, project.line("train.py", "# call")) for step in range(2)}

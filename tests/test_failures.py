@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from samebits.cli import main
 
-TAPE = str(Path(__file__).parent / "samples/recording-v1.sbr")
+RECORDING = str(Path(__file__).parent / "samples/recording-v1.sbr")
 PASSES = "import samebits\nsamebits.watch('x', 1)"
 
 
@@ -73,8 +73,8 @@ def test_standard_output_that_takes_nothing(project, how):
     for arguments in (
         ["--help"],
         ["--version"],
-        ["diff", "--json", TAPE, TAPE],
-        ["diff", "--html", "page.html", TAPE, TAPE],
+        ["diff", "--json", RECORDING, RECORDING],
+        ["diff", "--html", "page.html", RECORDING, RECORDING],
         ["llm", "--responses", "r.csv"],
     ):
         status, _, stderr = ended(project.start(*arguments, preexec_fn=broken(1, how)))
@@ -144,8 +144,8 @@ def test_deep_json_in_a_checkpoint(tmp_path, depth):
 @pytest.mark.parametrize(
     ("faulty", "arguments"),
     [
-        ("samebits.commands.diff.diff", ["diff", TAPE, TAPE]),
-        ("samebits.report.page.render", ["diff", "--html", "page.html", TAPE, TAPE]),
+        ("samebits.commands.diff.diff", ["diff", RECORDING, RECORDING]),
+        ("samebits.report.page.render", ["diff", "--html", "page.html", RECORDING, RECORDING]),
         ("samebits.cli.config._nearest", ["run", "--", "true"]),
         ("samebits.llm.files.read_responses", ["llm", "--responses", "a"]),
         ("samebits.doctor.rounds.run_all", ["doctor"]),

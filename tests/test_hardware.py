@@ -8,7 +8,8 @@ import pytest
 
 from samebits.experiments.hardware import fault_at
 from samebits.plan import Plan
-from samebits.recording.events import Fact, Replays
+from samebits.recording.facts import Replays
+from samebits.recording.model import Op
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -61,16 +62,19 @@ def test_injected_bit_flips(project, fault, cause, proved, words):
 
 @dataclasses.dataclass
 class Scripted:
-    """A lab whose runs give these replays in turn."""
+    """Trials that give these replays in turn."""
 
     replays: list
     op: object
 
     def run(self, *arguments, **options):
-        facts = [Fact("main", "replays", self.replays.pop(0))]
+        facts = [self.replays.pop(0)]
         return SimpleNamespace(recording=SimpleNamespace(facts=lambda kind: facts, op=lambda key: self.op))
 
     def conclude(self, words):
+        pass
+
+    def describe(self, divergence):
         pass
 
 
@@ -92,10 +96,10 @@ def replays(together="a" * 40, *cores):
 )
 def test_what_replays_mean(name, runs, words):
     def op(output):
-        fields = {"scalars": "", "generator": None, "inputs": [["self", 0, "x"]], "outputs": [[0, output]]}
-        return SimpleNamespace(op=f"aten.{name}.default", key=(), **fields)
+        return Op("main", 0, f"aten.{name}.default", "", 0, "main", 0, inputs=[("self", 0, "x")], outputs=[(0, output)])
 
+    trial, located = SimpleNamespace(plan=Plan()), SimpleNamespace(op=op("a"), counterpart=op("b"))
     found = fault_at(
-        Scripted(runs, op("a")), [Plan()] * 2, SimpleNamespace(op=op("a"), twin=op("b")), None, lambda: None
+        Scripted(runs, op("a")), SimpleNamespace(first=trial, other=trial, located=located, difference=None)
     )
     assert (found is None) if words is None else words in found.meaning

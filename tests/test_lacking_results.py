@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pytest
 from support import Project
-from test_tape import SAMPLE, frames_of, sealed
+from test_sbr import SAMPLE, frames_of, sealed
 
-from samebits.analysis.match.by_order import Comparison
 from samebits.commands.diff import diff
 from samebits.errors import SamebitsError
 from samebits.recording.sbr import layout
-from samebits.recording.sbr.reader import Tape
+from samebits.recording.sbr.reader import SbrRecording
 
 SAMPLES = Path(__file__).parent / "samples"
 #: Recordings that the first release made of saving.py, which say nothing of where a save went.
@@ -39,14 +38,17 @@ def run(saving):
 
 
 @contextlib.contextmanager
-def tapes(a, b):
-    with contextlib.closing(Tape(str(a), "A")) as first, contextlib.closing(Tape(str(b), "B")) as second:
+def recordings(a, b):
+    with (
+        contextlib.closing(SbrRecording(str(a), "A")) as first,
+        contextlib.closing(SbrRecording(str(b), "B")) as second,
+    ):
         yield first, second
 
 
 def compared(a, b, steps=None, ignore_readouts=False, **options):
-    with tapes(a, b) as both:
-        return diff(*both, steps=steps, ignore_readouts=ignore_readouts, exhibits=True, **options)
+    with recordings(a, b) as both:
+        return diff(*both, steps=steps, ignore_readouts=ignore_readouts, details=True, **options)
 
 
 def difference(a, b, **options):
@@ -83,14 +85,14 @@ def test_doing_more_passes_but_only_in_that_order(run, changes):
 
 
 def test_the_chain_of_an_unchanged_run_is_that_of_the_first_release(run):
-    with tapes(OLD, run()) as (old, new):
+    with recordings(OLD, run()) as (old, new):
         assert old.head == new.head
     assert compared(OLD, run()).verdict == compared(run(), OLD).verdict == "reproducible"
 
 
 @pytest.mark.parametrize(("changes", "words"), [("removed", "removes in best.pt"), ("same path", "in model.npy")])
 def test_the_same_saves_that_leave_other_files(run, changes, words):
-    with tapes(run(), run(changes)) as (a, b):
+    with recordings(run(), run(changes)) as (a, b):
         assert a.head == b.head
     assert words in difference(run(), run(changes))[1]
     assert "whether the run of A overwrote or removed" in compared(OLD, run(changes)).not_observed[0]
@@ -142,14 +144,6 @@ def test_what_can_be_ignored(saving, run):
     assert difference(run(), run("unwatched,training"), ignore=["*"])[0] == 3
 
 
-def test_the_runs_of_a_check_may_each_have_more(run):
-    for changes in ("unwatched", "layer", "half", "no thread"):
-        with tapes(run(), run(changes)) as both:
-            comparison = Comparison(*both)
-            comparison.finish()
-        assert comparison.first is None
-
-
 def test_a_model_that_the_garbage_collector_frees_is_not_lacking(project):
     project.write(
         "cycle.py",
@@ -199,4 +193,4 @@ def test_a_note_that_is_nested_too_deeply(tmp_path, depth):
     note = b'{"type": "blind", "what": ' + b"[" * depth + b"]" * depth + b"}"
     (tmp_path / "file").write_bytes(sealed([*frames_of(SAMPLE), (layout.NOTE, note)]))
     with pytest.raises(SamebitsError, match="makes no sense"):
-        Tape(str(tmp_path / "file"))
+        SbrRecording(str(tmp_path / "file"))

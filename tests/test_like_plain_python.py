@@ -96,7 +96,7 @@ def test_training_features_give_the_plain_bits(project):
     assert printed == project.python("train.py").stdout
     assert recording.steps() == 4
     _, recording = project.trial("train.py", ops=True)
-    phases = {op.op: op.phase for op in recording.ops() if op.outputs and all(digest for _, digest in op.outputs)}
+    phases = {op.name: op.phase for op in recording.ops() if op.outputs and all(digest for _, digest in op.outputs)}
     assert phases["aten._fused_adamw_.default"] == phases["aten._foreach_add_.List"] == "optimizer"
     assert phases["aten.embedding_dense_backward.default"] == "backward"
 

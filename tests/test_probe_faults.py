@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from samebits.plan import Pins
+from samebits.recording.facts import ProbeFault
 
 BREAK = """
 import os, sys
@@ -40,8 +41,8 @@ for step in range(3):
     AFTER
 print(model.weight.grad.tolist())
 """
-RESULTS = "'probe.models', 'parts_of'"
-OPS = "'probe.op_places', 'Places.find'"
+RESULTS = "'probe.results.models', 'parts_of'"
+OPS = "'probe.ops.places', 'Places.find'"
 
 
 def write(project, where, when, *, input="1", after="pass"):
@@ -136,7 +137,7 @@ assert in_child(note, lambda: open("reached", "w").write(json.dumps(list(reached
 # Left out: the protection itself, and what only hands over to it or stands in for an object of Python's.
 LEFT_OUT = re.compile(
     r"runtime/(faults|patching|imports|threads)|marks|.* (<module>|__torch_dispatch__)$"
-    r"|(sources|probe/threads).* (__\\w+__|close|pop|now|task|scandir|as_completed)$"
+    r"|(sources|probe/follow/threads).* (__\\w+__|close|pop|now|task|scandir|as_completed)$"
 )
 names = [name for name in json.load(open("reached")) if not LEFT_OUT.match(name)]
 failed = [[when, name] for name in names for when in sys.argv[1:] if in_child(fail_at(name, when))]
@@ -153,7 +154,7 @@ def test_the_program_survives_a_fault_in_each_function_of_the_probe(project, whe
     printed, recording = project.trial("train.py", when, pins=Pins(), **plan)
     found = json.loads(printed)
     assert found["failed"] == [], recording.ending.output
-    told = {fact.value[1] for fact in recording.facts("fault")}
+    told = {fault.error for fault in recording.facts(ProbeFault)}
     assert len(told) >= 0.9 * found["tried"] > 100  # A few are reached on some runs only.
 
 
@@ -227,7 +228,7 @@ def test_a_check_that_loses_sight_of_the_results_stops_and_is_inconclusive(proje
     write(project, RESULTS, "True", after="while step == 2: model(torch.ones(2)).sum().backward()")
     report = project.check("--steps", "5", "train.py")
     assert_blames_us(report, "the results")
-    assert "samebits/probe/models.py:" in report["reason"]
+    assert "samebits/probe/results/models.py:" in report["reason"]
 
 
 @pytest.mark.parametrize(
@@ -238,15 +239,15 @@ def test_a_check_that_loses_sight_of_the_results_stops_and_is_inconclusive(proje
     ],
 )
 def test_a_fault_in_the_second_run_is_neither_a_pass_nor_a_difference(project, where, input, what):
-    write(project, where, "plan().default == 1", input=input)
+    write(project, where, "plan().inputs.default == 1", input=input)
     assert_blames_us(project.check("train.py"), what)
 
 
 @pytest.mark.parametrize(
     "when",
     [
-        pytest.param("plan().ops", id="every run"),
-        pytest.param("plan().ops and plan().settings", id="the varied run", marks=pytest.mark.sweep),
+        pytest.param("plan().observe.ops", id="every run"),
+        pytest.param("plan().observe.ops and plan().inputs.settings", id="the varied run", marks=pytest.mark.sweep),
     ],
 )
 def test_without_the_ops_the_origin_is_still_proved_and_the_report_says_so(project, when):
@@ -260,7 +261,7 @@ def test_without_the_ops_the_origin_is_still_proved_and_the_report_says_so(proje
 
 
 def test_a_program_that_fails_while_its_ops_are_recorded_is_reported(project):
-    write(project, OPS, "plan().ops and fail()", input="(random.Random().random() if step == 2 else 1)")
+    write(project, OPS, "plan().observe.ops and fail()", input="(random.Random().random() if step == 2 else 1)")
     [lost] = project.check("train.py")["not_observed"]
     assert lost.startswith("what run 3 (recording every op) was to show: the program failed with exit status 1")
     assert "ZeroDivisionError: planted" in lost
@@ -269,7 +270,7 @@ def test_a_program_that_fails_while_its_ops_are_recorded_is_reported(project):
 @pytest.mark.sweep
 def test_without_the_ops_a_timing_is_not_proved_a_fault(project):
     after = "start = time.perf_counter(); step == 2 and torch.tensor(time.perf_counter() - start).item()"
-    write(project, OPS, "plan().ops", after=after)
+    write(project, OPS, "plan().observe.ops", after=after)
     report = project.check("train.py")
     assert (report["verdict"], {finding["proved"] for finding in report["findings"]}) == ("inconclusive", {False})
     assert "samebits itself failed" in report["reason"]
@@ -373,7 +374,7 @@ def test_a_check_in_process_names_our_fault(project):
         from planting import *
 
         def train():
-            break_("probe.models", "parts_of")
+            break_("probe.results.models", "parts_of")
             print(torch.nn.Identity()(torch.ones(1)).item())
 
         samebits.assert_reproducible(train)

@@ -12,7 +12,7 @@ from recorded_program import OPS, TRAIN
 from support import swept
 
 from samebits.masking import masked
-from samebits.recording.sbr.reader import Tape
+from samebits.recording.sbr.reader import SbrRecording
 
 sweep = pytest.mark.sweep
 
@@ -60,9 +60,9 @@ def test_a_commit_that_moves_lines_and_logs_more_changes_no_number(recorded):
     assert report["verdict"] == "reproducible"
     assert {"command", "source/moved.py"} <= {change["name"] for change in report["changes"]}
     assert "which only logging has" in report["not_observed"][0] and "--every 10" in report["not_observed"][-1]
-    tape = Tape(str(recorded.folder / "logging"))
-    results = tape.results(tape.tracks["rank-0"], range(101))
-    assert [sum(each.entry.kind == kind for each in results) for kind in ("step", "output", "watch")] == [10, 10, 100]
+    recording = SbrRecording(str(recorded.folder / "logging"))
+    results = recording.results(recording.lanes["rank-0"], range(101))
+    assert [sum(each.kind == kind for each in results) for kind in ("step", "output", "watch")] == [10, 10, 100]
 
 
 def test_every_narrows_the_difference_to_a_range(recorded):
@@ -106,7 +106,7 @@ def test_kills_at_random_moments(project):
         process.send_signal(signal.SIGKILL)
         done = 1 + len(process.stdout.read())
         process.communicate()
-        assert Tape(str(project.folder / "file")).steps in (done, done + 1)
+        assert SbrRecording(str(project.folder / "file")).steps() in (done, done + 1)
 
 
 def test_the_thread_count_is_blamed_and_portable_kernels_cure_it(project):
@@ -197,12 +197,12 @@ def test_what_goes_into_the_file_and_what_never_does(project):
     arguments = ["--api-key", "PRIVATE", "--lr", "0.1"]
     done = project.samebits("record", "-o", "file", "train.py", *arguments, env={"MY_KEY": "PRIVATE"}, input="input")
     assert (done.returncode, done.stdout, done.stderr) == (3, "input\n", "")
-    content, tape = (project.folder / "file").read_bytes(), Tape(str(project.folder / "file"))
+    content, recording = (project.folder / "file").read_bytes(), SbrRecording(str(project.folder / "file"))
     for secret in (b"PRIVATE", b"MY_KEY", b"1234.56", bytes.fromhex("2b529a44"), os.fsencode(project.folder)):
         assert secret not in content
-    assert b"0.25" in content and tape.run["command"] == ["train.py", "--api-key", "***", "--lr", "0.1"]
-    assert set(tape.files) == {("source", "train.py"), ("data", "data.csv"), ("data", "tokens.txt")}
-    assert {"processor/model", "library/torch", "library/numpy", "threads/PyTorch"} <= set(tape.conditions)
+    assert b"0.25" in content and recording.run["command"] == ["train.py", "--api-key", "***", "--lr", "0.1"]
+    assert set(recording.files) == {("source", "train.py"), ("data", "data.csv"), ("data", "tokens.txt")}
+    assert {"processor/model", "library/torch", "library/numpy", "threads/PyTorch"} <= set(recording.conditions)
     assert "failed" in project.report("diff", "file", "file")["reason"]
 
 

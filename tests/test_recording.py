@@ -1,48 +1,71 @@
-"""The recording format, and the streams that feed it."""
+"""The event model, from the probe's sinks to both kinds of recording."""
 
-import shutil
-import sqlite3
-from pathlib import Path
+import contextlib
 
 import pytest
-import torch
 
-from samebits.errors import SamebitsError
-from samebits.recording.digest import digest_tensor
-from samebits.recording.events import StreamReader, StreamWriter
-from samebits.recording.scratch import Recording
-
-# A recording, with ops, of: torch.nn.functional.relu(torch.ones(2, requires_grad=True)).sum().backward()
-SAMPLE = Path(__file__).parent / "samples/recording-v1.sqlite"
-
-
-def test_version_1_opens_and_its_digests_still_mean_the_same():
-    recording = Recording.open(SAMPLE)
-    [step] = recording.results()
-    assert (recording.ending.how, recording.steps()) == ("finished", 1)
-    parts = dict(zip(recording.part_names(step), step.part_digests, strict=True))
-    assert parts["parameter"] == digest_tensor(torch.ones(2))[1]
-    assert ("aten.threshold_backward.default", "backward") in [(op.op, op.phase) for op in recording.ops()]
-
-
-@pytest.mark.parametrize(
-    ("pragma", "message"), [("user_version = 2", "version 2.* 1"), ("application_id = 0", "not a")]
-)
-def test_a_newer_or_foreign_file_is_refused_by_name(tmp_path, pragma, message):
-    path = Path(shutil.copy(SAMPLE, tmp_path))
-    database = sqlite3.connect(path)
-    database.execute(f"PRAGMA {pragma}")
-    database.close()
-    with pytest.raises(SamebitsError, match=f"{path.name}.*{message}"):
-        Recording.open(path)
+from samebits.plan import Plan
+from samebits.recording.facts import NotObserved, Use
+from samebits.recording.model import Site
+from samebits.recording.sbr.reader import SbrRecording
+from samebits.recording.scratch import ScratchRecording
+from samebits.recording.streams import StreamReader, StreamWriter
+from samebits.sources.clock import MOMENT
 
 
 def test_a_half_written_line_waits_for_its_end(tmp_path):
     writer, reader = StreamWriter(str(tmp_path)), StreamReader(str(tmp_path))
-    writer.write("facts", "main", "a", 1)
+    writer.write("names", "a", 1)
     with open(writer.path, "ab", buffering=0) as stream:
-        stream.write(b'["facts","main",')
-        assert list(reader.read()) == [["facts", "main", "a", 1]]
+        stream.write(b'["names",')
+        assert list(reader.read()) == [["names", "a", 1]]
         stream.write(b'"b",2]\n')
-    assert list(reader.read()) == [["facts", "main", "b", 2]]
+    assert list(reader.read()) == [["names", "b", 2]]
     assert list(reader.read()) == []
+
+
+def test_facts_come_back_with_their_types_and_a_key_replaces(tmp_path):
+    writer, recording = StreamWriter(str(tmp_path)), ScratchRecording(tmp_path)
+    first, second = (Use("knob", time, Site("train.py", 3), "group", 1, MOMENT) for time in (1, 2))
+    for process, fact in [("a", first), ("b", first), ("a", second), ("a", NotObserved("x")), ("a", NotObserved("x"))]:
+        writer.write_fact(process, fact)
+    recording.add(StreamReader(str(tmp_path)).read_rest())
+    assert recording.facts_by_process(Use) == [("b", first), ("a", second)]
+    assert (recording.uses()[0].site.line, recording.uses()[0].source.cause.category) == (3, "arguments")
+    assert [fact.what for fact in recording.facts(NotObserved)] == ["x", "x"]
+
+
+def test_both_sinks_keep_the_same_results(project):
+    project.write(
+        "train.py",
+        """
+        import samebits, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            samebits.watch("bias", model.bias.item())
+        torch.save(model.state_dict(), "model.pt")
+        """,
+    )
+    _, scratch = project.trial("train.py", sbr=True)
+
+    def seen(recording, results):
+        results = [each for each in results if each.kind != "before"]
+        [lane] = recording.main_lanes()
+        steps = recording.steps(lane), recording.steps_with_results(lane)
+        return steps, [
+            (recording.step_of(each), each.kind, each.site and each.site.line, each.parts) for each in results
+        ]
+
+    with contextlib.closing(SbrRecording(scratch.sbr_path)) as file:
+        lane = file.lanes["rank-0"]
+        assert seen(scratch, scratch.results()) == seen(file, file.results(lane, range(len(lane))))
+    assert set(scratch.result_counts()) == {"output", "step", "readout", "watch", "save", "final"}
+
+
+def test_a_plan_refuses_a_field_that_it_lacks():
+    assert Plan().but(ops=True, default=2).observe.ops
+    with pytest.raises(TypeError, match="opps"):
+        Plan().but(opps=True)

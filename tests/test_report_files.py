@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from samebits.cli import main
 
 SAMPLES = Path(__file__).parent / "samples"
-TAPE = str(SAMPLES / "recording-v1.sbr")
+RECORDING = str(SAMPLES / "recording-v1.sbr")
 PASSES = "import samebits\nsamebits.watch('x', 1)"
 STATEMENT = {
     "_type": "https://in-toto.io/Statement/v1",
@@ -82,15 +82,15 @@ def test_a_file_that_appears_during_the_work_is_left_alone(project):
 def test_a_full_disk_leaves_the_earlier_page_whole(project):
     project.write("page.html", "")
     for _ in range(2):  # Over an empty file, and over its own page.
-        project.report("diff", "--html", "page.html", TAPE, TAPE)
+        project.report("diff", "--html", "page.html", RECORDING, RECORDING)
     before = project.snapshot()
-    process = project.start("diff", "--html", "page.html", TAPE, TAPE, preexec_fn=with_files_up_to(1000))
+    process = project.start("diff", "--html", "page.html", RECORDING, RECORDING, preexec_fn=with_files_up_to(1000))
     assert "cannot write page.html" in process.communicate()[1] and process.returncode == 2
     assert project.snapshot() == before
 
 
 def test_a_page_to_standard_output(project):
-    arguments = "diff", "--html", "/dev/stdout", TAPE, TAPE
+    arguments = "diff", "--html", "/dev/stdout", RECORDING, RECORDING
     piped = project.samebits(*arguments).stdout
     assert piped.startswith("reproducible") and piped.rstrip().endswith("</html>")
     with open(log := project.write("log", "earlier\n"), "a") as file:

@@ -10,7 +10,7 @@ import pytest
 
 from samebits.files import supervisors
 from samebits.launch.environment import trial_environment
-from samebits.plan import Plan
+from samebits.plan import Plan, to_json
 
 EVERYTHING = ["clock", "entropy", "pid", "threads", "hashes"]
 SOURCES = """
@@ -129,9 +129,9 @@ def test_other_pythons_that_have_nothing_installed(project, tmp_path, minor):
     project.write("train.py", SOURCES)
     printed = []
     for run, setting in enumerate((0, 1, 0)):
-        plan, trial = Plan(default=setting, control=EVERYTHING, epoch=1.7e9), tmp_path / str(run)
+        plan, trial = Plan().but(default=setting, control=EVERYTHING, epoch=1.7e9), tmp_path / str(run)
         trial.mkdir()
-        (trial / "plan.json").write_text(plan.to_json())
+        (trial / "plan.json").write_text(to_json(plan))
         environment = trial_environment(project.environment, [sys.executable], plan, None, str(trial))
         supervisors.join(str(trial)).close()
         done = subprocess.run([python, "train.py"], cwd=project.folder, env=environment, capture_output=True, text=True)

@@ -1,5 +1,7 @@
 """`check --vary`, beyond the cases: passes that are earned, and axes that cannot apply."""
 
+from samebits.axes.batch.probe import RowTest
+
 
 def table(report):
     return {row["axis"]: row["verdict"] for row in report["axes"]}
@@ -151,14 +153,14 @@ def test_the_batch_axis_on_many_kinds_of_call(project):
         print(len(cache.seen), torch.rand(1).item())
         """,
     )
-    printed, recording = project.trial("train.py", settings={"batch": 1})
+    printed, recording = project.trial("train.py", axes=["batch"], settings={"batch": 1})
     assert printed == project.python("train.py").stdout
     source = (project.folder / "train.py").read_text().splitlines()
-    tests = [fact.value for fact in recording.facts("rows")]
+    tests = recording.facts(RowTest)
     assert len(tests) == 10
     for test in tests:
-        assert f"# {test['outcome']}" in source[test["site"][1] - 1], test
-    assert (tests[5]["op"], tests[5]["op_site"][1]) == ("aten.add.Tensor", project.line("train.py", "# culprit"))
+        assert f"# {test.outcome}" in source[test.site.line - 1], test
+    assert (tests[5].op, tests[5].op_site.line) == ("aten.add.Tensor", project.line("train.py", "# culprit"))
 
 
 def test_generation_with_a_real_model(project):

@@ -9,7 +9,7 @@ from in_toto_attestation.v1 import statement_pb2
 from in_toto_attestation.v1.statement import Statement
 from recorded_program import TRAIN
 
-from samebits.recording.sbr.reader import Tape
+from samebits.recording.sbr.reader import SbrRecording
 
 
 def certificate(path):
@@ -31,7 +31,11 @@ def test_a_run_that_agrees_is_certified(recorded, tmp_path):
     assert subjects.keys() == {"final weights of Sequential", "model.pt"}
     assert subjects["final weights of Sequential"] == recorded.final_fingerprint
     assert predicate["recording"]["digest"]["sha256"] == sha256(recorded.folder / "clean")
-    assert predicate["chainHead"] == predicate["recording"]["chainHead"] == Tape(str(recorded.folder / "clean")).head
+    assert (
+        predicate["chainHead"]
+        == predicate["recording"]["chainHead"]
+        == SbrRecording(str(recorded.folder / "clean")).head
+    )
     assert predicate["code"][0]["digest"]["sha256"] == sha256(recorded.folder / "train.py")
 
 
@@ -75,7 +79,7 @@ def test_git_bisect_finds_the_commit(project):
     git("init")
     good = commit(TRAIN)
     project.record("../good", "train.py")
-    assert Tape(str(project.folder.parent / "good")).conditions["git/commit"] == {good: 0}
+    assert SbrRecording(str(project.folder.parent / "good")).conditions["git/commit"] == {good: 0}
     commit(TRAIN + "\n    syntax error")
     commit(logging := TRAIN.replace("optimizer.step()", "optimizer.step()\n        print(loss.item())"))
     planted = commit(changed := logging.replace("square().mean()", "square().sum() / 32.00001"))
@@ -109,4 +113,4 @@ def test_a_report_never_replaces_another_kind_of_file(recorded):
     for option in ("--html", "--certificate"):
         for path in ("clean", "train.py", "no/folder.html"):
             assert recorded.samebits("verify", option, path, "clean", "train.py").returncode == 2
-    assert Tape(str(recorded.folder / "clean")).steps == 100
+    assert SbrRecording(str(recorded.folder / "clean")).steps() == 100

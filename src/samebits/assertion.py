@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, Outcome
+from samebits.causes import UNKNOWN
 from samebits.commands.check import check
 from samebits.errors import ReproducibilityWarning
 from samebits.masking import masked_copy
 from samebits.probe.results.contents import Part, parts_of
-from samebits.recording.events import WATCH
 from samebits.recording.fingerprints import fingerprint
+from samebits.recording.model import WATCH
 from samebits.report import terminal
 from samebits.runtime import sites
 from samebits.runtime.session import Session
@@ -73,19 +74,22 @@ def assert_reproducible(
 
 
 def check_in_process(work: in_process.Work, runs: int) -> Outcome:
+    """Check `work`, and warn of the blind spots of a pass."""
     if operator.index(runs) < 2:
         raise ValueError(f"runs must be at least 2, but is {runs}")
     with in_process.runner(work) as run_trial:
         outcome = check(run_trial, runs=runs)
-    for what in outcome.not_observed if outcome.verdict == REPRODUCIBLE else ():
-        warnings.warn(masked_copy(f"samebits did not observe {what}"), ReproducibilityWarning, stacklevel=3)
+    if outcome.verdict == REPRODUCIBLE:
+        for what in outcome.not_observed:
+            warnings.warn(masked_copy(f"samebits did not observe {what}"), ReproducibilityWarning, stacklevel=3)
     return outcome
 
 
 def report(outcome: Outcome) -> str:
-    if any(finding.fix == leak.fix for finding in outcome.findings for leak in _GLOBALS):
+    """The terminal report, with advice that is particular to a check in process."""
+    if any(finding.fix == source.fix for finding in outcome.findings for source in _GLOBALS):
         outcome.notes.append(_UNSEEDED)
-    if any(finding.cause == "unknown" for finding in outcome.findings):
+    if any(finding.cause == UNKNOWN for finding in outcome.findings):
         outcome.notes.append(_SHARED)
     return terminal.render(outcome, None, 120).plain
 

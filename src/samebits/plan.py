@@ -1,36 +1,38 @@
-"""What one trial does: the setting of every knob, and how much to record.
+"""What one trial does, and the options of a pinned or a recorded run.
 
-A *knob* is one place where the outside can leak into a run, such as one line that iterates a set of strings. Its
+A *knob* is one place where the outside can reach a run, such as one line that iterates a set of strings. Its
 *setting* is a small integer. Two trials with equal settings get the same input there, and two with different settings
-get different input, by force. The knobs of an *axis* are conditions that stand still on one machine, such as the order
+get different input, by force. The knobs of an axis are conditions that stand still on one machine, such as the order
 of a listing. They keep their real value unless a setting names them.
 """
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 HASH_SEED = "hash-seed"
 EVERYWHERE, NO_BENCHMARK = "*", "no benchmark"
-AXES = ("threads", "isa", "workers", "listdir", "batch", "resume", "world-size")
-THREADS, ISA, WORKERS, LISTDIR, BATCH, RESUME, WORLD_SIZE = AXES
-#: The kinds of state that a resumed run may have lost.
-GENERATOR, WEIGHTS, BUFFERS = "generator", "weights", "buffers"
-OPTIMIZER, SETTINGS, DATA = "optimizer", "learning rate", "data"
-#: The axis of --vary-env.
-ENVIRONMENT = "env"
 LAST_STEP = 1 << 62
 GREATEST_SEED = 2**32 - 1  # NumPy's limit.
 
 
 def leftover_knob(path: str) -> str:
+    """The knob that decides whether a trial finds this file of an earlier one."""
     return f"leftover:{path}"
 
 
+def to_json(options: Plan | Pins | RecordOptions) -> str:
+    """The form in which the probe gets them."""
+    return json.dumps(asdict(options))
+
+
 @dataclass(frozen=True)
-class Plan:
-    #: The setting of every knob that `settings` does not name.
+class Inputs:
+    """What the sources give the program."""
+
+    #: The setting of every knob that `settings` does not name. One under an axis's name turns all of its knobs.
     default: int = 0
     settings: dict[str, int] = field(default_factory=dict)
     #: Sources to take over that verdict runs leave real: clock, entropy, pid, threads, hashes, libraries.
@@ -38,13 +40,29 @@ class Plan:
     #: Lines (`file:line`, or EVERYWHERE) whose ops run with PyTorch's deterministic algorithms.
     #: NO_BENCHMARK among them keeps `cudnn.benchmark` off.
     deterministic: list[str] = field(default_factory=list)
-    #: What an earlier trial left behind, as path to saved copy (None: it deleted the path). Each path is a knob.
-    leftovers: dict[str, str | None] = field(default_factory=dict)
     #: Drawn afresh for each check, so that controlled entropy repeats between its trials and nowhere else.
     secret: str = ""
     #: The controlled clock starts at `epoch` and advances by `tick` seconds at each reading.
     epoch: float = 0.0
     tick: float = 0.001
+    #: By axis, whatever else its experiment has to tell its half in the probe.
+    axis_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is added to the user's command, variables and files."""
+
+    arguments: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    #: What an earlier trial left behind, as path to saved copy (None: it deleted the path). Each path is a knob.
+    leftovers: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Observe:
+    """What the probe looks at."""
+
     #: Stop once this many steps have ended.
     steps: int | None = None
     #: Count the model calls and readouts of background threads as results.
@@ -55,29 +73,43 @@ class Plan:
     capture: list[str | int] | None = None
     #: Run this one op many times, and on each core.
     replay: list[str | int] | None = None
-    #: What is added to the program's command.
-    arguments: list[str] = field(default_factory=list)
-    #: Report the state from this step on. If that is not the first, also keep it in the trial's folder.
-    state_from: int | None = None
-    #: The kinds of state to put back by force (a generator with its name), and the folder in which they were kept.
-    put_back: list[str] = field(default_factory=list)
-    state_folder: str = ""
-    #: List the files that the trial writes, to be compared or laid out for another.
-    keep_files: bool = False
-    #: The axes whose knobs are observed. A setting under an axis's name turns all of its knobs.
+    #: The axes whose halves in the probe are installed.
     axes: list[str] = field(default_factory=list)
-    #: Variables that the trial starts with, on top of the user's.
-    environment: dict[str, str] = field(default_factory=dict)
-    #: Also write a tape, as `samebits record` does.
-    taped: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    """What the trial leaves for us."""
+
+    #: List the files that it writes, to be compared or laid out for another.
+    keep_files: bool = False
+    #: Also write a .sbr file, as `samebits record` does.
+    sbr: bool = False
     #: Do only that, and leave every source real.
     passive: bool = False
 
-    def setting(self, knob: str) -> int:
-        return self.settings.get(knob, self.default)
 
-    def setting_on(self, axis: str, knob: str) -> int:
-        return self.settings.get(knob, self.settings.get(axis, 0))
+@dataclass(frozen=True)
+class Plan:
+    """Everything that tells one trial from another."""
+
+    inputs: Inputs = Inputs()
+    start: Start = Start()
+    observe: Observe = Observe()
+    output: Output = Output()
+
+    def but(self, **changes: Any) -> Plan:
+        """A copy with these fields changed, in whichever part each stands."""
+        parts = {
+            name: replace(part, **{key: changes.pop(key) for key in vars(part) if key in changes})
+            for name, part in vars(self).items()
+        }
+        return Plan(**parts, **changes)  # A field that no part has is an error.
+
+    def setting(self, knob: str, axis: str | None = None) -> int:
+        """The setting of a knob, which may be one of an axis."""
+        settings = self.inputs.settings
+        return settings.get(knob, settings.get(axis, 0) if axis else self.inputs.default)
 
     @property
     def hash_seed(self) -> str:
@@ -86,14 +118,12 @@ class Plan:
 
     def carried(self) -> dict[str, str | None]:
         """The leftovers that this trial starts with."""
-        return {path: copy for path, copy in self.leftovers.items() if self.setting(leftover_knob(path))}
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return {path: copy for path, copy in self.start.leftovers.items() if self.setting(leftover_knob(path))}
 
     @classmethod
     def from_json(cls, text: str) -> Plan:
-        return cls(**json.loads(text))
+        """The inverse of `to_json`."""
+        return cls().but(**{key: value for part in json.loads(text).values() for key, value in part.items()})
 
 
 @dataclass(frozen=True)
@@ -111,16 +141,14 @@ class Pins:
         chosen = {name.replace("_", "-"): value for name, value in asdict(self).items() if value}
         return "".join(f"--{name} " if value is True else f"--{name} {value} " for name, value in chosen.items())
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
     @classmethod
     def from_json(cls, text: str) -> Pins:
+        """The inverse of `to_json`."""
         return cls(**json.loads(text))
 
 
 @dataclass(frozen=True)
-class Taping:
+class RecordOptions:
     """The options of `samebits record`."""
 
     every: int = 1
@@ -134,15 +162,14 @@ class Taping:
     root: str = ""
 
     def has_ops(self, step: int) -> bool:
+        """Whether the ops of this step are kept."""
         return self.ops is not None and self.ops[0] <= step <= self.ops[1]
 
     def samples(self, step: int) -> bool:
         """Whether the state is digested at this step."""
         return step % self.every == 0 or self.has_ops(step)
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
     @classmethod
-    def from_json(cls, text: str) -> Taping:
+    def from_json(cls, text: str) -> RecordOptions:
+        """The inverse of `to_json`."""
         return cls(**json.loads(text))

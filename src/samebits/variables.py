@@ -12,10 +12,10 @@ HOME = "SAMEBITS_STATE"  # The folder in which the check keeps its own files.
 GUARD_IN_PYTHON = "SAMEBITS_GUARD_IN_PYTHON"  # Set if the probe has to guard the files, because the supervisor cannot.
 GUARD_ONLY = "SAMEBITS_GUARD_ONLY"  # Set for the --prepare command.
 PINS = "SAMEBITS_PINS"  # The options of a pinned run.
-TAPE = "SAMEBITS_TAPE"  # The options of a recorded run.
+RECORD = "SAMEBITS_RECORD"  # The options of a recorded run.
 CLAIMS = "SAMEBITS_CLAIMS"  # The folder in which the processes of one run claim their names.
 STREAM = "SAMEBITS_STREAM"  # The ranks that the parent had, a space, and the random stream that it offers its child.
-ALL = (TRIAL, BOOT, PROJECT, PROCESS, HOME, GUARD_IN_PYTHON, GUARD_ONLY, PINS, TAPE, CLAIMS, STREAM)
+ALL = (TRIAL, BOOT, PROJECT, PROCESS, HOME, GUARD_IN_PYTHON, GUARD_ONLY, PINS, RECORD, CLAIMS, STREAM)
 
 
 def with_entry(entry: str, path: str | None) -> str:

@@ -77,8 +77,8 @@ def test_an_async_collective_is_digested_after_its_wait(project):
         "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "ranks.py", ops=True
     )
     ops = [op for op in recording.ops() if op.rank == 0]
-    assert {digest for op in ops if "allreduce" in op.op for _, digest in op.outputs} == {""}
-    after, known = (op.inputs[0][2] for op in ops if op.op == "aten.neg.default")
+    assert {digest for op in ops if "allreduce" in op.name for _, digest in op.outputs} == {""}
+    after, known = (op.inputs[0][2] for op in ops if op.name == "aten.neg.default")
     assert after == known
 
 

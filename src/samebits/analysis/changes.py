@@ -7,79 +7,97 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from samebits import causes
 from samebits.analysis.findings import Change
 from samebits.masking import masked
-from samebits.recording.sbr.reader import Tape
+from samebits.recording.sbr.reader import SbrRecording
 
 #: The first pattern that matches a condition's name gives its cause.
 _CAUSES = {
     "git/*": None,
     "samebits/*": None,
-    "threads/*": "thread-count",
-    "variable/*_NUM_THREADS": "thread-count",
-    "variable/*_DYNAMIC": "thread-count",
-    "processor/*": "instruction-set",
-    "variable/*_CPU_*": "instruction-set",
-    "variable/MKL_*": "instruction-set",
-    "variable/OPENBLAS_CORETYPE": "instruction-set",
+    "threads/*": causes.THREAD_COUNT,
+    "variable/*_NUM_THREADS": causes.THREAD_COUNT,
+    "variable/*_DYNAMIC": causes.THREAD_COUNT,
+    "processor/*": causes.INSTRUCTION_SET,
+    "variable/*_CPU_*": causes.INSTRUCTION_SET,
+    "variable/MKL_*": causes.INSTRUCTION_SET,
+    "variable/OPENBLAS_CORETYPE": causes.INSTRUCTION_SET,
     "variable/SAMEBITS_VECTORS": None,
-    "switch/cudnn.benchmark": "autotuning",
-    "variable/*AUTOTUNE": "autotuning",
-    "ranks/*": "world-size",
-    "variable/PYTHONHASHSEED": "hash-order",
-    "*": "library-version",
+    "switch/cudnn.benchmark": causes.AUTOTUNING,
+    "variable/*AUTOTUNE": causes.AUTOTUNING,
+    "ranks/*": causes.WORLD_SIZE,
+    "variable/PYTHONHASHSEED": causes.HASH_ORDER,
+    "*": causes.LIBRARY_VERSION,
 }
+_LIKELIEST_FIRST = [
+    causes.WORLD_SIZE,
+    causes.LIBRARY_VERSION,
+    causes.AUTOTUNING,
+    causes.INSTRUCTION_SET,
+    causes.THREAD_COUNT,
+    causes.HASH_ORDER,
+    None,
+]
 
 
-def conditions(tape: Tape) -> dict[str, str]:
+def conditions(recording: SbrRecording) -> dict[str, str]:
     """One that had several values has them all, each with its rank if that is not the first."""
     return {
         name: "; ".join(
-            value + f" (rank {rank})" * (rank > min(values.values()))
+            f"{value} (rank {rank})" if rank > min(values.values()) else value
             for value, rank in sorted(values.items(), key=lambda item: item[1])
         )
-        for name, values in sorted(tape.conditions.items())
+        for name, values in sorted(recording.conditions.items())
     }
 
 
-def command(tape: Tape) -> str:
-    return shlex.join(masked(tape.run["command"]))  # An earlier release may have masked less.
+def command(recording: SbrRecording) -> str:
+    """As it would be typed after the options of samebits."""
+    return shlex.join(masked(recording.run["command"]))  # An earlier release may have masked less.
 
 
-def pins(tape: Tape) -> str | None:
-    return f"--pinned {tape.pins.as_options()}".strip() if tape.pins else None
+def pins(recording: SbrRecording) -> str | None:
+    """The options that pinned it."""
+    return f"--pinned {recording.pins.as_options()}".strip() if recording.pins else None
 
 
-def changes(tapes: tuple[Tape, Tape], complete: list[bool]) -> list[Change]:
+def changes(recordings: tuple[SbrRecording, SbrRecording], complete: list[bool]) -> list[Change]:
     """The likeliest first."""
-    if not all(tape.conditions for tape in tapes):  # That run ended before it could note anything.
+    if not all(recording.conditions for recording in recordings):  # That run ended before it could note anything.
         return []
-    found = [*_files(tapes, complete, "source", "code-change"), *_files(tapes, complete, "data", "data-change")]
-    a, b = map(conditions, tapes)
+    found = [
+        *_files(recordings, complete, "source", causes.CODE_CHANGE),
+        *_files(recordings, complete, "data", causes.DATA_CHANGE),
+    ]
+    a, b = map(conditions, recordings)
     others = []
     for name in sorted(a.keys() | b.keys()):
         # A library that only one run has imported says nothing, and nor does what a short run never got to.
         is_comparable = (name in a and name in b) or name.startswith(("variable/", "ranks/", "processor/"))
-        if is_comparable and _differs(tapes, complete, name):
+        if is_comparable and _differs(recordings, complete, name):
             cause = next(cause for pattern, cause in _CAUSES.items() if fnmatch.fnmatchcase(name, pattern))
             others.append(Change(name, a.get(name), b.get(name), cause))
-    order = ["world-size", "library-version", "autotuning", "instruction-set", "thread-count", "hash-order", None]
-    found += sorted(others, key=lambda change: order.index(change.cause))
-    if pins(tapes[0]) != pins(tapes[1]):
-        seeds = {tape.pins and (tape.pins.seed, tape.pins.seed_per_rank) for tape in tapes}
-        found.append(Change("pins", pins(tapes[0]), pins(tapes[1]), "code-change" if len(seeds) > 1 else None))
-    if command(tapes[0]) != command(tapes[1]):
-        found.append(Change("command", command(tapes[0]), command(tapes[1]), "code-change"))
+    found += sorted(others, key=lambda change: _LIKELIEST_FIRST.index(change.cause))
+    if pins(recordings[0]) != pins(recordings[1]):
+        seeds = {recording.pins and (recording.pins.seed, recording.pins.seed_per_rank) for recording in recordings}
+        found.append(
+            Change("pins", pins(recordings[0]), pins(recordings[1]), causes.CODE_CHANGE if len(seeds) > 1 else None)
+        )
+    if command(recordings[0]) != command(recordings[1]):
+        found.append(Change("command", command(recordings[0]), command(recordings[1]), causes.CODE_CHANGE))
     return found
 
 
-def _differs(tapes: tuple[Tape, Tape], complete: list[bool], name: str) -> bool:
-    a, b = (set(tape.conditions.get(name, ())) for tape in tapes)
+def _differs(recordings: tuple[SbrRecording, SbrRecording], complete: list[bool], name: str) -> bool:
+    a, b = (set(recording.conditions.get(name, ())) for recording in recordings)
     return a != b and not ((b and b < a and not complete[1]) or (a and a < b and not complete[0]))
 
 
-def _files(tapes: tuple[Tape, Tape], complete: list[bool], role: str, cause: str) -> Iterator[Change]:
-    a, b = ({path: note for (kind, path), note in tape.files.items() if kind == role} for tape in tapes)
+def _files(
+    recordings: tuple[SbrRecording, SbrRecording], complete: list[bool], role: str, cause: causes.Cause
+) -> Iterator[Change]:
+    a, b = ({path: note for (kind, path), note in recording.files.items() if kind == role} for recording in recordings)
     for path in sorted(a.keys() & b.keys()):
         if not _same_bytes(a[path], b[path]):
             yield Change(f"{role}/{path}", digest_words(a[path]), digest_words(b[path]), cause)
@@ -89,12 +107,15 @@ def _files(tapes: tuple[Tape, Tape], complete: list[bool], role: str, cause: str
         {path: note for path, note in ours.items() if path not in theirs and _identity(note) not in moved}
         for ours, theirs in ((a, b), (b, a))
     ]
-    if role == "data" and any("data files beyond" in what for tape in tapes for what in tape.blind_spots):
+    if role == "data" and any(
+        "data files beyond" in what for recording in recordings for what in recording.blind_spots
+    ):
         return
     for side in (0, 1):
-        for path, note in sorted(lone[side].items()) if complete[1 - side] or lone[1 - side] else ():
-            words = digest_words(note)
-            yield Change(f"{role}/{path}", None if side else words, words if side else None, cause)
+        if complete[1 - side] or lone[1 - side]:
+            for path, note in sorted(lone[side].items()):
+                words = digest_words(note)
+                yield Change(f"{role}/{path}", None if side else words, words if side else None, cause)
 
 
 def _identity(note: dict[str, Any]) -> tuple[int, str]:
@@ -106,4 +127,5 @@ def _same_bytes(a: dict[str, Any], b: dict[str, Any]) -> bool:
 
 
 def digest_words(note: dict[str, Any]) -> str:
+    """The digest and the size in a `file` note."""
     return f"{(note['sha256'] or note['sample'])[:12]} ({note['size']:,} bytes{'' if note['sha256'] else ', sampled'})"

@@ -1,124 +1,104 @@
-"""Decides whether two recordings have the same results.
-
-Results are matched by lane, step, kind, line and count, so that one which only one run has shifts no other.
-"""
+"""Finds where two recordings differ, among the results that a policy has paired."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from typing import Generic, TypeVar
 
-from samebits.recording.events import FINAL, OUTPUT, READOUT, SAVE, STEP, Result
-from samebits.recording.scratch import Recording
+from samebits.analysis.details import DIFFERS, NOT_COMPARED, SAME, Stretch
+from samebits.analysis.match import DECISIVE, Difference, Matching, Sequence, Skipped
+from samebits.plan import LAST_STEP
+from samebits.recording.model import STEP, Recording
 
-#: Logging, evaluating and saving on a timer give one run more of these than another.
-_OPTIONAL = (OUTPUT, READOUT, SAVE)
+M = TypeVar("M", bound=Matching[Recording])
 
 
-@dataclass(frozen=True)
-class Difference:
-    """A result as two runs have it. One of them may lack it."""
+class Comparison(Generic[M]):
+    """Each sequence is followed to its first decisive difference, or for a `timeline` to its end."""
 
-    reference: Result | None
-    other: Result | None
+    def __init__(self, matching: M, *, for_timeline: bool = False) -> None:
+        self.matching, self._is_for_timeline = matching, for_timeline
+        #: How many agree: steps by lane, and results.
+        self.steps: Counter[str] = Counter()
+        self.results = 0
+        #: By severity and lane.
+        self._firsts: dict[tuple[int, str], Difference] = {}
+        self._differing_steps: dict[str, set[int]] = defaultdict(set)
 
     @property
-    def result(self) -> Result:
-        found = self.other or self.reference
-        assert found is not None
+    def first(self) -> Difference | None:
+        """The earliest of the most severe."""
+        return self.first_of(min(self._firsts)[0]) if self._firsts else None
+
+    def first_of(self, severity: int) -> Difference | None:
+        """The earliest of this severity."""
+        return next(iter(self.by_lane(severity)), None)
+
+    def by_lane(self, severity: int = DECISIVE) -> list[Difference]:
+        """The first of each lane that has one, earliest first."""
+        return sorted((each for key, each in self._firsts.items() if key[0] == severity), key=self.matching.order)
+
+    def advance(self) -> Comparison[M]:
+        """Compare what the other run has come to, while it goes on."""
+        for sequence in self.matching.sequences(is_final=False):
+            self._follow(sequence)
+        return self
+
+    def finish(self) -> Comparison[M]:
+        """Compare the rest, once neither recording grows any more."""
+        for sequence in self.matching.sequences(is_final=True):
+            self._follow(sequence)
+        return self
+
+    def _follow(self, sequence: Sequence) -> None:
+        matching, is_decided = self.matching, False
+        for found in sequence:
+            if isinstance(found, Skipped):
+                self.steps[found.lane] += found.steps
+                self.results += found.results
+                continue
+            if not isinstance(found, Difference):
+                if matching.agree(*found):
+                    self.steps[found[0].lane] += found[0].kind == STEP
+                    self.results += 1
+                    continue
+                found = Difference.between(*found)
+            key = matching.severity(found), found.lane
+            if not is_decided:
+                self._firsts[key] = min(self._firsts.get(key, found), found, key=matching.order)
+            if key[0] == DECISIVE:
+                if not self._is_for_timeline:
+                    return
+                is_decided = True
+                self._differing_steps[found.lane].add(found.step if found.words else matching.step_of(found))
+
+    def timeline(self, limit: int = LAST_STEP) -> dict[str, list[Stretch]]:
+        """For each rank, the steps that agree, that differ, and that were not compared, as none is from `limit` on."""
+        recordings = self.matching.reference, self.matching.other
+        for lane, step in self.matching.later_steps():
+            self._differing_steps[lane].add(step)
+        if (first := self.first) and self.matching.severity(first) != DECISIVE:
+            self._differing_steps[first.lane].add(first.step)
+        ranks, found = recordings[0].main_lanes() | recordings[1].main_lanes(), {}
+        for lane, rank in sorted(ranks.items(), key=lambda item: item[::-1]):
+            a, b = (recording.steps_with_results(lane) for recording in recordings)
+            label = f"rank {rank} ({lane})" if f"rank {rank}" in found else f"rank {rank}"
+            found[label] = _stretches(a, b, self._differing_steps[lane], limit)
         return found
 
-    @property
-    def is_unmatched(self) -> bool:
-        return self.reference is None or self.other is None
 
-
-@dataclass
-class Judge:
-    #: The kinds and labels of results that were shown to be timings.
-    timings: set[tuple[str, str]] = field(default_factory=set)
-    #: Whether a timer is the only thing in sight that could make the runs log, evaluate or save at different steps.
-    has_timer: bool = False
-    #: From this step on, even runs with everything pinned differ, so nothing can be learned there.
-    unstable_from: int | None = None
-
-    def compare(self, reference: Recording, other: Recording, *, skipping: bool = False) -> Difference | None:
-        """The first difference. With `skipping`, `other` may leave out work whose results it found on disk."""
-        found = [next(self._differences(other, reference, other.results()), None)]
-        lacking = (result for result in reference.results() if not (skipping and result.kind in _OPTIONAL))
-        if other.ending.how != "cut":
-            missing = next(self._differences(reference, other, lacking, unmatched_only=True), None)
-            found.append(missing and Difference(missing.other, None))
-        return min(filter(None, found), key=lambda difference: difference.result.step, default=None)
-
-    def stop_at_difference(self, reference: Recording, horizon: Difference | None) -> Callable[[Recording], bool]:
-        """Follows a running trial, and holds once it differs from `reference` or has got past `horizon`."""
-        seen = 0
-
-        def stop(recording: Recording) -> bool:
-            nonlocal seen
-
-            def fresh() -> Iterator[Result]:
-                nonlocal seen
-                for result in recording.results_after(seen):
-                    seen += 1
-                    yield result
-
-            return any(self._differences(recording, reference, fresh())) or is_past(recording, horizon)
-
-        return stop
-
-    def _differences(
-        self, ours: Recording, theirs: Recording, results: Iterator[Result], *, unmatched_only: bool = False
-    ) -> Iterator[Difference]:
-        their_steps = functools.lru_cache(64)(theirs.steps)
-        broke = theirs.ending.how in ("failed", "timeout")
-        ended = {} if broke else {process.process: process.state for process in theirs.processes()}
-        for result in results:
-            if (result.kind, result.label) in self.timings:
-                continue
-            if self.unstable_from is not None and result.step >= self.unstable_from:
-                continue
-            if twin := theirs.result(result.key):
-                if twin.digest != result.digest and not unmatched_only:
-                    yield Difference(twin, result)
-                continue
-            parked = ended.get(result.process) == "limit" and result.lane == result.process
-            if theirs.ending.how != "finished" and ended.get(result.process) != "finished" and not parked:
-                continue  # It may not have got that far.
-            # Whether a model is still alive at the end depends on the garbage collector.
-            if result.kind == FINAL:
-                continue
-            if self.has_timer and result.kind in _OPTIONAL and result.step < their_steps(result.lane):
-                continue
-            yield Difference(None, result)
-
-
-def is_past(recording: Recording, horizon: Difference | None) -> bool:
-    if horizon is None or horizon.is_unmatched:
-        return False
-    result = horizon.result
-    return recording.result(result.key) is not None or recording.steps(result.lane) > result.step
-
-
-def lacks_results(reference: Recording, other: Recording) -> Result | None:
-    """A result of `reference` that was not compared, because `other` has none like it."""
-    return next((r for r in reference.results() if r.kind != FINAL and other.result(r.key) is None), None)
-
-
-def resumed_to_same_end(first: Recording, second: Recording) -> bool:
-    """Whether `second` took fewer steps, and everything from its last step on is something that `first` ended with."""
-    if second.steps() >= first.steps() and first.steps():
-        return False
-    wanted: set[str] = set()
-    last_step = functools.lru_cache(64)(lambda recording, lane: recording.steps(lane) - 1)
-    for result in second.results():
-        last = last_step(second, result.lane)
-        if result.step > last or (result.step == last and result.kind == STEP):
-            wanted.update(result.part_digests)
-    for result in first.results():
-        last = last_step(first, result.lane)
-        if result.step >= last or (result.step == 0 and result.kind == READOUT):
-            wanted.difference_update(result.part_digests)
-    return bool(first.steps()) and not wanted
+def _stretches(a: set[int], b: set[int], differing: set[int], limit: int) -> list[Stretch]:
+    steps, stretches = sorted(a | b), list[Stretch]()
+    common = min(max(a, default=-1), max(b, default=-1), limit - 1)
+    for step, end in zip(steps, [*steps[1:], steps[-1] + 1 if steps else 0], strict=False):
+        if step > common:
+            status = NOT_COMPARED
+        elif step in differing:
+            status = DIFFERS
+        elif step not in a or step not in b:  # Only one of them samples it.
+            status = stretches[-1].status if stretches else NOT_COMPARED
+        else:
+            status = SAME
+        start = stretches.pop().start if stretches and stretches[-1].status == status else step
+        stretches.append(Stretch(start, end, status))
+    return stretches

@@ -1,22 +1,16 @@
-"""Turns a differing result, and the op behind it, into a `FirstDifference`."""
+"""Puts a difference, and the op behind it, into words."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from typing import Any
 
-from samebits.analysis.compare import Difference
-from samebits.analysis.findings import FirstDifference, NearbyOp, shown_site
-from samebits.analysis.locate import AnyOp, Located, differing_inputs, differing_parts
-from samebits.analysis.magnitude import measure
-from samebits.experiments.trials import Lab, Trial
-from samebits.recording.events import FINAL, IMPORTED, OUTPUT, READOUT, SAVE, STEP, VIEW, WATCH, Op, Result, Site, Use
-from samebits.recording.sbr.layout import BEFORE, Entry
-from samebits.recording.scratch import Recording
+from samebits.analysis.findings import FirstDifference, NearbyOp, at_site
+from samebits.analysis.locate import Located, differing_inputs
+from samebits.analysis.match import Difference, Matching
+from samebits.recording.model import BEFORE, FINAL, IMPORTED, OUTPUT, READOUT, SAVE, STEP, WATCH, Op, Recording, Result
 
 #: How many ops are shown on each side of the first that differs.
-NEARBY = 6
+_NEARBY = 6
 
 _RESULTS = {
     BEFORE: "the parameters as step {step} finds them",
@@ -29,116 +23,86 @@ _RESULTS = {
 }
 
 
-def site_of(row: AnyOp | Result | Entry | Use) -> Site | None:
-    return None if row.file is None or row.line is None else Site(row.file, row.line)
-
-
-def result_words(kind: str, step: int, label: str, site: Site | None) -> str:
-    at = f" at {shown_site(site)}" if site else ""
-    return _RESULTS.get(kind, "a result{at}").format(step=step, label=label, at=at)
-
-
-def parts_words(differing: list[str], count: int) -> str:
-    if count < 2 or not differing or not differing[0]:
-        return ""
-    return f": {len(differing)} of {count} tensors, {'among them' if differing[1:] else 'namely'} {differing[0]}"
-
-
-def describe_result(difference: Difference, reference: Recording, other: Recording) -> FirstDifference:
-    result, site, tensor = difference.result, site_of(difference.result), None
-    text = result_words(result.kind, result.step, result.label, site)
-    ours, theirs = (other, reference) if difference.other else (reference, other)
-    if difference.is_unmatched:
-        text += ", which only one run has"
-    else:
-        names = ours.part_names(result)
-        differing = [names[at] for at in differing_parts(difference)]
-        text, tensor = text + parts_words(differing, len(names)), next(iter(differing), None) or None
-        if _has_it_later(theirs, result):
-            text += ", which the other run has at a later turn of that line"
-    return FirstDifference(text, ours.step_of(result), result.rank, site, tensor)
-
-
-def _has_it_later(recording: Recording, result: Result) -> bool:
-    twins = (recording.result((*result.key[:-1], result.nth + later)) for later in range(1, 100))
-    return any(twin.digest == result.digest for twin in itertools.takewhile(bool, twins) if twin)
-
-
-def describe(
-    lab: Lab, reference: Trial, other: Trial, difference: Difference, located: Located | None
-) -> FirstDifference:
-    first = describe_result(difference, reference.recording, other.recording)
-    if located is None:
-        return first
-    op = located.op
-    detail, magnitude = op_detail(op, located.twin, _why_different(located)), None
-    if values := kept_outputs(lab, reference, other, difference, located):
-        magnitude = measure(*values)
-        if values[0][3] != values[1][3]:
-            detail += f"; its output has shape {values[0][3]} in one run and {values[1][3]} in the other"
-    return dataclasses.replace(
-        first,
-        op=op.op,
-        site=site_of(op),
-        module=op.module,
-        phase=op.phase,
-        step=first.step if op.phase == "data" else located.ours.step_of(op),  # Workers load ahead.
-        rank=op.rank,
-        detail=detail,
-        magnitude=magnitude if magnitude and magnitude.differing else None,
-        around=tuple(_nearby(each, located) for each in located.ours.ops_around(op, NEARBY)),
+def result_words(result: Result) -> str:
+    """What a report calls it."""
+    return _RESULTS.get(result.kind, "a result{at}").format(
+        step=result.step, label=result.label, at=at_site(result.site)
     )
 
 
+def weights_first(names: list[str]) -> list[str]:
+    """Weights and buffers come before what follows from them."""
+    return sorted(names, key=lambda name: name.endswith(")") or name == "loss")
+
+
+def describe(matching: Matching[Recording], difference: Difference, located: Located | None = None) -> FirstDifference:
+    """The size of the difference is left out, since that takes values."""
+    first = _result(matching, difference)
+    if located is None:
+        return first
+    op, recording = located.op, located.recording
+    return dataclasses.replace(
+        first,
+        op=op.name,
+        site=op.site,
+        module=op.module,
+        phase=op.phase,
+        step=first.step if op.phase == "data" else recording.step_of(op),  # Workers load ahead.
+        rank=op.rank,
+        detail=_detail(located, is_of_other=recording is matching.other),
+        around=tuple(_nearby(each, located) for each in recording.ops_around(op, _NEARBY)),
+    )
+
+
+def _result(matching: Matching[Recording], difference: Difference) -> FirstDifference:
+    if difference.words:
+        return FirstDifference(difference.words, difference.step, difference.rank, difference.site)
+    a, b, names = difference.reference, difference.other, []
+    text = result_words(difference.result._replace(step=difference.step))
+    if a and b:
+        names = weights_first(matching.differing_names(a, b))
+        if names and len(names) == len(a.names) - len(b.names) and set(b.parts) <= set(a.parts):
+            text += f": {len(names)} of {len(a.names)} tensors are gone, such as {names[0]}"
+        elif len(b.names) > 1 and names and names[0]:
+            text += f": {len(names)} of {len(b.names)} tensors, {'among them' if names[1:] else 'namely'} {names[0]}"
+        if b.kind == WATCH and None not in (a.value, b.value):
+            text += f", which was {a.value!r} and is {b.value!r}"
+    text, tensor = text + matching.remark(difference), next(iter(names), None) or None
+    return FirstDifference(text, matching.step_of(difference), difference.rank, difference.site, tensor)
+
+
 def _nearby(op: Op, located: Located) -> NearbyOp:
-    twin = located.theirs.op(op.key)
-    is_same = twin is not None and [digest for _, digest in op.outputs] == [digest for _, digest in twin.outputs]
-    status = "only in one run" if twin is None else "same" if is_same else "differs"
-    return NearbyOp(op.op, op.module, site_of(op), status, op.key == located.op.key)
+    status = f"only in {located.recording.label}"
+    if counterpart := located.matching.counterpart(op):
+        status = "same" if op.made == counterpart.made else "differs"
+    return NearbyOp(op.name, op.module, op.site, status, op.key == located.op.key)
 
 
-def kept_outputs(
-    lab: Lab, reference: Trial, other: Trial, difference: Difference, located: Located
-) -> tuple[list[Any], list[Any]] | None:
-    """Where the located op's output is kept, for each of the two runs."""
-    if located.twin is None or (not located.op.kept and located.op.flags & VIEW):
-        return None
-    ours, theirs = (other, reference) if located.ours is other.recording else (reference, other)
-    a, b = (_values(lab, *side, located.output, difference) for side in ((ours, located.op), (theirs, located.twin)))
-    return (a, b) if a and b else None
-
-
-def _values(lab: Lab, trial: Trial, op: Op, output: int, difference: Difference) -> list[Any] | None:
-    """Where the op's output is kept, after running the trial again to keep it if need be."""
-    kept = op.kept
-    if kept is None:
-        plan = dataclasses.replace(trial.plan, capture=list(op.key))
-        again = lab.run(plan, "measuring the difference", horizon=difference).recording.op(op.key)
-        kept = again.kept if again else None
-    return kept[output] if kept and output < len(kept) else None
-
-
-def op_detail(op: AnyOp, twin: AnyOp | None, why_different: str) -> str:
-    if twin is None:
-        return "only one of the runs makes this call"
-    if op.flags & IMPORTED:
+def _detail(located: Located, *, is_of_other: bool) -> str:
+    """Where it has two values, that of the reference comes first."""
+    if located.counterpart is None:
+        return f"only {located.recording.label} makes this call"
+    if located.op.flags & IMPORTED:
         return "the data that enters PyTorch here, from Python or NumPy, already differs"
-    different = list(dict.fromkeys(name for name, _, _ in differing_inputs(op, twin)))
-    same = [name for name in dict.fromkeys(name for name, _, _ in op.inputs) if name not in different]
-    causes = [f"different {_listed(different)} ({why_different})"] if different else []
-    if op.scalars != twin.scalars:
-        causes.append(f"different arguments ({_short(op.scalars)} and {_short(twin.scalars)})")
-    if len(op.inputs) != len(twin.inputs):
-        causes.append(f"a different number of tensors ({len(op.inputs)} and {len(twin.inputs)})")
-    if op.generator != twin.generator:
+    a, b = (located.counterpart, located.op) if is_of_other else (located.op, located.counterpart)
+    different = list(dict.fromkeys(name for name, _, _ in differing_inputs(a, b)))
+    same = [name for name in dict.fromkeys(name for name, _, _ in a.inputs) if name not in different]
+    causes = [f"different {_listed(different)} ({_why_different(located)})"] if different else []
+    if a.scalars != b.scalars:
+        causes.append(f"different arguments ({_short(a.scalars)} and {_short(b.scalars)})")
+    if len(a.inputs) != len(b.inputs):
+        causes.append(f"a different number of tensors ({len(a.inputs)} and {len(b.inputs)})")
+    if a.generator != b.generator:
         causes.append("a generator in a different state")
     if not causes:
         return "the same inputs gave different outputs"
-    return ", ".join(([f"same {_listed(same)}"] if same else []) + causes)
+    return ", ".join([f"same {_listed(same)}", *causes] if same else causes)
 
 
 def _why_different(located: Located) -> str:
     """No earlier op made the inputs differ, or it would have been the first difference."""
+    if located.matching.unseen_origin:
+        return located.matching.unseen_origin
     if located.arrived_elsewhere and not located.reads_fresh_memory:
         return "data that the other run has at another point"
     likeliest = "left unwritten since its allocation" if located.reads_fresh_memory else "another tensor"

@@ -17,6 +17,8 @@ class Stretch(NamedTuple):
 
 
 class Experiment(NamedTuple):
+    """One run of a check: why it was made, and what came of it."""
+
     number: int
     purpose: str
     result: str
@@ -24,7 +26,7 @@ class Experiment(NamedTuple):
 
 @dataclass(frozen=True)
 class Side:
-    """One run, as its tape has it."""
+    """One run, as its .sbr file has it."""
 
     label: str
     command: str
@@ -33,7 +35,7 @@ class Side:
     steps: int
     head: str
     conditions: dict[str, str]
-    #: The notes of the tape: role, path, size, sample and sha256.
+    #: Its `file` notes: role, path, size, sample and sha256.
     files: list[dict[str, Any]]
     losses: dict[int, float]
     #: The SHA-256 of each final model, by name.
@@ -41,7 +43,9 @@ class Side:
 
 
 @dataclass
-class Exhibits:
+class Details:
+    """Empty, unless a page or a certificate was asked for."""
+
     sides: list[Side] = field(default_factory=list)
     #: By rank.
     timeline: dict[str, list[Stretch]] = field(default_factory=dict)

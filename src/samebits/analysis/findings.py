@@ -5,44 +5,20 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field, replace
 
-from samebits.analysis.details import Exhibits
-from samebits.recording.events import Site
+from samebits.analysis.details import Details
+from samebits.causes import Cause
+from samebits.recording.model import Site
 
 REPRODUCIBLE, DIVERGES, INCONCLUSIVE = "reproducible", "diverges", "inconclusive"
 NOT_TESTED = "not tested"
-#: What tapes count beside steps, and what checkpoints count.
+#: What recordings count beside steps, and what checkpoints count.
 RESULTS, ENTRIES = "results", "entries"
-
-CATEGORIES = {
-    "unseeded-rng": "arguments",
-    "entropy": "arguments",
-    "clock": "arguments",
-    "leftover-state": "arguments",
-    "file-order": "arguments",
-    "worker-count": "arguments",
-    "lost-state": "arguments",
-    "environment": "arguments",
-    "code-change": "arguments",
-    "data-change": "arguments",
-    "library-version": "software",
-    "autotuning": "software",
-    "hash-order": "software",
-    "address-order": "software",
-    "parallel-reduction": "algorithmic",
-    "scheduling-order": "algorithmic",
-    "data-race": "algorithmic",
-    "uninitialized-memory": "algorithmic",
-    "thread-count": "algorithmic",
-    "batch-size": "algorithmic",
-    "world-size": "algorithmic",
-    "instruction-set": "hardware",
-    "hardware-fault": "hardware",
-    "unknown": "none",
-}
 
 
 @dataclass(frozen=True)
 class Magnitude:
+    """How far apart two tensors are."""
+
     elements: int
     differing: int
     #: None for integers, and where every differing element is a NaN on one side.
@@ -51,6 +27,8 @@ class Magnitude:
 
 @dataclass(frozen=True)
 class NearbyOp:
+    """An op beside the first that differs."""
+
     op: str
     module: str | None
     site: Site | None
@@ -61,6 +39,8 @@ class NearbyOp:
 
 @dataclass(frozen=True)
 class FirstDifference:
+    """Where two runs begin to differ."""
+
     #: The first result that differs, in words.
     result: str
     #: None between checkpoints.
@@ -81,7 +61,9 @@ class FirstDifference:
 
 @dataclass(frozen=True)
 class Finding:
-    cause: str
+    """One cause of a difference, with its evidence and its fix."""
+
+    cause: Cause
     proved: bool
     origin: Site | None
     meaning: str
@@ -92,13 +74,11 @@ class Finding:
     #: The options with which `samebits run` cures it, if that does.
     cure: str | None = None
 
-    @property
-    def category(self) -> str:
-        return CATEGORIES[self.cause]
-
 
 @dataclass(frozen=True)
 class AxisVerdict:
+    """One row of the table of `--vary`."""
+
     axis: str
     verdict: str
     #: What was tried, or why nothing could be.
@@ -113,7 +93,7 @@ class Change:
     a: str | None
     b: str | None
     #: What it would be, if it is to blame.
-    cause: str | None
+    cause: Cause | None
 
 
 @dataclass(frozen=True)
@@ -134,12 +114,14 @@ class TensorRow:
 
 @dataclass
 class Outcome:
+    """All that a command has concluded."""
+
     verdict: str = INCONCLUSIVE
     runs: int = 0
     #: Why the check is inconclusive, and the end of the program's output if that bears on it.
     reason: str | None = None
     output: str | None = None
-    #: The step at which the verdict runs part.
+    #: The step at which the verdict runs begin to differ.
     step: int | None = None
     findings: list[Finding] = field(default_factory=list)
     #: How many results of each kind the first run had.
@@ -158,7 +140,7 @@ class Outcome:
     #: The files whose lines may be quoted, since they are the ones that ran. None for all.
     quotable: set[str] | None = None
     #: What a page or a certificate shows besides.
-    exhibits: Exhibits = field(default_factory=Exhibits)
+    details: Details = field(default_factory=Details)
 
     def offer_cures(self, target: str, *, is_pinned: bool, is_portable: bool) -> None:
         """Add to each fix the `samebits run` command that would do as well, unless the check was made under it."""
@@ -171,8 +153,16 @@ class Outcome:
 def shown_path(file: str) -> str:
     """Relative to the current folder if it lies within it."""
     relative = os.path.relpath(file)
-    return file if file.startswith("<") else os.path.abspath(file) if relative.startswith(os.pardir) else relative
+    if file.startswith("<"):
+        return file
+    return os.path.abspath(file) if relative.startswith(os.pardir) else relative
 
 
 def shown_site(site: Site) -> str:
+    """As a report has it."""
     return f"{shown_path(site.file)}:{site.line}"
+
+
+def at_site(site: Site | None) -> str:
+    """The words that say where, if that is known."""
+    return f" at {shown_site(site)}" if site else ""

@@ -7,130 +7,142 @@ a process tensors are followed by their storage, between processes by their dige
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from typing import Any
 
-from samebits.analysis.compare import Difference
-from samebits.recording.events import FRESH, IN_PLACE, OPAQUE, SHARED, VIEW, Op, Result
-from samebits.recording.sbr.layout import TapedOp
-from samebits.recording.scratch import Recording
+from samebits.analysis.match import Difference, Matching, OpMatching
+from samebits.recording.model import FRESH, IN_PLACE, OPAQUE, SHARED, VIEW, Op, Recording
 
-AnyOp = Op | TapedOp
 _MOST_WALKS = 4
+
+#: A process, and a storage in it.
+Place = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Located:
+    """The op that is to blame."""
+
     op: Op
     #: The same op in the other run, if it ran there.
-    twin: Op | None
-    #: The run that `op` is from, and the other one.
-    ours: Recording
-    theirs: Recording
+    counterpart: Op | None
+    #: The run that `op` is from, and the policy for its ops.
+    recording: Recording
+    matching: OpMatching
     #: The earliest op on the way that wrote to memory shared between processes.
-    shared_write: Op | None = None
+    shared_write: Op | None
     #: Whether a differing input goes back to an allocation that no op had filled.
-    reads_fresh_memory: bool = False
+    reads_fresh_memory: bool
 
     @property
     def arrived_elsewhere(self) -> bool:
         """Whether the data that differs here turns up at another point of the other run."""
-        digests = [digest for _, _, digest in self.differing_inputs] or [self.op.outputs[self.output][1]]
-        return all(digest and self.theirs.mentions(digest) for digest in digests[:16])
+        digests = [digest for _, _, digest in differing_inputs(self.op, self.counterpart)] or [
+            self.op.made[self.output]
+        ]
+        return all(digest and self.matching.turns_up_elsewhere(digest) for digest in digests[:16])
 
     @property
-    def differing_inputs(self) -> list[list[str]]:
-        return differing_inputs(self.op, self.twin)
+    def is_source(self) -> bool:
+        """False if it was merely given something that differs."""
+        return self.counterpart is None or not differing_inputs(self.op, self.counterpart)
 
     @property
     def generator_differs(self) -> bool:
-        return self.twin is not None and self.op.generator != self.twin.generator
+        return self.counterpart is not None and self.op.generator != self.counterpart.generator
 
     @property
     def same_arguments(self) -> bool:
         """Whether the op was given exactly the same in both runs, and so varies by itself."""
-        return same_arguments(self.op, self.twin)
+        return same_arguments(self.op, self.counterpart)
 
     @property
     def is_pure_draw(self) -> bool:
         """Whether the op reads no tensor, and drew from a generator in the same state."""
-        return bool(self.twin and self.op.generator and not self.op.inputs and not self.generator_differs)
+        return bool(self.counterpart and self.op.generator and not self.op.inputs and not self.generator_differs)
 
     @property
     def output(self) -> int:
         """The position of the first output that differs."""
-        pairs = zip(self.op.outputs, self.twin.outputs if self.twin else [], strict=False)
-        return next((at for at, (ours, theirs) in enumerate(pairs) if ours[1] != theirs[1]), 0)
+        pairs = zip(self.op.made, self.counterpart.made if self.counterpart else (), strict=False)
+        return next((at for at, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
+
+    def first_differing_draw(self) -> Op | None:
+        """The first random op whose generator was in another state, up to this one."""
+        if self.generator_differs:
+            return self.op
+        first = None
+        for op in self.recording.ops_before(self.op):
+            if (
+                op.generator
+                and (counterpart := self.matching.counterpart(op))
+                and counterpart.generator != op.generator
+            ):
+                first = op
+        return first
 
 
-def locate(reference: Recording, other: Recording, difference: Difference) -> Located | None:
-    found = _locate(reference, other, difference)
-    if found is None and not difference.is_unmatched:  # The reference may be the run that does more.
-        found = _locate(other, reference, Difference(difference.other, difference.reference))
-    return found
+def locate(matching: Matching[Recording], difference: Difference) -> Located | None:
+    """None if no recorded op is to blame."""
+    found = _locate(matching, difference, of_other=True)
+    if found and matching.is_one_program:
+        return found
+    both = filter(None, [found, _locate(matching, difference, of_other=False)])  # The reference may do more.
+    return min(both, key=lambda located: (not located.is_source, located.op.step), default=None)
 
 
-def _locate(reference: Recording, other: Recording, difference: Difference) -> Located | None:
-    ours, theirs = (other, reference) if difference.other else (reference, other)
-    collectives: set[object] = set()
+def _locate(matching: Matching[Recording], difference: Difference, *, of_other: bool) -> Located | None:
+    recording, result, theirs = matching.other, difference.other, difference.reference
+    if not of_other:
+        recording, result, theirs = matching.reference, theirs, result
+    if result is None:
+        return None
+    differing = Counter(result.parts) - Counter(theirs.parts if theirs else [])
+    parts = zip(result.parts, result.storages, strict=False)
+    wanted = {(result.process, storage): part[1] for part, storage in parts if part in differing}
+    ops, collectives = matching.match_ops(of_other=of_other), set[object]()
     for _ in range(_MOST_WALKS):  # Each also follows what the other ranks gave to the collectives met so far.
-        walk = _Walk(ours, theirs, difference, collectives)
+        walk = Walk(ops, wanted, recording.ops_before(result), collectives)
         if walk.collectives <= collectives:
             break
         collectives |= walk.collectives
-    return walk.first and Located(*walk.first, ours, theirs, walk.shared_write, walk.reads_fresh_memory)
+    op = walk.first
+    return op and Located(op, ops.counterpart(op), recording, ops, walk.shared_write, walk.reads_fresh_memory)
 
 
-def differing_parts(difference: Difference) -> list[int]:
-    """The positions of the parts of `difference.result` that the other run does not have in the same place."""
-    digests = difference.result.part_digests
-    theirs = difference.reference.part_digests if difference.reference and difference.other else []
-    return [at for at, digest in enumerate(digests) if at >= len(theirs) or theirs[at] != digest]
-
-
-def first_differing_draw(located: Located) -> Op | None:
-    """The first random op whose generator was in another state, up to the located op."""
-    if located.generator_differs:
-        return located.op
-    for op in located.ours.ops():
-        if op.time > located.op.time:
-            return None
-        if op.generator and (twin := located.theirs.op(op.key)) and twin.generator != op.generator:
-            return op
-    return None
-
-
-def differing_inputs(op: AnyOp, twin: AnyOp | None) -> list[list[Any]]:
-    theirs = [digest for _, _, digest in twin.inputs] if twin else []
+def differing_inputs(op: Op, counterpart: Op | None) -> list[tuple[str, int, str]]:
+    """Those that its counterpart does not have in the same position."""
+    theirs = [digest for _, _, digest in counterpart.inputs] if counterpart else []
     return [entry for at, entry in enumerate(op.inputs) if at >= len(theirs) or theirs[at] != entry[2]]
 
 
-def new_storages(collective: AnyOp) -> set[int]:
-    """Those that it allocated, at addresses that may have belonged to others."""
-    return {storage for storage, _ in collective.outputs} - {storage for _, storage, _ in collective.inputs}
-
-
-def same_arguments(op: AnyOp, twin: AnyOp | None) -> bool:
-    if twin is None or op.scalars != twin.scalars or not op.inputs:
+def same_arguments(op: Op, counterpart: Op | None) -> bool:
+    """Whether the two read equal tensors, and were given the same besides."""
+    if counterpart is None or not op.inputs or len(op.inputs) != len(counterpart.inputs):
         return False
-    return len(op.inputs) == len(twin.inputs) and not differing_inputs(op, twin) and op.generator == twin.generator
+    is_same_besides = (op.scalars, op.generator) == (counterpart.scalars, counterpart.generator)
+    return is_same_besides and not differing_inputs(op, counterpart)
 
 
-class _Walk:
-    def __init__(self, ours: Recording, theirs: Recording, difference: Difference, collectives: set[object]) -> None:
-        self.first: tuple[Op, Op | None] | None = None
+class Walk:
+    """One pass over `ops`, latest first, from the tensors that are `wanted`, each with its digest."""
+
+    def __init__(
+        self, matching: OpMatching, wanted: dict[Place, str], ops: Iterable[Op], collectives: Set[object] = frozenset()
+    ) -> None:
+        self.first: Op | None = None
         self.shared_write: Op | None = None
         self.reads_fresh_memory = False
         self.collectives: set[object] = set()
-        self._theirs, self._known_collectives = theirs, collectives
-        result: Result = difference.result
-        parts = differing_parts(difference)
-        #: Each tensor being followed, by process and storage, with its digest where it was read.
-        self._wanted = {(result.process, result.storages[at]): result.part_digests[at] for at in parts}
-        self._digests = Counter(self._wanted.values())
+        self._matching, self._known_collectives = matching, collectives
+        self._wanted, self._digests = dict(wanted), Counter(wanted.values())
+        #: Those that only ops without a counterpart have read.
+        self._for_extras: set[Place] = set()
         #: By digest, the process that read a tensor which none of its own ops made, and so may have received it.
         self._received: dict[str, str] = {}
-        for op in ours.ops_before(result.time):
+        for op in ops:
+            if not (self._wanted or self._received or collectives):
+                break
             self._visit(op)
 
     def _visit(self, op: Op) -> None:
@@ -144,6 +156,7 @@ class _Walk:
             self._received.pop(digest, None)
         if not (here or sent or any(self._digests[digest] > 0 for digest in made)):
             return
+        only_feeds_extras = self._for_extras.issuperset(here)
         if not op.flags & (IN_PLACE | VIEW):
             for place in here:  # The storage begins here; before, its address belonged to another.
                 if self._wanted.get(place) not in (*made, None):
@@ -152,34 +165,41 @@ class _Walk:
         if op.flags & FRESH:
             self.reads_fresh_memory |= bool(here)
             return
-        twin = self._theirs.op(op.key)
-        if op.flags & VIEW:
-            if twin is not None and twin.scalars != op.scalars and not op.op.startswith("aten.set_"):
-                self.first = op, twin
-        elif twin is None or [digest for _, digest in op.outputs] != [digest for _, digest in twin.outputs]:
-            self.first, self.reads_fresh_memory = (op, twin), False
+        counterpart = self._matching.counterpart(op)
+        if not self._matching.differs(op, counterpart):
+            return
+        if self._matching.takes_blame(op, counterpart, only_feeds_extras=only_feeds_extras):
+            self.first = op
+        if not op.flags & VIEW:
+            self.reads_fresh_memory = False
             if op.flags & SHARED and op.flags & IN_PLACE:
                 self.shared_write = op
-            for _, storage, digest in differing_inputs(op, twin):
-                self._want((op.process, int(storage)), digest)
+            for _, storage, digest in differing_inputs(op, counterpart):
+                self._want((op.process, storage), digest, is_for_extra=counterpart is None)
 
     def _visit_collective(self, op: Op, *, is_wanted: bool) -> None:
-        name = op.op, op.step, op.nth
+        """It has no digests, so what differs in one of its tensors may have come from any other."""
+        name = op.name, op.step, op.nth
         if is_wanted:
             self.collectives.add(name)
-        for storage in new_storages(op):
+        # Those that it allocated have addresses that may have belonged to others.
+        for storage in {storage for storage, _ in op.outputs} - {storage for _, storage, _ in op.inputs}:
             self._forget((op.process, storage))
         if is_wanted or name in self._known_collectives:
             for _, storage, _ in op.inputs:
                 if (op.process, storage) not in self._wanted:
-                    self._want((op.process, storage), "")
+                    self._want((op.process, storage), "", is_for_extra=False)
 
-    def _want(self, place: tuple[str, int], digest: str) -> None:
+    def _want(self, place: Place, digest: str, *, is_for_extra: bool) -> None:
+        is_for_extra &= place not in self._wanted or place in self._for_extras
         self._forget(place)
         self._wanted[place] = digest
         self._digests[digest] += 1
+        if is_for_extra:
+            self._for_extras.add(place)
 
-    def _forget(self, place: tuple[str, int]) -> None:
+    def _forget(self, place: Place) -> None:
+        self._for_extras.discard(place)
         if (digest := self._wanted.pop(place, None)) is not None:
             self._digests[digest] -= 1
             if self._digests[digest] <= 0:

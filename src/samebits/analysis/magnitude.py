@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samebits.analysis.findings import Magnitude
+from samebits.recording.model import Values
 
 _CHUNK = 1 << 20
 #: For each floating dtype: the bytes of one number, the numbers in one element, and the bits of infinity.
@@ -24,10 +25,10 @@ _FLOATS = {
 _WIDTHS = {"int64": 8, "uint64": 8, "int32": 4, "uint32": 4, "int16": 2, "uint16": 2}
 
 
-def measure(ours: list[Any], theirs: list[Any]) -> Magnitude | None:
-    """Each is [path, offset, dtype, shape]. None unless their dtypes and shapes are equal."""
-    (_, _, dtype, shape), elements = ours, math.prod(ours[3])
-    if [dtype, shape] != theirs[2:] or not elements:
+def measure(ours: Values, theirs: Values) -> Magnitude | None:
+    """None unless their dtypes and shapes are equal."""
+    dtype, elements = ours[2], math.prod(ours[3])
+    if ours[2:] != theirs[2:] or not elements:
         return None
     size = math.prod(_layout(dtype)[:2])
 
@@ -45,6 +46,7 @@ def _layout(dtype: str) -> tuple[int, int, int | None]:
 
 
 def measure_bytes(dtype: str, elements: int, chunks: Iterable[tuple[Any, Any]]) -> Magnitude:
+    """As `measure`, from pairs of buffers."""
     import numpy as np
 
     width, numbers, infinity = _layout(dtype)
@@ -63,12 +65,12 @@ def measure_bytes(dtype: str, elements: int, chunks: Iterable[tuple[Any, Any]]) 
     return Magnitude(elements, differing, greatest)
 
 
-def in_proportion(ours: list[Any], theirs: list[Any], factor: float) -> bool:
+def in_proportion(ours: Values, theirs: Values, factor: float) -> bool:
     """Whether each element is equal in the two, or `factor` times as large in one of them, give or take rounding."""
     import numpy as np
 
     dtype, shape = ours[2:]
-    if [dtype, shape] != theirs[2:] or dtype not in ("float64", "float32", "int64", "int32"):
+    if ours[2:] != theirs[2:] or dtype not in ("float64", "float32", "int64", "int32"):
         return False
     a, b = (
         np.abs(np.fromfile(side[0], dtype, math.prod(shape), offset=side[1]).astype(float)) for side in (ours, theirs)

@@ -11,6 +11,7 @@ import torch
 
 from samebits.analysis.findings import DIVERGES, ENTRIES, REPRODUCIBLE, Finding, FirstDifference, Outcome, TensorRow
 from samebits.analysis.ignoring import Ignored
+from samebits.causes import UNKNOWN
 from samebits.checkpoints import readers
 from samebits.checkpoints.entries import Entries
 from samebits.checkpoints.equality import Described
@@ -171,4 +172,4 @@ def _finding(row: TensorRow) -> Finding:
     first = FirstDifference(row.name, None, None, None, row.name, detail=row.detail, magnitude=row.magnitude)
     meaning, evidence = "a checkpoint does not tell why it differs", "the entries were compared bit for bit"
     fix = "make each run under samebits record and diff the recordings, or run samebits check"
-    return Finding("unknown", False, None, meaning, evidence, fix, first)
+    return Finding(UNKNOWN, False, None, meaning, evidence, fix, first)

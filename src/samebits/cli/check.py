@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from samebits.axes import AXES, ENVIRONMENT
 from samebits.cli import reporting
 from samebits.cli.config import hint
 from samebits.cli.pins import optional_pins, pin_options, pinned_option
 from samebits.cli.target import TargetCommand, as_typed
-from samebits.plan import AXES, RESUME
 
 if TYPE_CHECKING:
     from samebits.analysis.findings import Outcome
@@ -41,7 +41,7 @@ class _Assignment(click.ParamType):  # type: ignore[type-arg]
 
 def _resume_arguments(text: str | None, axes: list[str]) -> list[str]:
     is_typed = click.get_current_context().get_parameter_source("resume_args") == ParameterSource.COMMANDLINE
-    if is_typed and RESUME not in axes:
+    if is_typed and "resume" not in axes:
         raise click.UsageError("--resume-args needs --vary resume")
     try:
         return shlex.split(text or "")
@@ -90,21 +90,15 @@ def check(
     report = reporting.Report("check", as_json, html, certificate)
 
     def work() -> Outcome:
-        from samebits.commands.check import check as diagnose
+        from samebits.commands.check import Vary
+        from samebits.commands.check import check as run_check
 
         shown = target.removeprefix("-- ")
         announcement = f"samebits will run {shown} several times, and restore the files that it changes after each run"
         with report.trials(command, announcement, pins=pins, prepare=prepare, timeout=timeout) as (runner, _):
-            variables = list(dict.fromkeys(vary_env))
-            outcome = diagnose(
-                runner,
-                runs=runs,
-                steps=steps,
-                axes=axes,
-                variables=variables,
-                resume_arguments=resume_arguments,
-                exhibits=report.needs_exhibits,
-            )
+            asked = [Vary(axis, axis, resume_arguments if axis == "resume" else []) for axis in axes]
+            asked += [Vary(ENVIRONMENT, variable, [variable]) for variable in dict.fromkeys(vary_env)]
+            outcome = run_check(runner, runs=runs, steps=steps, vary=asked, details=report.needs_details)
         outcome.offer_cures(target, is_pinned=pins is not None, is_portable=pins is not None and pins.portable)
         if pins is not None:
             outcome.notes.insert(0, f"this verdict is about the program under samebits run {pins.as_options()}".strip())

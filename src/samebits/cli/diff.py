@@ -37,23 +37,23 @@ def diff(
     report = reporting.Report("diff", as_json, html)
 
     def work() -> Outcome:
-        from samebits.commands.diff import diff as compare_tapes
-        from samebits.recording.sbr.reader import Tape, is_tape
+        from samebits.commands.diff import diff as compare_recordings
+        from samebits.recording.sbr.reader import SbrRecording, is_sbr
 
-        if not (is_tape(a) or is_tape(b)):
+        if not (is_sbr(a) or is_sbr(b)):
             from samebits.checkpoints.compare import compare
 
             outcome = compare(a, b, ignore)
             if steps is not None:
                 outcome.notes.append("--steps has no effect on checkpoints")
             return outcome
-        with contextlib.closing(Tape(a)) as first, contextlib.closing(Tape(b)) as second:
-            return compare_tapes(
+        with contextlib.closing(SbrRecording(a)) as first, contextlib.closing(SbrRecording(b)) as second:
+            return compare_recordings(
                 first,
                 second,
                 steps=steps,
                 ignore_readouts=ignore_readouts,
-                exhibits=report.needs_exhibits,
+                details=report.needs_details,
                 ignore=ignore,
             )
 

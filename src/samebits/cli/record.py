@@ -11,7 +11,7 @@ import click
 from samebits.cli.failures import insist_on_working_folder
 from samebits.cli.pins import optional_pins, pin_options, pinned_option
 from samebits.cli.target import TargetCommand
-from samebits.plan import LAST_STEP, Taping
+from samebits.plan import LAST_STEP, RecordOptions
 
 
 def _steps(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
@@ -48,15 +48,15 @@ def record(
 
     Exit status: the program's own, or 2 if it could not be started.
     """
-    from samebits.launch import recordings as tapes
+    from samebits.launch import recordings
     from samebits.launch.become import become
 
     insist_on_working_folder()
     pins = optional_pins(command, pinned, options)
-    taping = Taping(every, op_steps or ([0, LAST_STEP] if detail == "ops" else None))
+    record_options = RecordOptions(every, op_steps or ([0, LAST_STEP] if detail == "ops" else None))
     if os.path.exists(output) and not os.path.isfile(output):
         raise click.UsageError(f"{output} is a folder or a device; name a file")
     named = [*command, *(part for word in command for part in re.split(r"[\s=,]", word))]  # As in --data=FILE.
     if os.path.exists(output) and any(os.path.isfile(word) and os.path.samefile(word, output) for word in named):
         raise click.UsageError(f"{output} is part of the command to run; name another file")
-    become(command, pins, tapes.beginning(output, command, pins, taping, replace=force))
+    become(command, pins, recordings.beginning(output, command, pins, record_options, replace=force))

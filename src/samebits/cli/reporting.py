@@ -116,11 +116,11 @@ class Report:
             raise click.UsageError("--html and --certificate name the same file")
 
     @property
-    def needs_exhibits(self) -> bool:
+    def needs_details(self) -> bool:
         return self.html is not None or self.certificate is not None
 
     def deliver(self, work: Callable[[], Outcome]) -> NoReturn:
-        restored = "; the program is stopped and its files are restored" * (self.command != "diff")
+        restored = "" if self.command == "diff" else "; the program is stopped and its files are restored"
         exit_with(lambda: self._deliver(work), restored)
 
     @contextlib.contextmanager

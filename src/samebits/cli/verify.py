@@ -75,15 +75,15 @@ def verify(
 
     def work() -> Outcome:
         from samebits.commands.verify import verify as compare
-        from samebits.recording.sbr.reader import Tape
+        from samebits.recording.sbr.reader import SbrRecording
 
-        with contextlib.closing(Tape(file)) as reference:
-            if not any(reference.tracks.values()):
+        with contextlib.closing(SbrRecording(file)) as reference:
+            if not any(reference.lanes.values()):
                 raise SamebitsError(f"{file} holds no result to compare with")
             pins = pins_given(reference.pins)
             how = f" with --pinned {pins.as_options()}".rstrip() if pins else ""
             announcement = f"samebits will run {as_typed(command).removeprefix('-- ')}{how}, and then restore its files"
-            settings = {"pins": pins, "taping": reference.taping, "prepare": prepare, "timeout": timeout}
+            settings = {"pins": pins, "record_options": reference.options, "prepare": prepare, "timeout": timeout}
             with report.trials(command, announcement, **settings) as (runner, progress):
                 return compare(
                     runner,
@@ -91,7 +91,7 @@ def verify(
                     steps=steps,
                     ignore=ignore,
                     ignore_readouts=ignore_readouts,
-                    exhibits=report.needs_exhibits,
+                    details=report.needs_details,
                     progress=lambda done: progress(1, "to verify", done),
                 )
 

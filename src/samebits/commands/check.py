@@ -1,4 +1,4 @@
-"""The whole of `samebits check`: the verdict, and then the causes."""
+"""`samebits check`: the verdict, then the causes, and then each axis."""
 
 from __future__ import annotations
 
@@ -6,67 +6,95 @@ import contextlib
 import secrets
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, Outcome
-from samebits.analysis.match.by_order import Comparison
-from samebits.commands import gather
-from samebits.commands.vary import vary
+from samebits import axes
+from samebits.analysis.compare import Comparison
+from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE, AxisVerdict, Outcome
+from samebits.commands.details import saved_files, side_of
+from samebits.experiments.breakdowns import breakdowns
 from samebits.experiments.explain import Explainer
-from samebits.experiments.trials import Lab, RunTrial
+from samebits.experiments.trials import RunTrial, Trial, Trials
+from samebits.experiments.variants import AxisCheck, CannotVary
 from samebits.experiments.verdict import reach_verdict
-from samebits.plan import ENVIRONMENT, Plan
-from samebits.recording.sbr.reader import Tape
+from samebits.plan import Plan
+from samebits.recording.sbr.reader import SbrRecording
+
+#: One thread, or no vector instructions, may take this many times as long as the control, and a minute more.
+_PATIENCE = 100
+
+
+class Vary(NamedTuple):
+    """An axis that the user has asked for, what the report calls it, and what the user has given it."""
+
+    axis: str
+    label: str
+    arguments: list[str]
 
 
 def check(
-    run_trial: RunTrial,
-    *,
-    runs: int = 2,
-    steps: int | None = None,
-    axes: Sequence[str] = (),
-    variables: Sequence[str] = (),
-    resume_arguments: Sequence[str] = (),
-    exhibits: bool = False,
+    run_trial: RunTrial, *, runs: int = 2, steps: int | None = None, vary: Sequence[Vary] = (), details: bool = False
 ) -> Outcome:
-    """Each of `variables` is a NAME=VALUE, and is varied like an axis."""
-    lab = Lab(run_trial)
-    observed = [*axes, *[ENVIRONMENT] * bool(variables)]
-    plan = Plan(steps=steps, secret=secrets.token_hex(16), epoch=time.time(), axes=observed, taped=exhibits)
+    """With `details`, the outcome has what a page or a certificate needs."""
+    trials, halves = Trials(run_trial), {each.axis: axes.half(each.axis, "experiment") for each in vary}
+    replacing = {axis: half.replaces_rerun for axis, half in halves.items() if hasattr(half, "replaces_rerun")}
+    plan = Plan().but(steps=steps, secret=secrets.token_hex(16), epoch=time.time(), axes=list(halves), sbr=details)
     timings: list[str] = []
-    while True:
-        outcome = Outcome()
-        divergence = reach_verdict(lab, plan, runs, outcome)
-        if divergence is None:
-            break
-        explainer = Explainer(lab, divergence, outcome)
+    while divergence := reach_verdict(trials, plan, runs, outcome := Outcome(), replacing):
+        explainer = Explainer(trials, divergence, outcome)
         explainer.explain()
         timings += explainer.timings
         if outcome.findings:
             break
         # Only timings differed. They are now left out, and the verdict must come from runs with nothing controlled.
-    if observed:
-        vary(lab, [*axes, *variables], list(resume_arguments), outcome)
-    if exhibits:
-        _gather_exhibits(lab, outcome)
-    outcome.runs = len(lab.trials)
+    if vary:
+        _vary(trials, vary, outcome)
+    outcome.details.experiments = trials.experiments
+    if details and trials.control and trials.contrast:
+        _gather_details(trials, trials.control, trials.contrast, outcome)
+    outcome.runs = len(trials.all)
     outcome.notes = list(dict.fromkeys(outcome.notes))
     outcome.not_observed = list(dict.fromkeys(outcome.not_observed + timings))
-    for trial in lab.trials:
+    for trial in trials.all:
         trial.recording.close()
     return outcome
 
 
-def _gather_exhibits(lab: Lab, outcome: Outcome) -> None:
-    outcome.exhibits.experiments = lab.experiments
-    if lab.control is None or lab.contrast is None:
+def _vary(trials: Trials, vary: Sequence[Vary], outcome: Outcome) -> None:
+    """Once the control runs agree, change one condition at a time."""
+    outcome.axes.append(AxisVerdict("control", outcome.verdict, "nothing changed"))
+    if outcome.verdict != REPRODUCIBLE or trials.control is None:
+        outcome.axes += [AxisVerdict(each.label, NOT_TESTED, "the control must be reproducible first") for each in vary]
         return
-    with contextlib.ExitStack() as stack:
-        a, b = (
-            stack.enter_context(contextlib.closing(Tape(each.recording.tape_path, f"run {lab.trials.index(each) + 1}")))
-            for each in (lab.control, lab.contrast)
-        )
-        comparison = Comparison(a, b, ignore_readouts=outcome.verdict != DIVERGES)
-        comparison.finish()
-        gather.from_tapes(comparison, outcome.exhibits)
+    trials.patience = 60 + _PATIENCE * trials.control.recording.ending.seconds
+    our_fault = None
+    for axis, label, arguments in vary:
+        axis_check, earlier_trials = AxisCheck(axis, arguments, trials, trials.control, outcome), len(trials.all)
+        try:
+            tried = axes.half(axis, "experiment").vary(axis_check)
+        except CannotVary as reason:
+            outcome.axes.append(AxisVerdict(label, NOT_TESTED, str(reason)))
+            outcome.not_observed.append(f"the axis {label} was not tested: {reason}")
+            if any(trial.recording.probe_fault() for trial in trials.all[earlier_trials:]):
+                our_fault = our_fault or f"samebits itself failed, so the axis {label} was not tested"
+                outcome.not_observed += breakdowns(trials, earlier_trials)
+        else:
+            outcome.findings += axis_check.findings
+            outcome.not_observed += breakdowns(trials, earlier_trials)
+            outcome.axes.append(AxisVerdict(label, DIVERGES if axis_check.findings else REPRODUCIBLE, tried))
+    if outcome.findings:
+        outcome.verdict = DIVERGES
+    elif our_fault:
+        outcome.verdict, outcome.reason = INCONCLUSIVE, our_fault
+    elif all(each.verdict == NOT_TESTED for each in outcome.axes[1:]):
+        outcome.verdict, outcome.reason = INCONCLUSIVE, "the control runs agree, but no axis could be tested"
+
+
+def _gather_details(trials: Trials, control: Trial, contrast: Trial, outcome: Outcome) -> None:
+    for trial in (control, contrast):
+        with contextlib.closing(SbrRecording(trial.recording.sbr_path, f"run {trials.number_of(trial)}")) as recording:
+            outcome.details.sides.append(side_of(recording))
+    trials.tolerance.unstable_from = None  # As it was for the verdict.
+    outcome.details.timeline = Comparison(trials.matching(control, contrast), for_timeline=True).finish().timeline()
     if outcome.verdict == REPRODUCIBLE:
-        gather.saved_files(outcome, [trial.recording.ending for trial in (lab.control, lab.contrast)])
+        saved_files(outcome, [trial.recording.ending for trial in (control, contrast)])

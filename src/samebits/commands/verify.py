@@ -1,24 +1,26 @@
-"""Runs a program once more, and compares it with a tape as it goes."""
+"""`samebits verify`: runs a program once more, and compares it with a recording as it goes."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import shlex
 import time
 from collections.abc import Callable, Sequence
 
 from samebits.analysis import changes
+from samebits.analysis.compare import Comparison
 from samebits.analysis.details import Experiment
 from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome
-from samebits.analysis.match.by_order import Comparison
-from samebits.analysis.match.coverage import stepping
-from samebits.commands import gather
+from samebits.analysis.ignoring import Ignored
+from samebits.analysis.match.by_order import ByOrder
+from samebits.commands.details import saved_files, sha256_of
 from samebits.commands.diff import conclude, our_fault, zoom_commands, zoomed_path
 from samebits.experiments.trials import RunTrial
 from samebits.experiments.verdict import why_it_broke
 from samebits.plan import Plan
-from samebits.recording.sbr.reader import Tape
-from samebits.recording.scratch import Recording
+from samebits.recording.sbr.reader import SbrRecording
+from samebits.recording.scratch import ScratchRecording
 
 #: Once one rank differs, how long the others get to reach that step, since the difference may have begun on them.
 _STRAGGLER_SECONDS = 10
@@ -26,63 +28,60 @@ _STRAGGLER_SECONDS = 10
 
 def verify(
     run_trial: RunTrial,
-    reference: Tape,
+    reference: SbrRecording,
     *,
     steps: int | None,
     ignore: Sequence[str],
     ignore_readouts: bool,
-    exhibits: bool,
+    details: bool,
     progress: Callable[[int], None],
 ) -> Outcome:
+    """The run is stopped once the answer is known."""
     with contextlib.ExitStack() as stack:
-        comparison: Comparison | None = None
         deadline: float | None = None
 
-        def follow(recording: Recording) -> Comparison:
-            nonlocal comparison
-            if comparison is None:
-                tape = stack.enter_context(contextlib.closing(Tape(recording.tape_path, "this run")))
-                comparison = Comparison(
-                    reference, tape, a_is_reference=True, steps=steps, ignore_readouts=ignore_readouts, ignore=ignore
-                )
-            comparison.tapes[1].catch_up()
-            comparison.advance()
-            return comparison
+        @functools.cache
+        def comparison_with(trial: ScratchRecording) -> Comparison[ByOrder]:
+            other = stack.enter_context(contextlib.closing(SbrRecording(trial.sbr_path, "this run")))
+            matching = ByOrder(reference, other, steps, Ignored(ignore), readouts=not ignore_readouts)
+            return Comparison(matching, for_timeline=details)
 
-        def is_settled(recording: Recording) -> bool:
+        def is_settled(trial: ScratchRecording) -> bool:
             nonlocal deadline
-            so_far = follow(recording)
-            progress(so_far.tapes[1].steps)
-            if our_fault(so_far):  # Nothing may be left to count the steps.
+            matching = comparison_with(trial).matching
+            matching.other.catch_up()
+            differences = comparison_with(trial).advance().by_lane()
+            progress(matching.other.steps())
+            if our_fault(matching):  # Nothing may be left to count the steps.
                 return True
-            parted = min((parting.step for parting in so_far.partings.values()), default=None)
-            if parted is None:
-                return _has_got_to(so_far, so_far.limit, or_the_end=not reference.is_complete)
+            if not differences:
+                return _has_got_to(matching, matching.limit, or_the_end=not reference.is_complete)
             deadline = deadline or time.monotonic() + _STRAGGLER_SECONDS
-            return _has_got_to(so_far, parted + 1, or_the_end=True) or time.monotonic() > deadline
+            return _has_got_to(matching, differences[0].step + 1, or_the_end=True) or time.monotonic() > deadline
 
-        recording = run_trial(Plan(taped=True, passive=True, keep_files=exhibits), "to verify", is_settled)
-        stack.callback(recording.close)
-        final, ending = follow(recording), recording.ending
-        final.finish(b_is_complete=ending.how == "finished")
-        outcome = conclude(final, exhibits=exhibits)
+        trial = run_trial(Plan().but(sbr=True, passive=True, keep_files=details), "to verify", is_settled)
+        stack.callback(trial.close)
+        comparison, ending = comparison_with(trial), trial.ending
+        (other := comparison.matching.other).catch_up()
+        outcome = conclude(comparison, has_ended=ending.how == "finished", details=details)
         outcome.runs = 1
         outcome.not_observed += ending.not_observed
-        if outcome.verdict != DIVERGES and (reason := why_it_broke(ending, final.tapes[1].steps, "the program")):
+        if outcome.verdict != DIVERGES and (reason := why_it_broke(ending, other.steps(), "the program")):
             outcome.verdict, outcome.reason, outcome.output = INCONCLUSIVE, reason, ending.output
-        if zoom := zoom_commands(final, outcome, [reference]):
-            again = f"samebits verify {shlex.quote(zoomed_path(reference))} {changes.command(final.tapes[1])}"
+        if zoom := zoom_commands(comparison, outcome, [reference]):
+            again = f"samebits verify {shlex.quote(zoomed_path(reference))} {changes.command(other)}"
             outcome.next_commands = [*zoom, again]
         result = "agrees with the recording" if outcome.verdict == REPRODUCIBLE else outcome.verdict
-        outcome.exhibits.experiments = [Experiment(1, "to verify", result)]
-        if exhibits and outcome.verdict == REPRODUCIBLE:
-            outcome.exhibits.recording_sha256 = gather.sha256_of(reference.path)
-            gather.saved_files(outcome, [ending])
+        outcome.details.experiments = [Experiment(1, "to verify", result)]
+        if details and outcome.verdict == REPRODUCIBLE:
+            outcome.details.recording_sha256 = sha256_of(reference.path)
+            saved_files(outcome, [ending])
         return outcome
 
 
-def _has_got_to(comparison: Comparison, steps: int, *, or_the_end: bool) -> bool:
+def _has_got_to(matching: ByOrder, steps: int, *, or_the_end: bool) -> bool:
     """Whether every rank has ended that many steps, or else all that the reference has."""
-    reference, tape = comparison.tapes
-    wanted = {track.name: min(steps, track.steps) if or_the_end else steps for track in stepping(reference)}
-    return bool(wanted) and all(name in tape.tracks and tape.tracks[name].steps >= n for name, n in wanted.items())
+    wanted = {
+        lane.name: min(steps, lane.steps) if or_the_end else steps for lane in matching.reference.stepping_lanes()
+    }
+    return bool(wanted) and all(matching.other.steps(name) >= count for name, count in wanted.items())

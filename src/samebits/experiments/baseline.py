@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from samebits.analysis.findings import FirstDifference
-from samebits.analysis.locate import Located
 from samebits.experiments.suspects import Suspects
-from samebits.experiments.trials import Lab
-from samebits.experiments.verdict import Divergence
+from samebits.experiments.trials import Divergence, Trials
 from samebits.plan import Plan
+from samebits.sources.clock import Tick
+from samebits.sources.hashes import UsesHashes
 
 #: A proof takes this many runs that agree: under the forced setting, or pinned where nothing can be forced.
 AGREEING_RUNS = 3
@@ -25,33 +25,35 @@ class Pin:
     """A source that cannot be forced, the line where it is pinned, and what the unpinned runs showed."""
 
     line: str
-    located: Located
+    #: That of the op which showed it.
+    label: str
     first: FirstDifference
 
 
 class Baseline:
-    def __init__(self, lab: Lab, divergence: Divergence, suspects: Suspects) -> None:
-        self._lab, self._suspects = lab, suspects
+    """It starts as the first run of the verdict."""
+
+    def __init__(self, trials: Trials, divergence: Divergence, suspects: Suspects) -> None:
+        self._trials, self._suspects = trials, suspects
         first = divergence.first
-        ticks = [fact.value for fact in first.recording.facts("tick")]
-        self._plan = dataclasses.replace(
-            first.plan, keep_files=False, leftovers=divergence.other.plan.leftovers, tick=max(ticks or [[0, 0.001]])[1]
-        )
+        tick = max(first.recording.facts(Tick), default=Tick(0, first.plan.inputs.tick)).seconds
+        self._plan = first.plan.but(keep_files=False, leftovers=divergence.other.plan.start.leftovers, tick=tick)
         self._given_up: set[str] = set()
-        self.control = suspects.controls() | {fact.value for fact in first.recording.facts("control")}
+        self.control = suspects.controls() | ({"hashes"} if first.recording.facts(UsesHashes) else set())
         self.pins: list[Pin] = []
         self.trial = first
         #: How many runs, this one included, have agreed from start to end under the present pins.
         self.agreeing = 1
 
     def plan(self, **changes: Any) -> Plan:
-        lines = [pin.line for pin in self.pins]
-        pinned = dataclasses.replace(self._plan, control=sorted(self.control), deterministic=lines)
-        return dataclasses.replace(pinned, **changes)
+        """Its plan, with these changes."""
+        return self._plan.but(control=sorted(self.control), deterministic=[pin.line for pin in self.pins]).but(
+            **changes
+        )
 
     def renew(self) -> bool:
         """Run it under the present controls and pins. Returns whether the program survives any of that."""
-        while (trial := self._lab.run(self.plan(), "with every source pinned")).broke:
+        while (trial := self._trials.run(self.plan(), "with every source pinned")).broke:
             risky = next((control for control in _RISKIEST_FIRST if control in self.control), None)
             if risky is None:
                 return False
@@ -68,9 +70,10 @@ class Baseline:
         return bool(missing)
 
     def count_agreeing_runs(self) -> int:
+        """Run it again, until enough agree for a proof or one does not."""
         while self.agreeing < AGREEING_RUNS:
-            trial = self._lab.run(self.plan(), "with every source pinned again", self.trial)
-            if trial.broke or trial.difference is not None:
+            trial = self._trials.run(self.plan(), "with every source pinned again", self.trial)
+            if trial.broke or trial.divergence:
                 break
             self.agreeing += 1
         return self.agreeing

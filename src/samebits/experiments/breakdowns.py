@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from samebits.experiments.trials import Lab
+from samebits.experiments.trials import Trials
 from samebits.experiments.verdict import why_unusable
-from samebits.recording.scratch import Recording
+from samebits.recording.scratch import ScratchRecording
 
 
-def why_with_error(recording: Recording, who: str) -> str | None:
+def why_with_error(recording: ScratchRecording, who: str) -> str | None:
     """`why_unusable`, with the line of the output that most likely tells more."""
     reason = why_unusable(recording, who)
     if reason is None or recording.probe_fault():
@@ -21,14 +21,14 @@ def why_with_error(recording: Recording, who: str) -> str | None:
     return f"{reason} ({last_line})" if last_line else reason
 
 
-def breakdowns(lab: Lab, since: int) -> list[str]:
+def breakdowns(trials: Trials, since: int) -> list[str]:
     """The blind spots that the trials after the first `since` have left, one for each way in which some broke."""
     broken: dict[str | None, list[int]] = {}
-    for at, trial in enumerate(lab.trials[since:], since):
+    for at, trial in enumerate(trials.all[since:], since):
         if trial.broke:
             broken.setdefault(why_with_error(trial.recording, "the program"), []).append(at)
     found = []
     for reason, (first, *others) in broken.items():
         more = f" and {len(others)} more" if others else ""
-        found.append(f"what run {first + 1} ({lab.experiments[first].purpose}){more} was to show: {reason}")
+        found.append(f"what run {first + 1} ({trials.experiments[first].purpose}){more} was to show: {reason}")
     return found

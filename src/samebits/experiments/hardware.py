@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable
 
-from samebits.analysis.compare import Difference
-from samebits.analysis.findings import Finding, FirstDifference
-from samebits.analysis.locate import Located, same_arguments
-from samebits.experiments.trials import Lab
-from samebits.plan import Plan
-from samebits.recording.events import Replays, signature
+from samebits import causes
+from samebits.analysis.findings import Finding
+from samebits.analysis.locate import same_arguments
+from samebits.experiments.trials import Divergence, Trials
+from samebits.recording.facts import Replays, signature
 
-_CAUSE = "hardware-fault"
+_CAUSE = causes.Cause("hardware-fault", causes.HARDWARE)
 #: Ops whose threads race. On a busy machine they may not do so in any replay, and that must not look like a fault.
 _RACING = re.compile(r"aten\._*(unsafe_)?(index|put|scatter|max_unpool|bincount|histc|embedding_(bag|dense))|atomic")
 #: More odd outputs than this share are no accident.
@@ -27,31 +24,32 @@ _FIX = (
 )
 
 
-def fault_at(
-    lab: Lab, plans: list[Plan], located: Located, difference: Difference, describe: Callable[[], FirstDifference]
-) -> Finding | None:
-    """`plans` are those of the two runs. None if the op varies by nature or by plan, or if replays say nothing."""
-    op, twin = located.op, located.twin
-    assert twin is not None
-    recorded = {signature(digest for _, digest in each.outputs) for each in (op, twin)}
+def fault_at(trials: Trials, divergence: Divergence) -> Finding | None:
+    """None if the located op varies by nature or by plan, or if replays say nothing."""
+
+    def finding(meaning: str, evidence: str, fix: str, *, proved: bool) -> Finding:
+        return Finding(_CAUSE, proved, None, meaning, evidence, fix, trials.describe(divergence))
+
+    assert divergence.located and divergence.located.counterpart
+    op, plans = divergence.located.op, [divergence.first.plan, divergence.other.plan]
+    recorded = {signature(each.made) for each in (op, divergence.located.counterpart)}
     confirming: list[list[str]] = []
     for _ in range(_MOST_TRIALS):
-        plan = dataclasses.replace(plans[len(confirming)], replay=list(op.key))
-        trial = lab.run(plan, "replaying the op", horizon=difference)
-        if not (facts := trial.recording.facts("replays")):
+        plan = plans[len(confirming)].but(replay=list(op.key))
+        trial = trials.run(plan, "replaying the op", up_to=divergence.difference)
+        if (replays := next(iter(trial.recording.facts(Replays)), None)) is None:
             return None
-        replays = Replays(*facts[0].value)
-        lab.conclude(f"{len(replays.together)} replays give {len(set(replays.together))} different outputs")
+        trials.conclude(f"{len(replays.together)} replays give {len(set(replays.together))} different outputs")
         if cores := _bad_cores(replays):
-            return _finding(describe(), *cores, proved=True)
+            return finding(*cores, proved=True)
         odd, odd_alone = _odd(replays.together), sum(map(_odd, replays.by_core.values()))
         count = len(replays.together) + sum(map(len, replays.by_core.values()))
         only_among_threads = replays.threads != 1 and odd > 1 and not odd_alone
-        if _RACING.search(op.op) or only_among_threads or odd + odd_alone > _RARE * count:
+        if _RACING.search(op.name) or only_among_threads or odd + odd_alone > _RARE * count:
             return None
         if odd_alone:
             evidence = f"2 runs differ here; of {count} replays {odd + odd_alone} departed, on one thread too"
-            return _finding(describe(), _MEANING, evidence, _FIX, proved=False)
+            return finding(_MEANING, evidence, _FIX, proved=False)
         if same_arguments(op, trial.recording.op(op.key)):
             confirming.append(replays.together)
             if len(usual := set(map(_usual, confirming))) > 1 or not usual <= recorded:
@@ -61,7 +59,7 @@ def fault_at(
                     f"2 runs differ here; {sum(map(len, confirming))} replays in {_PROCESSES} more runs side with one "
                     "of them, and no core departs from the others"
                 )
-                return _finding(describe(), _MEANING, evidence, _FIX, proved=False)
+                return finding(_MEANING, evidence, _FIX, proved=False)
     return None
 
 
@@ -91,7 +89,3 @@ def _bad_cores(replays: Replays) -> tuple[str, str, str] | None:
     bad = ", ".join(core for camp in others for core in camp)
     meaning = f"core {bad} always gives another output here than the other {len(most)} cores do"
     return meaning, evidence, f"take that core out of service; until then: taskset -c {','.join(most)}"
-
-
-def _finding(first: FirstDifference, meaning: str, evidence: str, fix: str, *, proved: bool) -> Finding:
-    return Finding(_CAUSE, proved, None, meaning, evidence, fix, first)

@@ -4,65 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from samebits.recording.events import Leak, Use
-from samebits.recording.scratch import Recording
+from samebits.experiments.trials import Trial
+from samebits.recording.facts import Use
+from samebits.recording.scratch import ScratchRecording
 
-Family = list[Use]
-
-
-def leak_of(use: Use) -> Leak:
-    return Leak(**use.leak)
+Group = list[Use]
 
 
 class Suspects:
+    """The knobs of one axis, or those of none."""
+
     def __init__(self, axis: str | None = None) -> None:
-        """The knobs of one axis, or those of none."""
         self._axis = axis
         self._uses: dict[str, Use] = {}
         #: The knobs that are explained, and stay pinned from then on.
         self.pinned: set[str] = set()
 
-    def learn(self, recording: Recording) -> None:
+    def learn(self, recording: ScratchRecording) -> None:
+        """Add those that this run reached."""
         found: dict[str, Use] = {}
         for use in recording.uses():
-            if leak_of(use).axis == self._axis and (use.knob not in found or use.odds > found[use.knob].odds):
+            if use.source.axis == self._axis and (use.knob not in found or use.weight > found[use.knob].weight):
                 found[use.knob] = use
         for knob, use in found.items():
             self._uses.setdefault(knob, use)
 
     def controls(self) -> set[str]:
-        return {control for use in self._uses.values() if (control := leak_of(use).control)}
+        """Those that their sources need."""
+        return {control for use in self._uses.values() if (control := use.source.control)}
 
-    def families(self) -> list[Family]:
-        """The likeliest first. Within a family, the lines in the order in which the program reached them."""
-        families: dict[str, Family] = {}
-        for use in sorted(self._uses.values(), key=lambda use: use.file is None):
+    def groups(self) -> list[Group]:
+        """The likeliest first. Within a group, the lines in the order in which the program reached them."""
+        groups: dict[str, Group] = {}
+        for use in sorted(self._uses.values(), key=lambda use: use.site is None):
             if use.knob not in self.pinned:
-                families.setdefault(use.family, []).append(use)
-        return sorted(families.values(), key=_odds, reverse=True)
+                groups.setdefault(use.group, []).append(use)
+        return sorted(groups.values(), key=_weight, reverse=True)
 
-    def pin(self, culprit: Use, family: Family) -> set[str]:
-        """Pin what the culprit's fix would cure: its family or itself, and its cause's other knobs on that line."""
-        knobs = {use.knob for use in ([culprit] if leak_of(culprit).separate else family)}
+    def pin(self, culprit: Use, group: Group) -> set[str]:
+        """Pin what the culprit's fix would cure: its group or itself, and its cause's other knobs on that line."""
+        knobs = {use.knob for use in ([culprit] if culprit.source.separate else group)}
         for use in self._uses.values():
-            same_line = culprit.file is not None and (use.file, use.line) == (culprit.file, culprit.line)
-            if same_line and leak_of(use).cause == leak_of(culprit).cause and not leak_of(use).separate:
+            same_line = culprit.site is not None and use.site == culprit.site
+            if same_line and use.source.cause == culprit.source.cause and not use.source.separate:
                 knobs.add(use.knob)
         self.pinned |= knobs
         return knobs
 
 
-def _odds(family: Family) -> float:
-    return max(0.25, *(use.odds for use in family))
+def _weight(group: Group) -> float:
+    return max(0.25, *(use.weight for use in group))
 
 
-def bisect(groups: list[Family], differs: Callable[[list[Use]], bool | None]) -> Family | None:
-    """The first group that makes a difference, given that all together do. None if a test could not tell."""
+def bisect(groups: list[Group], run: Callable[[list[Use]], Trial]) -> Group | None:
+    """The first group that makes a difference, given that all together do. None if a run broke."""
     while len(groups) > 1:
-        odds = [_odds(group) for group in groups]
-        cut = min(range(1, len(groups)), key=lambda at: abs(2 * sum(odds[:at]) - sum(odds)))
-        answer = differs([use for group in groups[:cut] for use in group])
-        if answer is None:
+        weights = [_weight(group) for group in groups]
+        cut = min(range(1, len(groups)), key=lambda at: abs(2 * sum(weights[:at]) - sum(weights)))
+        trial = run([use for group in groups[:cut] for use in group])
+        if trial.broke:
             return None
-        groups = groups[:cut] if answer else groups[cut:]
+        groups = groups[:cut] if trial.divergence else groups[cut:]
     return groups[0] if groups else None

@@ -1,4 +1,4 @@
-"""Runs trials and compares each with a reference as it goes."""
+"""Runs the trials of one check, and compares each with a reference as it goes."""
 
 from __future__ import annotations
 
@@ -8,49 +8,82 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from samebits.analysis.compare import Difference, Judge, is_past
+from samebits.analysis.compare import Comparison
+from samebits.analysis.describe import describe
 from samebits.analysis.details import Experiment
+from samebits.analysis.findings import FirstDifference
+from samebits.analysis.locate import Located, locate
+from samebits.analysis.magnitude import measure
+from samebits.analysis.match import Difference
+from samebits.analysis.match.by_site import BySite, Tolerance
 from samebits.plan import Plan, leftover_knob
-from samebits.recording.scratch import Recording
+from samebits.recording.model import VIEW, Op, Values
+from samebits.recording.scratch import ScratchRecording
 
 
 class RunTrial(Protocol):
+    """Runs the program until it ends, `until` holds, or `patience` (in seconds) has passed."""
+
     def __call__(
-        self, plan: Plan, purpose: str, until: Callable[[Recording], bool], patience: float | None = None
-    ) -> Recording: ...
+        self, plan: Plan, purpose: str, until: Callable[[ScratchRecording], bool], patience: float | None = None
+    ) -> ScratchRecording: ...
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Trial:
+    """One run of the program."""
+
     plan: Plan
-    recording: Recording
-    #: Where it first differs from the reference that it was run against.
-    difference: Difference | None = None
+    recording: ScratchRecording
+    #: How it differs from the reference that it was run against, if it does.
+    divergence: Divergence | None = None
+
+    @property
+    def difference(self) -> Difference | None:
+        return self.divergence.difference if self.divergence else None
 
     @property
     def found_leftovers(self) -> bool:
         """Whether the program was seen to look at a file that an earlier run left."""
         knobs = set(map(leftover_knob, self.plan.carried()))
-        return bool(knobs) and any(use.knob in knobs and use.odds > 1 for use in self.recording.uses())
+        return bool(knobs) and any(use.knob in knobs and use.weight > 1 for use in self.recording.uses())
 
     def repeats(self, difference: Difference) -> bool:
         """Whether it has the very value that the other side of `difference` has."""
         if self.recording.probe_fault():
             return False
-        twin, digest = self.recording.result(difference.result.key), difference.other and difference.other.digest
-        return twin.digest == digest if twin else digest is None and self.recording.ending.how in ("finished", "limit")
+        if ours := self.recording.result(difference.result.key):
+            return ours.equals(difference.other)
+        return difference.other is None and self.recording.ending.how in ("finished", "limit")
 
     @property
     def broke(self) -> bool:
         """Whether it failed or hung before it could tell anything, or our probe failed in it."""
-        return self.difference is None and self.recording.ending.how in ("failed", "timeout")
+        return self.divergence is None and self.recording.ending.how in ("failed", "timeout")
 
 
-class Lab:
+@dataclass(frozen=True)
+class Divergence:
+    """Two trials, and where they first differ."""
+
+    first: Trial
+    other: Trial
+    matching: BySite
+    difference: Difference
+
+    @functools.cached_property
+    def located(self) -> Located | None:
+        """The op that is to blame, if they recorded ops."""
+        return locate(self.matching, self.difference) if self.first.plan.observe.ops else None
+
+
+class Trials:
+    """All that a check has run so far."""
+
     def __init__(self, run_trial: RunTrial) -> None:
         self._run_trial = run_trial
-        self.judge = Judge()
-        self.trials: list[Trial] = []
+        self.tolerance = Tolerance()
+        self.all: list[Trial] = []
         #: The first of the runs that the verdict rests on.
         self.control: Trial | None = None
         #: The run to show beside it: the first that differs, or else the second.
@@ -64,46 +97,96 @@ class Lab:
         plan: Plan,
         purpose: str,
         against: Trial | None = None,
-        horizon: Difference | None = None,
+        up_to: Difference | None = None,
         *,
         to_the_end: bool = False,
     ) -> Trial:
-        """Run `plan` until it differs from `against` or gets past `horizon`."""
-        if against is None or to_the_end:
-            until: Callable[[Recording], bool] = functools.partial(is_past, horizon=horizon)
-        else:
-            until = self.judge.stop_at_difference(against.recording, horizon)
-        patience = self.patience and self.patience * (10 if plan.ops or plan.deterministic else 1)
-        # After a fault of ours nothing more can be learned, and nothing may be left to count the steps.
-        recording = self._run_trial(plan, purpose, lambda so_far: bool(so_far.probe_fault()) or until(so_far), patience)
-        if recording.probe_fault():
-            recording.finish(dataclasses.replace(recording.ending, how="failed"))
-        trial = Trial(plan, recording)
+        """Run `plan` until it differs from `against`, or gets past the result of `up_to`."""
+
+        @functools.cache
+        def comparison(reference: Trial, so_far: ScratchRecording) -> Comparison[BySite]:
+            return Comparison(BySite(reference.recording, so_far, self.tolerance))
+
+        def is_settled(so_far: ScratchRecording) -> bool:
+            # After a fault of ours nothing more can be learned, and nothing may be left to count the steps.
+            if so_far.probe_fault() or (against and not to_the_end and comparison(against, so_far).advance().first):
+                return True
+            if up_to is None or up_to.is_unmatched:
+                return False
+            return so_far.result(up_to.result.key) is not None or so_far.steps(up_to.lane) > up_to.step
+
+        patience = self.patience and self.patience * (10 if plan.observe.ops or plan.inputs.deterministic else 1)
+        trial = Trial(plan, self._run_trial(plan, purpose, is_settled, patience))
+        if trial.recording.probe_fault():
+            trial.recording.ending = dataclasses.replace(trial.recording.ending, how="failed")
         if against is not None:
-            trial = Trial(plan, trial.recording, self.compare(against, trial))
-        self.trials.append(trial)
-        self.experiments.append(Experiment(len(self.trials), purpose, self._result_words(trial, against, horizon)))
+            trial.divergence = self.compare(against, trial)
+        self.all.append(trial)
+        self.experiments.append(Experiment(len(self.all), purpose, self._result_words(trial, against, up_to)))
         return trial
 
     def conclude(self, words: str) -> None:
         """Say what came of the last run, where the caller has compared it."""
-        self.experiments[-1] = Experiment(len(self.trials), self.experiments[-1].purpose, words)
+        self.experiments[-1] = self.experiments[-1]._replace(result=words)
 
-    def _result_words(self, trial: Trial, against: Trial | None, horizon: Difference | None) -> str:
+    def number_of(self, trial: Trial) -> int:
+        """Counted from 1, as in reports."""
+        return self.all.index(trial) + 1
+
+    def _result_words(self, trial: Trial, against: Trial | None, up_to: Difference | None) -> str:
         if trial.broke:
             return "samebits itself failed" if trial.recording.probe_fault() else "failed"
         if against is not None:
-            number = next(at for at, each in enumerate(self.trials, 1) if each is against)
             if trial.difference is None:
-                return f"agrees with run {number}" + (" as far as it went" if horizon else "")
-            return f"differs from run {number} at step {trial.recording.step_of(trial.difference.result)}"
-        if horizon is not None and trial.repeats(horizon):
+                return f"agrees with run {self.number_of(against)}" + (" as far as it went" if up_to else "")
+            return (
+                f"differs from run {self.number_of(against)} at step {trial.recording.step_of(trial.difference.result)}"
+            )
+        if up_to is not None and trial.repeats(up_to):
             return "repeats the varied value"
-        if horizon is not None and trial.repeats(Difference(horizon.other, horizon.reference)):
+        if up_to is not None and trial.repeats(Difference.between(up_to.other, up_to.reference)):
             return "repeats the first value"
         return "kept to compare with"
 
-    def compare(self, reference: Trial, other: Trial) -> Difference | None:
+    def matching(self, reference: Trial, other: Trial) -> BySite:
+        """The policy by which this check compares two trials that have ended."""
+        return BySite(reference.recording, other.recording, self.tolerance, skipping=other.found_leftovers)
+
+    def compare(self, reference: Trial, other: Trial) -> Divergence | None:
+        """None if they agree, or if our probe failed in either."""
         if reference.recording.probe_fault() or other.recording.probe_fault():
             return None
-        return self.judge.compare(reference.recording, other.recording, skipping=other.found_leftovers)
+        first = Comparison(matching := self.matching(reference, other)).finish().first
+        return Divergence(reference, other, matching, first) if first else None
+
+    def describe(self, divergence: Divergence) -> FirstDifference:
+        """With the size of the difference, which may take further runs."""
+        first = describe(divergence.matching, divergence.difference, divergence.located)
+        if (values := self.kept_outputs(divergence)) is None:
+            return first
+        magnitude, shapes = measure(*values), [each[3] for each in values]
+        if shapes[0] != shapes[1]:
+            detail = f"{first.detail}; its output has shape {shapes[0]} in one run and {shapes[1]} in the other"
+            return dataclasses.replace(first, detail=detail)
+        return dataclasses.replace(first, magnitude=magnitude if magnitude and magnitude.differing else None)
+
+    def kept_outputs(self, divergence: Divergence) -> tuple[Values, Values] | None:
+        """Where the output of the located op is kept, and that of its counterpart."""
+        located = divergence.located
+        if located is None or located.counterpart is None or (not located.op.kept and located.op.flags & VIEW):
+            return None
+
+        def values(trial: Trial, op: Op, output: int) -> Values | None:
+            kept = op.kept
+            if kept is None:  # It takes another run to keep it.
+                again = self.run(
+                    trial.plan.but(capture=list(op.key)), "measuring the difference", up_to=divergence.difference
+                )
+                kept = (again.recording.op(op.key) or op).kept
+            return kept[output] if kept and output < len(kept) else None
+
+        ours, theirs = divergence.other, divergence.first
+        if located.recording is not ours.recording:
+            ours, theirs = theirs, ours
+        a, b = values(ours, located.op, located.output), values(theirs, located.counterpart, located.output)
+        return (a, b) if a and b else None

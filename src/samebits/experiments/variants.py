@@ -1,120 +1,148 @@
-"""For each axis of --vary, the other conditions to try, given what the control run met."""
+"""What the experiment of an axis works with. Most only list other conditions, and have `try_each` do the rest."""
 
 from __future__ import annotations
 
-import os
-import platform
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from samebits.axes.workers import probe as workers
+from samebits.analysis.findings import Finding, Outcome
+from samebits.experiments import attribute
+from samebits.experiments.baseline import AGREEING_RUNS
 from samebits.experiments.breakdowns import why_with_error
-from samebits.plan import ISA, LISTDIR, THREADS, WORKERS
-from samebits.recording.events import Leak
-from samebits.recording.scratch import Recording
-from samebits.sources import environment, hashes, listings, processor
+from samebits.experiments.suspects import Suspects, bisect
+from samebits.experiments.trials import Divergence, Trial, Trials
+from samebits.plan import Plan
+from samebits.recording.facts import Fact, Source, Use
+from samebits.recording.scratch import ScratchRecording
 
-#: What makes the libraries beside PyTorch's own kernels, ours among them, act as on an x86 without AVX.
-_WITHOUT_AVX = {
-    "MKL_CBWR": "COMPATIBLE",
-    "ONEDNN_MAX_CPU_ISA": "SSE41",
-    "OPENBLAS_CORETYPE": "Nehalem",
-    "NPY_ENABLE_CPU_FEATURES": "SSE2",
-    "NPY_DISABLE_CPU_FEATURES": "",
-    "SAMEBITS_VECTORS": "baseline",
-}
-_CAPABILITY = "ATEN_CPU_CAPABILITY"
+F = TypeVar("F", bound=Fact)
+
+_MOST_LINES = 10
 
 
 @dataclass(frozen=True)
 class Variant:
+    """Another condition: variables to start with, or a setting for the knobs of the axis."""
+
     #: Goes after "with".
     words: str
-    leak: Leak
+    source: Source
     environment: dict[str, str] = field(default_factory=dict)
-    #: The setting of the axis's knobs.
     setting: int = 0
+    #: Improves a finding, given the two runs that show it.
+    refine: Callable[[Finding, Divergence], Finding] | None = None
 
 
 class CannotVary(Exception):
     """The axis does not apply to this program or this machine."""
 
 
-def insist_on_usable(recording: Recording, condition: str) -> None:
+def insist_on_usable(recording: ScratchRecording, condition: str) -> None:
+    """Raise CannotVary if the run broke."""
     if reason := why_with_error(recording, f"{condition}, the program"):
         raise CannotVary(reason)
 
 
-def variants(axis: str, control: Recording) -> list[Variant]:
-    if "=" in axis:
-        return [_variable(*axis.split("=", 1))]
-    return {THREADS: _threads, ISA: _instruction_sets, WORKERS: _workers, LISTDIR: _listings}[axis](control)
+@dataclass
+class AxisCheck:
+    """The check of one axis, on a program whose `control` run has been seen to repeat."""
 
+    axis: str
+    arguments: list[str]
+    trials: Trials
+    control: Trial
+    #: That of the whole check so far. The findings of this axis go into `findings`.
+    outcome: Outcome
+    findings: list[Finding] = field(default_factory=list)
 
-def _reached(control: Recording, leak: Leak) -> bool:
-    return any(use.leak["name"] == leak.name for use in control.uses())
+    @property
+    def plan(self) -> Plan:
+        """The control's, for another run."""
+        return self.control.plan.but(keep_files=False)
 
+    def has_reached(self, source: Source) -> bool:
+        """Whether the control met a knob of this source."""
+        return any(use.source == source for use in self.control.recording.uses())
 
-def _of_working_processes(control: Recording, kind: str) -> list[object]:
-    """A launcher may have other conditions than its ranks."""
-    facts, working = control.facts(kind), control.processes_with_results()
-    if not facts:
-        raise CannotVary("the program does not import PyTorch")
-    return [fact.value for fact in facts if fact.process in working] or [fact.value for fact in facts]
+    def fact_of_first_rank(self, kind: type[F]) -> F:
+        """For one that is reported on importing PyTorch. A launcher may have other conditions than its ranks."""
+        facts, working = self.control.recording.facts_by_process(kind), self.control.recording.processes_with_results()
+        if not facts:
+            raise CannotVary("the program does not import PyTorch")
+        return next((fact for process, fact in facts if process in working), facts[0][1])
 
+    def try_each(self, variants: list[Variant]) -> str:
+        """Up to the first that changes a result, which is then located and proved. Returns what was tried."""
+        tried: dict[str, None] = {}
+        problem = None
+        for variant in variants:
+            plan, words = (
+                self.plan.but(environment=variant.environment, settings={self.axis: variant.setting}),
+                f"with {variant.words}",
+            )
+            trial = self.trials.run(plan, words, self.control, to_the_end=plan.output.sbr)
+            if trial.divergence:
+                if not self.outcome.findings:
+                    self.trials.contrast = trial
+                self._explain(variant, trial.divergence)
+                return words
+            try:
+                insist_on_usable(trial.recording, words)
+            except CannotVary as reason:
+                problem = problem or reason
+            tried[words] = None
+        if problem:
+            raise problem
+        return "; ".join(tried)
 
-def _threads(control: Recording) -> list[Variant]:
-    usual = int(str(_of_working_processes(control, "threads")[0]))
-    # One thread takes other code paths, and the neighbouring count cuts the work at other places.
-    counts = {1: (2, 3), 2: (1, 3)}.get(usual, (1, usual - 1))
-    found = [
-        Variant(
-            f"{count} thread{'s' * (count > 1)} in place of {usual}",
-            processor.SPLIT,
-            environment.thread_variables(count, os.environ),
-        )
-        for count in counts
-    ]
-    if _reached(control, processor.CORES):
-        found += [Variant("another number of cores", processor.CORES, setting=setting) for setting in (1, 2)]
-    return found
+    def _explain(self, variant: Variant, divergence: Divergence | None) -> None:
+        suspects = Suspects(self.axis)
+        while divergence and len(self.findings) < _MOST_LINES:
+            plan, found = divergence.other.plan, None
+            if variant.setting:
+                suspects.learn(self.control.recording)
+                suspects.learn(divergence.other.recording)
+                found = self._find_line(variant, suspects, divergence)
+            self.findings.append(self._finding(variant, *found or (divergence, None)))
+            if found is None:
+                return
+            suspects.pin(found[1], [found[1]])
+            if not suspects.groups():
+                return
+            held = plan.inputs.settings | dict.fromkeys(suspects.pinned, 0)
+            divergence = self.trials.run(plan.but(settings=held), "looking for other lines", self.control).divergence
 
+    def _find_line(self, variant: Variant, suspects: Suspects, divergence: Divergence) -> tuple[Divergence, Use] | None:
+        """A knob that makes a difference by itself, and the runs that show it."""
+        groups = suspects.groups()
+        runs = {tuple(use.knob for group in groups for use in group): divergence.other}
 
-def _instruction_sets(control: Recording) -> list[Variant]:
-    usual = str(_of_working_processes(control, "capability")[0])
-    lower = {"AVX512": ["avx2", "default"], "DEFAULT": [], "NO AVX": []}.get(usual, ["default"])
-    found = [
-        Variant(f"PyTorch's {name} kernels in place of {usual}", processor.VECTORS, {_CAPABILITY: name})
-        for name in lower
-    ]
-    if platform.machine() == "x86_64":
-        words = "MKL, oneDNN and NumPy kept from AVX"
-        found.append(Variant(words, processor.VECTORS, _WITHOUT_AVX | {_CAPABILITY: "default"}))
-    if not found:
-        raise CannotVary("PyTorch has only one set of kernels for this processor")
-    return found
+        def run(uses: list[Use]) -> Trial:
+            knobs = tuple(use.knob for use in uses)
+            if knobs not in runs:
+                plan = divergence.other.plan.but(settings=dict.fromkeys(knobs, variant.setting))
+                purpose = f"varying only {attribute.name_of(uses)}"
+                runs[knobs] = self.trials.run(plan, purpose, self.control, divergence.difference)
+            return runs[knobs]
 
+        line = bisect(groups, run)
+        alone = line and run(line).divergence
+        return (alone, line[0]) if line and alone else None
 
-def _workers(control: Recording) -> list[Variant]:
-    if not _reached(control, workers.COUNT):
-        raise CannotVary("the program iterates no DataLoader")
-    counts = [fact.value for fact in control.facts("workers")]
-    found = []
-    for setting in (1, 2):
-        changes = dict.fromkeys(f"{others[setting]} in place of {others[0]}" for others in counts)
-        found.append(Variant(f"num_workers {' and '.join(changes)}", workers.COUNT, setting=setting))
-    return found
-
-
-def _listings(control: Recording) -> list[Variant]:
-    if not _reached(control, listings.LISTING):
-        raise CannotVary("the program lists no folder that has several entries")
-    orders = {2: "listings in reverse order", 1: "listings sorted"}
-    return [Variant(words, listings.LISTING, setting=setting) for setting, words in orders.items()]
-
-
-def _variable(name: str, value: str) -> Variant:
-    if os.environ.get(name) == value:
-        raise CannotVary("the variable has that value already")
-    known = dict.fromkeys([environment.THREAD_COUNT, *environment.OTHER_THREAD_COUNTS], processor.SPLIT)
-    known |= dict.fromkeys([_CAPABILITY, *_WITHOUT_AVX], processor.VECTORS) | {"PYTHONHASHSEED": hashes.SEED}
-    return Variant(f"{name}={value}", known.get(name, environment.VARIABLE), {name: value})
+    def _finding(self, variant: Variant, divergence: Divergence, culprit: Use | None) -> Finding:
+        trials, plan, difference = self.trials, divergence.other.plan, divergence.difference
+        usual = trials.run(self.plan.but(ops=True), "recording every op", up_to=difference)
+        other = trials.run(plan.but(ops=True), "recording every op, varied", usual, difference)
+        divergence = other.divergence or divergence  # Recording ops can change bits.
+        first, located, words = trials.describe(divergence), divergence.located, f"with {variant.words}"
+        missing = range(AGREEING_RUNS - 1 - other.repeats(difference))
+        proved = all(trials.run(plan, f"{words} again", up_to=difference).repeats(difference) for _ in missing)
+        finding = attribute.varied(variant.source, culprit.site if culprit else first.site, first, words, proved=proved)
+        if finding.cure == "--portable" and not (located and (located.same_arguments or located.is_pure_draw)):
+            meaning = (
+                f"what reaches this line depends on {variant.source.pin}, perhaps through NumPy or other native code"
+            )
+            finding = dataclasses.replace(finding, meaning=meaning, cure=None if located else finding.cure)
+        return variant.refine(finding, divergence) if variant.refine else finding

@@ -2,64 +2,67 @@
 
 from __future__ import annotations
 
-import dataclasses
 import filecmp
-from dataclasses import dataclass
-from pathlib import Path
+import functools
+from collections.abc import Callable
 
-from samebits.analysis.compare import Difference, lacks_results, resumed_to_same_end
-from samebits.analysis.describe import describe_result, site_of
-from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, shown_path, shown_site
-from samebits.analysis.match.by_offset import checkpoints
-from samebits.experiments.suspects import leak_of
-from samebits.experiments.trials import Lab, Trial
-from samebits.plan import RESUME, Plan
-from samebits.recording.events import DIRECT, FINAL, MAIN, STEP, THROUGH_IMPORT
-from samebits.recording.scratch import Ending, Recording
+from samebits import causes
+from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, at_site, shown_path, shown_site
+from samebits.experiments.trials import Divergence, Trial, Trials
+from samebits.plan import Plan
+from samebits.recording.facts import (
+    DIRECT,
+    THROUGH_IMPORT,
+    BackgroundModel,
+    BackgroundWork,
+    Conflict,
+    NotObserved,
+    Process,
+    UnobservedProcess,
+    Use,
+)
+from samebits.recording.model import FINAL, MAIN, READOUT, STEP, Result
+from samebits.recording.scratch import Ending, ScratchRecording
+
+#: By axis: whether that takes the place of a second run which has found the first one's files, and differs.
+Replacing = dict[str, Callable[[ScratchRecording, ScratchRecording], bool]]
 
 #: An experiment may take this many times as long as the first run, and a minute more.
 _PATIENCE = 5
 
 
-@dataclass(frozen=True)
-class Divergence:
-    first: Trial
-    other: Trial
-    difference: Difference
-
-
-def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergence | None:
+def reach_verdict(trials: Trials, plan: Plan, runs: int, outcome: Outcome, replacing: Replacing) -> Divergence | None:
     """Fills in the verdict, and returns the two runs that differ if there are any."""
-    lab.patience = None
-    first = lab.control = lab.run(dataclasses.replace(plan, keep_files=True), "for the verdict")
-    if first.recording.facts("background") and not _has_results(first.recording) and not plan.background:
+    trials.patience = None
+    first = trials.control = trials.run(plan.but(keep_files=True), "for the verdict")
+    if first.recording.facts(BackgroundWork) and not _has_results(first.recording) and not plan.observe.background:
         # The program does all its work on threads, so they cannot be mere monitors.
-        return reach_verdict(lab, dataclasses.replace(plan, background=True), runs, outcome)
-    lab.judge.has_timer = _has_only_a_timer(first.recording)
+        return reach_verdict(trials, plan.but(background=True), runs, outcome, replacing)
+    trials.tolerance.has_timer = _has_only_a_timer(first.recording)
     outcome.compared = first.recording.result_counts()
     _list_blind_spots(first.recording, plan, outcome)
     if _is_unusable(first.recording, "the program", outcome):
         return None
     crashed_on_leftovers = None
     for setting in range(1, runs):
-        varied = dataclasses.replace(plan, default=setting)
+        varied = plan.but(default=setting)
         leftovers = first.recording.ending.changes if setting == 1 else {}
-        second = dataclasses.replace(varied, leftovers=leftovers, keep_files=setting == 1)
-        other = lab.run(second, "for the verdict", first, to_the_end=bool(leftovers) or plan.taped)
-        if leftovers and _needs_clean_rerun(first, other, outcome):
+        second = varied.but(leftovers=leftovers, keep_files=setting == 1)
+        other = trials.run(second, "for the verdict", first, to_the_end=bool(leftovers) or plan.output.sbr)
+        if leftovers and _needs_clean_rerun(first, other, outcome, replacing):
             crashed_on_leftovers = other if other.recording.ending.how == "failed" else None
-            other = lab.run(varied, "for the verdict, without the first run's files", first)
-        if setting == 1 or other.difference is not None:
-            lab.contrast = other
-        if other.difference is not None:
+            other = trials.run(varied, "for the verdict, without the first run's files", first)
+        if setting == 1 or other.divergence:
+            trials.contrast = other
+        if other.divergence:
             outcome.verdict = DIVERGES
-            outcome.step = describe_result(other.difference, first.recording, other.recording).step
-            lab.patience = 60 + _PATIENCE * first.recording.ending.seconds
-            return Divergence(first, other, other.difference)
-        if _is_unusable(other.recording, f"run {len(lab.trials)} of the program", outcome):
+            outcome.step = other.divergence.matching.step_of(other.divergence.difference)
+            trials.patience = 60 + _PATIENCE * first.recording.ending.seconds
+            return other.divergence
+        if _is_unusable(other.recording, f"run {len(trials.all)} of the program", outcome):
             return None
-        if not plan.background and _threads_differ_between_steps(first.recording, other.recording):
-            return reach_verdict(lab, dataclasses.replace(plan, background=True), runs, outcome)
+        if not plan.observe.background and _threads_differ_between_steps(first.recording, other.recording):
+            return reach_verdict(trials, plan.but(background=True), runs, outcome, replacing)
         _note_harmless_differences(first.recording, other.recording, outcome)
     if crashed_on_leftovers is not None:
         _is_unusable(crashed_on_leftovers.recording, "run again over its own files, the program", outcome)
@@ -70,41 +73,66 @@ def reach_verdict(lab: Lab, plan: Plan, runs: int, outcome: Outcome) -> Divergen
     return None
 
 
-def _threads_differ_between_steps(first: Recording, other: Recording) -> bool:
-    ours, theirs = ({fact.process: fact.value for fact in run.facts("between-steps")} for run in (first, other))
-    return any(theirs.get(process, value) != value for process, value in ours.items())
+def _threads_differ_between_steps(first: ScratchRecording, other: ScratchRecording) -> bool:
+    ours, theirs = (dict(run.facts_by_process(BackgroundWork)) for run in (first, other))
+    digests = [{ours[name].between_steps, theirs[name].between_steps} for name in ours.keys() & theirs.keys()]
+    return any(len(each - {None}) > 1 for each in digests)
 
 
-def _has_only_a_timer(recording: Recording) -> bool:
-    causes = {leak_of(use).cause for use in recording.uses() if use.odds >= DIRECT or leak_of(use).cause == "clock"}
-    return "clock" in causes and not causes & {"unseeded-rng", "entropy", "hash-order", "address-order"}
+def _has_only_a_timer(recording: ScratchRecording) -> bool:
+    seen = {use.source.cause for use in recording.uses() if use.weight >= DIRECT or use.source.cause == causes.CLOCK}
+    return causes.CLOCK in seen and not seen & {
+        causes.UNSEEDED_RNG,
+        causes.ENTROPY,
+        causes.HASH_ORDER,
+        causes.ADDRESS_ORDER,
+    }
 
 
-def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome) -> bool:
+def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome, replacing: Replacing) -> bool:
     """Whether the first run's files kept the second from doing the work that is to be compared."""
     if second.recording.ending.how == "failed":
         return second.difference is None
-    is_for_resume = RESUME in first.plan.axes and second.found_leftovers and second.difference is not None
-    if is_for_resume and _may_have_resumed(first.recording, second.recording):
-        outcome.not_observed.append("a second run over a finished run's files, since --vary resume takes its place")
-        return True
-    if second.difference is None and not (second.found_leftovers and lacks_results(first.recording, second.recording)):
+    for axis, replaces in replacing.items():
+        if second.found_leftovers and second.divergence and replaces(first.recording, second.recording):
+            outcome.not_observed.append(
+                f"a second run over a finished run's files, since --vary {axis} takes its place"
+            )
+            return True
+    if second.difference is None and not (
+        second.found_leftovers and _lacking_result(first.recording, second.recording)
+    ):
         return False
-    if second.difference is None or resumed_to_same_end(first.recording, second.recording):
+    if second.difference is None or _resumed_to_same_end(first.recording, second.recording):
         if second.recording.steps() < first.recording.steps():
             outcome.notes.append("a second run resumes from the first one's files, and ends on the same results")
         return True
     return False
 
 
-def _may_have_resumed(first: Recording, second: Recording) -> bool:
-    """Whether the first run has a checkpoint, and the second did not start as it did."""
-    step = next((result for result in second.results() if result.kind == STEP), None)
-    twin = step and first.result(step.key)
-    return bool(checkpoints(first)) and not (step and twin and twin.digest == step.digest)
+def _lacking_result(reference: ScratchRecording, other: ScratchRecording) -> Result | None:
+    """A result of `reference` that was not compared, because `other` has none like it."""
+    return next((r for r in reference.results() if r.kind != FINAL and other.result(r.key) is None), None)
 
 
-def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:
+def _resumed_to_same_end(first: ScratchRecording, second: ScratchRecording) -> bool:
+    """Whether `second` took fewer steps, and everything from its last step on is something that `first` ended with."""
+    if second.steps() >= first.steps():
+        return False
+    wanted: set[str] = set()
+    last_step = functools.lru_cache(64)(lambda recording, lane: recording.steps(lane) - 1)
+    for result in second.results():
+        last = last_step(second, result.lane)
+        if result.step > last or (result.step == last and result.kind == STEP):
+            wanted.update(result.part_digests)
+    for result in first.results():
+        last = last_step(first, result.lane)
+        if result.step >= last or (result.step == 0 and result.kind == READOUT):
+            wanted.difference_update(result.part_digests)
+    return not wanted
+
+
+def _is_unusable(recording: ScratchRecording, who: str, outcome: Outcome) -> bool:
     reason = why_unusable(recording, who)
     if reason is not None:
         outcome.verdict, outcome.reason, outcome.output = INCONCLUSIVE, reason, recording.ending.output
@@ -112,6 +140,7 @@ def _is_unusable(recording: Recording, who: str, outcome: Outcome) -> bool:
 
 
 def why_it_broke(ending: Ending, steps: int, who: str) -> str | None:
+    """In words, if it failed or ran out of time. `who` is what they call the run."""
     if ending.how == "timeout":
         return f"{who} was stopped by --timeout after {steps} steps; --steps checks a long job's beginning"
     if ending.how == "failed":
@@ -120,21 +149,22 @@ def why_it_broke(ending: Ending, steps: int, who: str) -> str | None:
     return None
 
 
-def why_unusable(recording: Recording, who: str) -> str | None:
+def why_unusable(recording: ScratchRecording, who: str) -> str | None:
+    """In words, if no verdict can rest on this run."""
     ending = recording.ending
     if fault := recording.probe_fault():
         return f"samebits itself failed while {who} ran, and lost sight of {fault.what} ({fault.error})"
     if reason := why_it_broke(ending, recording.steps(), who):
         return reason
-    for fact in recording.facts("unobserved-process"):
-        return f"{who} started a Python process that cannot be observed, because of -E, -I or -S: {fact.value}"
+    for fact in recording.facts(UnobservedProcess):
+        return f"{who} started a Python process that cannot be observed, because of -E, -I or -S: {fact.command}"
     working = recording.processes_with_results()
-    for name, role, state in recording.processes():
+    for name, role, state in recording.facts(Process):
         if role == MAIN and state == "failed" and (name in working or _uses_torch(recording, name)):
             return f"a process of {who} failed, though the program went on"
         if role == MAIN and state == "running" and name in working and ending.how != "limit":
             return f"a process of {who} was killed, or was still running when the program ended"
-    if not recording.processes():
+    if not recording.facts(Process):
         return (
             f"{who} started no Python process that samebits could observe (CPython 3.10 or later, without -E, -I, -S)"
         )
@@ -146,50 +176,50 @@ def why_unusable(recording: Recording, who: str) -> str | None:
     return None
 
 
-def _has_results(recording: Recording) -> bool:
+def _has_results(recording: ScratchRecording) -> bool:
     return bool(set(recording.result_counts()) - {FINAL})
 
 
-def _uses_torch(recording: Recording, process: str) -> bool:
-    return any(use.process == process and use.knob.startswith("torch.") for use in recording.uses())
+def _uses_torch(recording: ScratchRecording, process: str) -> bool:
+    return any(name == process and use.knob.startswith("torch.") for name, use in recording.facts_by_process(Use))
 
 
-def _list_blind_spots(recording: Recording, plan: Plan, outcome: Outcome) -> None:
-    found = [fact.value for fact in recording.facts("not-observed")] + recording.ending.not_observed
+def _list_blind_spots(recording: ScratchRecording, plan: Plan, outcome: Outcome) -> None:
+    found = [fact.what for fact in recording.facts(NotObserved)] + recording.ending.not_observed
     if recording.ending.how == "limit":
-        found.append(f"everything after the first {plan.steps} steps (--steps)")
-    elif plan.steps is not None and recording.ending.how == "finished" and not recording.steps():
+        found.append(f"everything after the first {plan.observe.steps} steps (--steps)")
+    elif plan.observe.steps is not None and recording.ending.how == "finished" and not recording.steps():
         outcome.notes.append("--steps had no effect, because the program takes no steps; samebits.step() marks one")
     found += [f"what a first run adds to the cache {shown_path(cache)}" for cache in notable_caches(recording)]
     outcome.not_observed += found
-    outcome.notes += [fact.value for fact in recording.facts("conflict")]
+    outcome.notes += [fact.text for fact in recording.facts(Conflict)]
 
 
-def notable_caches(recording: Recording) -> list[str]:
+def notable_caches(recording: ScratchRecording) -> list[str]:
     """The caches that the run wrote to, less those of compiled code, which hold none of its data."""
     code = ("__pycache__", "torchinductor", ".triton", ".nv", "samebits/kernels")
     return [cache for cache in recording.ending.caches if not any(name in cache for name in code)]
 
 
-def _note_harmless_differences(first: Recording, other: Recording, outcome: Outcome) -> None:
+def _note_harmless_differences(first: ScratchRecording, other: ScratchRecording, outcome: Outcome) -> None:
     if first.ending.stdout_digest != other.ending.stdout_digest and first.ending.how == "finished":
         outcome.notes.append(
             "the runs printed different text, which is no result by itself; "
             "if a printed value should be one, pass it to samebits.watch"
         )
-    if lone := lacks_results(first, other) or lacks_results(other, first):
-        where = f" at {shown_site(site)}" if (site := site_of(lone)) else ""
-        if first.ending.how == "finished":
-            outcome.notes.append(f"the {lone.kind}{where} happens at different steps in the runs, as if on a timer")
+    if first.ending.how == "finished" and (lone := _lacking_result(first, other) or _lacking_result(other, first)):
+        outcome.notes.append(
+            f"the {lone.kind}{at_site(lone.site)} happens at different steps in the runs, as if on a timer"
+        )
     if files := _files_that_differ(first, other):
         outcome.notes.append(
             f"the runs wrote different bytes to {', '.join(files[:5])}, which is no result by itself (a time stamp is "
             "enough); if a value there should be one, pass it to samebits.watch"
         )
-    sums = [{fact.process: fact.value for fact in run.facts("background")} for run in (first, other)]
+    sums = [{name: work.total for name, work in run.facts_by_process(BackgroundWork)} for run in (first, other)]
     if sums[0] == sums[1] and None not in sums[0].values():
         return
-    if first.facts("background-model"):
+    if first.facts(BackgroundModel):
         outcome.not_observed.append(
             "model calls on background threads or in daemon processes: they did not match, as a monitor's would not; "
             "if they are results, pass them to samebits.watch"
@@ -198,28 +228,23 @@ def _note_harmless_differences(first: Recording, other: Recording, outcome: Outc
         outcome.notes.append("what background threads read from tensors did not match, as is usual for a monitor")
 
 
-def _files_that_differ(first: Recording, other: Recording) -> list[str]:
-    found = []
-    for path, ours in first.ending.changes.items():
-        if ours is None or (theirs := other.ending.changes.get(path)) is None:
-            continue
-        for file in [Path(ours), *Path(ours).rglob("*")]:
-            inner = file.relative_to(ours)
-            if file.is_file() and (twin := theirs / inner).is_file() and not filecmp.cmp(file, twin, shallow=False):
-                found.append(shown_path(str(path / inner)))
-    return found
+def _files_that_differ(first: ScratchRecording, other: ScratchRecording) -> list[str]:
+    ours, theirs = first.ending.kept_files(), other.ending.kept_files()
+    return [
+        shown_path(path) for path in ours if path in theirs and not filecmp.cmp(ours[path], theirs[path], shallow=False)
+    ]
 
 
-def _note_unused_sources(recording: Recording, outcome: Outcome) -> None:
+def _note_unused_sources(recording: ScratchRecording, outcome: Outcome) -> None:
     """Two runs cannot rule out a draw that matters once in a hundred."""
     # Libraries make private generators that they never use, but a draw from a global one is a draw.
     drawn = [
         use
         for use in recording.uses()
-        if leak_of(use).cause in ("unseeded-rng", "entropy")
-        and (use.odds >= DIRECT or (use.odds > THROUGH_IMPORT and use.family in ("random", "numpy.random")))
+        if use.source.cause in (causes.UNSEEDED_RNG, causes.ENTROPY)
+        and (use.weight >= DIRECT or (use.weight > THROUGH_IMPORT and use.group in ("random", "numpy.random")))
     ]
-    lines = list(dict.fromkeys(shown_site(site) for use in drawn if (site := site_of(use))))
+    lines = list(dict.fromkeys(shown_site(use.site) for use in drawn if use.site))
     if lines:
         outcome.notes.append(
             f"unseeded randomness at {', '.join(lines[:5])} changed no observed result in these runs; "

@@ -14,7 +14,7 @@ from samebits import variables
 from samebits.errors import SamebitsError
 from samebits.files.home import home
 from samebits.launch.environment import run_environment
-from samebits.plan import Pins, Taping
+from samebits.plan import Pins, RecordOptions, to_json
 from samebits.probe.follow.names import drops_the_probe, mark_started
 from samebits.sources.environment import thread_conflicts
 
@@ -23,9 +23,9 @@ _GRACE_SECONDS, _FOREIGN_SECONDS = 600, 60 * 86_400
 
 
 def become(
-    command: list[str], pins: Pins | None, tape: contextlib.AbstractContextManager[Taping] | None = None
+    command: list[str], pins: Pins | None, recording: contextlib.AbstractContextManager[RecordOptions] | None = None
 ) -> NoReturn:
-    """Raises SamebitsError if the program cannot be started. `tape` is entered just before that."""
+    """Raises SamebitsError if the program cannot be started. `recording` is entered just before that."""
     if drops_the_probe(command):
         raise SamebitsError("Python is out of reach when it is started with -E, -I or -S")
     for conflict in thread_conflicts(pins.threads if pins else None, os.environ):
@@ -34,16 +34,16 @@ def become(
         folder = _new_folder()
     except (SamebitsError, OSError) as error:
         folder = os.devnull
-        if tape is not None:
+        if recording is not None:
             raise SamebitsError(str(error)) from error
         if command[0] != sys.executable:
             print(f"samebits: processes that a shell starts may go unpinned or share seeds: {error}", file=sys.stderr)
     environment = run_environment(os.environ, command, pins, folder)
     os.environ[variables.CLAIMS] = folder
     mark_started(os.getppid())  # The other children of the user's shell are no siblings to wait for.
-    with tape or contextlib.nullcontext() as taping:
-        if taping is not None:
-            environment[variables.TAPE] = taping.to_json()
+    with recording or contextlib.nullcontext() as options:
+        if options is not None:
+            environment[variables.RECORD] = to_json(options)
         _execute(command, environment)
 
 

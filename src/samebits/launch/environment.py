@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 
 from samebits import variables
-from samebits.plan import Pins, Plan
+from samebits.plan import Pins, Plan, to_json
 from samebits.sources import environment as settings
 
 _BOOT = os.path.join(os.path.dirname(__file__), "boot")
@@ -27,17 +27,19 @@ exec {found} "$@"
 def trial_environment(
     base: Mapping[str, str], command: list[str], plan: Plan, pins: Pins | None, folder: str
 ) -> dict[str, str]:
-    environment = {name: value for name, value in base.items() if name not in variables.ALL} | plan.environment
+    """`base`, for the trial whose plan lies in `folder`."""
+    environment = {name: value for name, value in base.items() if name not in variables.ALL} | plan.start.environment
     environment |= {variables.TRIAL: folder, variables.PROJECT: os.getcwd()}
     _reach(environment, command, folder)
     if pins is not None:
         _pin(environment, pins)
-    if environment.get("PYTHONHASHSEED", "") in ("", "random") and not plan.passive:
+    if environment.get("PYTHONHASHSEED", "") in ("", "random") and not plan.output.passive:
         environment["PYTHONHASHSEED"] = plan.hash_seed
     return environment
 
 
 def run_environment(base: Mapping[str, str], command: list[str], pins: Pins | None, folder: str) -> dict[str, str]:
+    """`base`, for a pinned or a recorded run whose processes share `folder`."""
     environment = dict(base)
     _reach(environment, command, folder)
     if pins is not None:
@@ -46,7 +48,7 @@ def run_environment(base: Mapping[str, str], command: list[str], pins: Pins | No
 
 
 def _pin(environment: dict[str, str], pins: Pins) -> None:
-    environment[variables.PINS] = pins.to_json()
+    environment[variables.PINS] = to_json(pins)
     environment["PYTHONHASHSEED"] = environment.get("PYTHONHASHSEED") or "0"  # Not the seed: vocabularies hang on it.
     settings.fill_in(environment)
     if pins.threads is not None:

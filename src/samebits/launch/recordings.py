@@ -1,4 +1,4 @@
-"""Begins a tape, with what is known before the program starts."""
+"""Begins a .sbr file, with what is known before the program starts."""
 
 from __future__ import annotations
 
@@ -15,18 +15,20 @@ from typing import BinaryIO
 from samebits.errors import SamebitsError
 from samebits.files.replacing import replacing
 from samebits.masking import masked
-from samebits.plan import Pins, Taping
+from samebits.plan import Pins, RecordOptions
 from samebits.recording.sbr import writer
 
 
 @contextlib.contextmanager
-def beginning(path: str, command: list[str], pins: Pins | None, taping: Taping, *, replace: bool) -> Iterator[Taping]:
+def beginning(
+    path: str, command: list[str], pins: Pins | None, options: RecordOptions, *, replace: bool
+) -> Iterator[RecordOptions]:
     """Like `begin`, but if the block raises, since the program could not be started, `path` is left as it was."""
     with contextlib.ExitStack() as stack:
         old = None
         with contextlib.suppress(OSError):
             old = stack.enter_context(open(path, "rb"))
-        begun = begin(path, command, pins, taping, replace=replace)
+        begun = begin(path, command, pins, options, replace=replace)
         try:
             yield begun
         except BaseException:
@@ -38,15 +40,17 @@ def beginning(path: str, command: list[str], pins: Pins | None, taping: Taping, 
             raise
 
 
-def begin(path: str, command: list[str], pins: Pins | None, taping: Taping, *, replace: bool = False) -> Taping:
+def begin(
+    path: str, command: list[str], pins: Pins | None, options: RecordOptions, *, replace: bool = False
+) -> RecordOptions:
     """Returns what the probe needs to write on."""
     words = command[1:] if command[0] == sys.executable else ["--", os.path.basename(command[0]), *command[1:]]
     first_note = writer.note(
         "run",
         command=masked(words),
         pins=pins and dataclasses.asdict(pins),
-        every=taping.every,
-        ops=taping.ops,
+        every=options.every,
+        ops=options.ops,
         created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         conditions=_git(),
     )
@@ -59,7 +63,7 @@ def begin(path: str, command: list[str], pins: Pins | None, taping: Taping, *, r
         raise SamebitsError(f"{path} exists; to replace it, add --force") from error
     except OSError as error:
         raise SamebitsError(f"cannot write {path}: {error.strerror}") from error
-    return dataclasses.replace(taping, path=target, inode=status.st_ino, started=status.st_ctime_ns, root=os.getcwd())
+    return dataclasses.replace(options, path=target, inode=status.st_ino, started=status.st_ctime_ns, root=os.getcwd())
 
 
 @contextlib.contextmanager

@@ -129,6 +129,7 @@ def digest_array(array: Any) -> str | None:
 
 
 def finish_digest(hash_of_bytes: int, dtype: object, shape: tuple[int, ...]) -> str:
+    """Mix the dtype and the shape in."""
     return (hash_of_bytes ^ _hash_of_type(dtype, shape)).to_bytes(8, "big").hex()
 
 

@@ -22,6 +22,7 @@ except ImportError:  # The target runs in an environment of its own. All its tri
 
 
 def hash_text(text: str) -> str:
+    """As 16 hex digits."""
     return f"{hash_number(text.encode(errors='surrogatepass')):016x}"
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 from samebits.analysis.findings import Finding, FirstDifference, Magnitude, Outcome, TensorRow, shown_path
 from samebits.masking import masked_copy
-from samebits.recording.events import Site
+from samebits.recording.model import Site
 
 SCHEMA = 1
 
 
 def render(outcome: Outcome, kept: str | None) -> str:
+    """`kept` is the folder with what the runs wrote."""
     report = {
         "schema": SCHEMA,
         "verdict": outcome.verdict,
@@ -21,7 +22,10 @@ def render(outcome: Outcome, kept: str | None) -> str:
         "output": outcome.output,
         "findings": [_finding(finding) for finding in outcome.findings],
         "axes": [{"axis": each.axis, "verdict": each.verdict, "detail": each.detail} for each in outcome.axes],
-        "changes": [{"name": each.name, "a": each.a, "b": each.b, "cause": each.cause} for each in outcome.changes],
+        "changes": [
+            {"name": each.name, "a": each.a, "b": each.b, "cause": each.cause and each.cause.name}
+            for each in outcome.changes
+        ],
         "tensors": [_tensor(row) for row in outcome.tensors],
         "next_commands": outcome.next_commands,
         "notes": outcome.notes,
@@ -37,8 +41,8 @@ def _site(site: Site | None) -> dict[str, Any]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     return {
-        "cause": finding.cause,
-        "category": finding.category,
+        "cause": finding.cause.name,
+        "category": finding.cause.category,
         "proved": finding.proved,
         "origin": finding.origin and _site(finding.origin),
         "explanation": finding.meaning,

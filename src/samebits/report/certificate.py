@@ -15,14 +15,15 @@ PREDICATE_TYPE = "urn:samebits:reproducibility:v1"
 
 
 def statement(outcome: Outcome, command: str) -> dict[str, Any]:
-    exhibits = outcome.exhibits
-    if outcome.verdict != REPRODUCIBLE or not exhibits.sides:
+    """Raises SamebitsError unless the verdict is reproducible."""
+    details = outcome.details
+    if outcome.verdict != REPRODUCIBLE or not details.sides:
         raise SamebitsError("only a verdict of reproducible can be certified")
     # In a check the first run is the plain one. In a verification the second is the one that was seen to happen.
-    run = exhibits.sides[command == "verify"]
+    run = details.sides[command == "verify"]
     subjects = [
         *(_resource(name, sha256, kind="weights") for name, sha256 in run.weights.items()),
-        *(_resource(path, sha256, kind="file") for path, sha256 in exhibits.saved.items()),
+        *(_resource(path, sha256, kind="file") for path, sha256 in details.saved.items()),
     ]
     predicate = {
         "tool": {"name": "samebits", "version": __version__, "command": command},
@@ -34,15 +35,15 @@ def statement(outcome: Outcome, command: str) -> dict[str, Any]:
         "environment": run.conditions,
         "chainHead": run.head,
         "compared": outcome.compared,
-        "runs": [{"purpose": each.purpose, "result": each.result} for each in exhibits.experiments],
+        "runs": [{"purpose": each.purpose, "result": each.result} for each in details.experiments],
         "axes": [{"axis": each.axis, "verdict": each.verdict, "detail": each.detail} for each in outcome.axes],
         "notes": outcome.notes,
         "notObserved": outcome.not_observed,
     }
     if command == "verify":
-        recorded = exhibits.sides[0]
+        recorded = details.sides[0]
         predicate["recording"] = {
-            **_resource(recorded.label, str(exhibits.recording_sha256)),
+            **_resource(recorded.label, str(details.recording_sha256)),
             "chainHead": recorded.head,
             "createdAt": recorded.created,
             "changedSince": [change.name for change in outcome.changes],

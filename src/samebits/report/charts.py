@@ -18,32 +18,35 @@ Series = dict[int, float]
 
 @dataclass(frozen=True)
 class Chart:
+    """What a template needs to draw one."""
+
     #: The `d` of a path for each series.
     paths: list[str]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    #: Where the runs part.
+    #: Where the runs diverge.
     marker: float | None
 
 
-def losses(sides: list[Side], parted: int | None) -> Chart | None:
+def losses(sides: list[Side], diverged: int | None) -> Chart | None:
+    """The loss of each run, with a marker at the step where they diverge."""
     series = [_thinned(side.losses, lambda values: values[0]) for side in sides]
     values = [value for each in series for value in each.values()]
     if not values:
         return None
     low, high = min(values), max(values)
     low, high = (low, high) if high - low > abs(high) * 1e-9 else (low - abs(low) - 1, high + abs(high) + 1)
-    return _chart(series, _last(sides), (low, high), [(at, f"{at:.6g}") for at in _ticks(low, high)], parted)
+    return _chart(series, _last(sides), (low, high), [(at, f"{at:.6g}") for at in _ticks(low, high)], diverged)
 
 
-def growth(sides: list[Side], parted: int | None) -> Chart | None:
+def growth(sides: list[Side], diverged: int | None) -> Chart | None:
     """The gap between the losses, on a logarithmic scale. Where they are equal there is no point."""
     a, b = (side.losses for side in sides)
     gaps = {step: math.log10(gap) for step in a if step in b and (gap := abs(a[step] - b[step])) > 0}
     if not (series := _thinned(gaps, max)):
         return None
     low, high, ticks = _powers(min(series.values()), max(series.values()))
-    return _chart([series], _last(sides), (low, high), ticks, parted)
+    return _chart([series], _last(sides), (low, high), ticks, diverged)
 
 
 def plotted(plot: Plot) -> Chart | None:
@@ -100,10 +103,10 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _chart(
-    series: list[Series], last: int, span: tuple[float, float], y_ticks: list[tuple[float, str]], parted: int | None
+    series: list[Series], last: int, span: tuple[float, float], y_ticks: list[tuple[float, str]], diverged: int | None
 ) -> Chart:
     x_ticks = [(step, f"{step:,.0f}") for step in _ticks(0, last) if step == int(step)]
-    return _placed([list(each.items()) for each in series], (0, last), span, x_ticks, y_ticks, parted)
+    return _placed([list(each.items()) for each in series], (0, last), span, x_ticks, y_ticks, diverged)
 
 
 def _placed(

@@ -16,6 +16,8 @@ _MOST_ROWS = 500
 
 
 def filled(template: str, **values: object) -> str:
+    """A template of this package, filled in with escaped values."""
+
     def read(name: str) -> str:
         return resources.files(__package__).joinpath(name).read_text("utf-8")
 
@@ -30,10 +32,11 @@ def filled(template: str, **values: object) -> str:
 
 
 def render(outcome: Outcome, command: str) -> str:
+    """The page for the outcome of this command."""
     outcome = masked_copy(outcome)
-    exhibits = outcome.exhibits
-    sides = exhibits.sides
-    parted = min(
+    details = outcome.details
+    sides = details.sides
+    diverged = min(
         (f.first_difference.step for f in outcome.findings if f.first_difference.step is not None), default=None
     )
     is_certifiable = outcome.verdict == REPRODUCIBLE and command != "diff" and bool(sides)
@@ -41,12 +44,12 @@ def render(outcome: Outcome, command: str) -> str:
         "page.html",
         outcome=outcome,
         command=command,
-        exhibits=exhibits,
+        details=details,
         sides=sides,
         statement=certificate.statement(outcome, command) if is_certifiable else None,
-        losses=sides and charts.losses(sides, parted),
-        growth=sides and charts.growth(sides, parted),
-        steps=max((stretches[-1].end for stretches in exhibits.timeline.values() if stretches), default=0),
+        losses=sides and charts.losses(sides, diverged),
+        growth=sides and charts.growth(sides, diverged),
+        steps=max((stretches[-1].end for stretches in details.timeline.values() if stretches), default=0),
         environments=_environments(outcome),
         most_rows=_MOST_ROWS,
         charts=charts,
@@ -61,7 +64,7 @@ def _environments(outcome: Outcome) -> list[tuple[str, list[str | None], bool]]:
         {"command": side.command, "pins": side.pins or "none", "chain head": side.head}
         | side.conditions
         | {f"{note['role']}/{note['path']}": digest_words(note) for note in side.files}
-        for side in outcome.exhibits.sides
+        for side in outcome.details.sides
     ]
     names = dict.fromkeys(name for table in tables for name in table)
     rows = [(name, [table.get(name) for table in tables]) for name in names]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
+from samebits.causes import UNKNOWN
 from samebits.masking import masked_copy
 from samebits.report import wording
 
@@ -18,6 +19,7 @@ _MOST_TENSORS, _MOST_CHANGES = 40, 6
 
 
 def render(outcome: Outcome, kept: str | None, width: int) -> Text:
+    """`kept` is the folder with what the runs wrote."""
     outcome, kept = masked_copy((outcome, kept))
     width = max(60, min(width, 120))
     verdict = outcome.verdict, f"bold {_COLOURS.get(outcome.verdict, 'yellow')}"
@@ -71,9 +73,9 @@ def _tensors(tensors: list[TensorRow]) -> Iterator[Text]:
 
 
 def _finding(outcome: Outcome, finding: Finding, previous: Finding | None, width: int) -> Iterator[Text]:
-    category = "" if finding.cause == "unknown" else f" ({finding.category})"
+    category = "" if finding.cause == UNKNOWN else f" ({finding.cause.category})"
     status = ("proved", "green") if finding.proved else ("not proved", "yellow")
-    yield Text.assemble((finding.cause, "bold red"), f"{category}, ", status)
+    yield Text.assemble((finding.cause.name, "bold red"), f"{category}, ", status)
     if finding.origin is not None:
         yield Text.assemble(("  --> ", _GUTTER), shown_site(finding.origin))
         if source := wording.source_line(outcome, finding.origin):

@@ -17,7 +17,7 @@ from samebits.analysis.findings import (
     shown_site,
 )
 from samebits.masking import masked_copy
-from samebits.recording.events import FINAL, OUTPUT, READOUT, SAVE, STEP, WATCH, Site
+from samebits.recording.model import FINAL, OUTPUT, READOUT, SAVE, STEP, WATCH, Site
 
 _COUNTED = {
     STEP: ("step", "steps"),
@@ -33,6 +33,7 @@ TENSOR_COLUMNS = ("entry", "elements that differ", "mean relative difference", "
 
 
 def count(number: int, one: str, many: str = "") -> str:
+    """The number, and the noun in the form that goes with it."""
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
 
@@ -42,7 +43,9 @@ def headline(outcome: Outcome) -> str:
         counts = [
             count(outcome.compared[kind], *nouns) for kind, nouns in _COUNTED.items() if outcome.compared.get(kind)
         ]
-        what = "entry" if outcome.tensors else "result" + " that both runs have" * outcome.has_unmatched
+        what = "entry" if outcome.tensors else "result"
+        if outcome.has_unmatched:
+            what += " that both runs have"
         return f"every {what} has the same bits ({', '.join(counts)})"
     if outcome.verdict != DIVERGES:
         return str(outcome.reason)
@@ -54,10 +57,11 @@ def headline(outcome: Outcome) -> str:
         return f"the runs agree as things are, but not under another condition ({axes})"
     number = len(outcome.findings)
     causes = f", with {number} suspects" if outcome.changes else f", for {number} reasons"
-    return f"the runs part at step {outcome.step}{causes * (number > 1)}"
+    return f"the runs part at step {outcome.step}{causes if number > 1 else ''}"
 
 
 def finding_rows(finding: Finding, previous: Finding | None) -> list[tuple[str, str]]:
+    """Labels and texts. What it shares with the previous finding is left out."""
     first, rows = finding.first_difference, []
     if previous is None or previous.first_difference is not first:
         rows += [("first difference", line) for line in _first_difference(first)] if first.op else []
@@ -69,14 +73,13 @@ def finding_rows(finding: Finding, previous: Finding | None) -> list[tuple[str, 
 def _first_difference(first: FirstDifference) -> Iterator[str]:
     op = str(first.op).removesuffix(".default") + (f" in {first.module}" if first.module else "")
     line = first.site and ("made by " if first.phase == "backward" else "") + shown_site(first.site)
-    yield ", ".join(
-        filter(None, [op, first.phase, line, f"step {first.step}", f"rank {first.rank}" * bool(first.rank)])
-    )
+    yield ", ".join(filter(None, [op, first.phase, line, f"step {first.step}", first.rank and f"rank {first.rank}"]))
     if first.detail:
         yield first.detail
     if size := first.magnitude:
         ulp = "" if size.max_ulp is None else f", by up to {size.max_ulp:,} ULP"
-        yield f"{size.differing:,} of {count(size.elements, 'element')} differ{'s' * (size.differing == 1)}{ulp}"
+        verb = "differs" if size.differing == 1 else "differ"
+        yield f"{size.differing:,} of {count(size.elements, 'element')} {verb}{ulp}"
 
 
 def tensor_cells(row: TensorRow) -> list[str]:
@@ -89,6 +92,7 @@ def tensor_cells(row: TensorRow) -> list[str]:
 
 
 def source_line(outcome: Outcome, site: Site) -> str:
+    """Its text, if it is known to be what ran."""
     if outcome.quotable is not None and site.file not in outcome.quotable:
         return ""
     linecache.checkcache(site.file)  # It also holds the cells of a notebook.

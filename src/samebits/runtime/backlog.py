@@ -10,6 +10,8 @@ RESULT, OP, _MOST = 64, 1, 1 << 14
 
 
 class Backlog:
+    """The writes that are waiting."""
+
     def __init__(self) -> None:
         self._writes: list[Callable[[], None]] = []
         self._weight, self._lock = 0, _thread.RLock()
@@ -18,12 +20,14 @@ class Backlog:
         return bool(self._writes)
 
     def add(self, write: Callable[[], None], weight: int) -> None:
+        """Let a write wait, unless too much is waiting already."""
         self._writes.append(write)
         self._weight += weight
         if self._weight >= _MOST:
             self.flush()
 
     def flush(self) -> None:
+        """Make them all, which waits for the device."""
         if self._writes:
             with self._lock:
                 writes, self._writes, self._weight = self._writes, [], 0

@@ -23,6 +23,7 @@ def claim(what: str) -> bool:
 
 
 def is_claimed(what: str) -> bool:
+    """Whether any process of the run has asked for `what`."""
     return os.path.islink(_path(what))
 
 

@@ -1,4 +1,4 @@
-"""Tells the user of a pinned run where a setting of theirs is at odds with a pin."""
+"""Tells the user of a pinned run where a setting of theirs is at weight with a pin."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import contextlib
 import os
 
 from samebits import variables
-from samebits.recording.events import Site
+from samebits.recording.facts import Conflict
+from samebits.recording.model import Site
 from samebits.runtime import claims
 from samebits.runtime.session import Session
 
@@ -15,7 +16,7 @@ def tell(session: Session, conflict: str, site: Site | None = None) -> None:
     """Once for the whole run: on standard error, or under a check as a note."""
     text = conflict if site is None else f"{_shown(site.file)}:{site.line}: {conflict}"
     if variables.PINS in os.environ and session.first_time(text):
-        session.fact("conflict", text)
+        session.report(Conflict(text))
         tell_once(text)
 
 
@@ -27,6 +28,7 @@ def _shown(file: str) -> str:
 
 
 def tell_once(text: str) -> None:
+    """On standard error, from one process of a pinned run."""
     if variables.PINS in os.environ and claims.claim(text):
         with contextlib.suppress(OSError):
             os.write(2, os.fsencode(f"samebits: {text}\n"))

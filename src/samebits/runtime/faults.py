@@ -15,12 +15,12 @@ from types import FrameType, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from samebits.errors import SamebitsError
-from samebits.recording.events import ProbeFault
+from samebits.recording.facts import ProbeFault
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_MESSAGE = 200
 #: If the stack overflows fewer frames than this below a hook, it is the program that has used it up.
 _DEEPEST_HOOK = 100
@@ -127,8 +127,8 @@ def describe(error: BaseException) -> str:
         message = ""
     text = f"{type(error).__name__}: {message}".removesuffix(": ")
     for entry in reversed(list(_entries(error))):
-        if (file := entry.tb_frame.f_code.co_filename).startswith(_OUR_FOLDER):
-            return f"{text}, at samebits/{file.removeprefix(_OUR_FOLDER)}:{entry.tb_lineno}"
+        if (file := entry.tb_frame.f_code.co_filename).startswith(OUR_FOLDER):
+            return f"{text}, at samebits/{file.removeprefix(OUR_FOLDER)}:{entry.tb_lineno}"
     return text
 
 
@@ -143,7 +143,7 @@ def _has_signal_handler(frames: list[FrameType]) -> bool:
     """A time-out of the program's may go off in any frame. Its handler is still set, or still holds that frame."""
     handlers = [getattr(_signal.getsignal(number), "__code__", None) for number in _signal.valid_signals()]
     for frame in frames:
-        if not frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        if not frame.f_code.co_filename.startswith(OUR_FOLDER):
             holds_caller = frame.f_back is not None and any(value is frame.f_back for value in frame.f_locals.values())
             if holds_caller or frame.f_code in handlers:
                 return True

@@ -33,6 +33,7 @@ def traced() -> bool:
 
 
 def transparent(function: Function) -> Function:
+    """Mark a function of ours that calls back into the program."""
     transparent_code.add(function.__code__)
     return function
 
@@ -117,6 +118,12 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     if not is_function:
         _stand_ins[id(original)] = stand_in
     return on_undo(undo)
+
+
+def wrap_path(module: Any, path: str, around: Callable[..., Any]) -> None:
+    """As `wrap`, for a dotted name within a module."""
+    *owners, name = path.split(".")
+    wrap(functools.reduce(getattr, owners, module), name, around)
 
 
 def _inherited_constructor(cls: Any) -> Callable[..., None]:

@@ -4,4 +4,5 @@ import sys
 
 
 def is_portable() -> bool:
+    """Whether a portable context is open."""
     return bool(getattr(sys.modules.get("samebits.kernels.refusal"), "strictness", ()))

@@ -11,6 +11,7 @@ import torch
 
 @contextlib.contextmanager
 def using_threads(count: int) -> Iterator[None]:
+    """Give PyTorch this many threads for a while."""
     usual = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -26,6 +27,7 @@ def cores() -> list[int]:
 
 @contextlib.contextmanager
 def alone_on(core: int) -> Iterator[None]:
+    """Run on one thread and on this core for a while."""
     usual = cores()
     os.sched_setaffinity(0, {core})
     try:

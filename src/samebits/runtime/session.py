@@ -1,8 +1,4 @@
-"""The state of one observed process: its plan, its name, its lanes and its stream of events.
-
-A *lane* is a line of execution whose name is the same in every run: a process's main thread, a thread, or one task of a
-pool (whichever worker happens to take it). Runs are compared lane by lane.
-"""
+"""The state of one observed process: its plan, its name, its lanes and its sink."""
 
 from __future__ import annotations
 
@@ -12,14 +8,16 @@ import sys
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 from samebits.plan import Plan
-from samebits.recording.events import BACKGROUND, OP_BATCHES, WORKER, Leak, ProbeFault, Site, StreamWriter
+from samebits.recording.facts import Fact, NotObserved, ProbeFault, Source, Use
+from samebits.recording.model import BACKGROUND, Site
 from samebits.runtime import fault_reports
 from samebits.runtime.backlog import Backlog
 from samebits.runtime.faults import Hooks, Part
+from samebits.runtime.sinks import Both, ScratchSink, Sink
 
 now = time.monotonic_ns  # Bound before the clock source replaces it.
 sleep = time.sleep
@@ -29,6 +27,8 @@ POOL = "pool"
 
 @dataclass
 class Lane:
+    """A thread or a task, and what the probe has seen of it so far."""
+
     name: str
     role: str
     #: The user's line that started the lane.
@@ -53,8 +53,8 @@ class Lane:
     in_optimizer: bool = False
     #: Whether this step has called a model with gradients.
     is_training: bool = False
-    #: What is on its way to the tape.
-    taped: Any = None
+    #: What is on its way to a .sbr file.
+    pending: Any = None
     _counts: dict[Hashable, int] = field(default_factory=dict)
     _step_counts: dict[Hashable, int] = field(default_factory=dict)
 
@@ -68,11 +68,13 @@ class Lane:
         return seen
 
     def count_in_step(self, what: Hashable) -> int:
+        """How often `what` was counted in this step before."""
         seen = self._step_counts.get(what, 0)
         self._step_counts[what] = seen + 1
         return seen
 
     def counted_in_step(self, what: Hashable) -> int:
+        """The same, without counting it again."""
         return self._step_counts.get(what, 0)
 
     def end_step(self) -> None:
@@ -80,27 +82,26 @@ class Lane:
         self._step_counts.clear()
 
     def child(self, label: str, role: str, site: Site | None) -> Lane:
+        """The next lane of this label that this one starts."""
         return self.part(f"/{label}-{self.count(label)}", role, site)
 
     def part(self, suffix: str, role: str, site: Site | None) -> Lane:
+        """A lane whose name and random stream go on from this one's."""
         return Lane(self.name + suffix, role, site, self.stream + suffix)
 
 
-class Listener(Protocol):
-    def blind(self, what: str) -> None: ...
-    def end(self, state: str) -> None: ...
-
-
 class Session:
+    """What the sources and the probe share within one process."""
+
     def __init__(self, plan: Plan, folder: str | None, main: Lane, *, is_launched: bool = False) -> None:
         """A session `is_launched` if it is that of a whole process which a command of ours has started."""
         self.plan, self._is_launched = plan, is_launched
         #: The probe as a whole. What follows processes and threads belongs to it directly, since all else needs that.
         self.probe = Part(fault_reports.WHOLE_PROCESS, self._tell_fault)
         self._has_fault = False
-        #: Where the events go. None if nothing is recorded, as in a pinned run.
+        #: The folder of the trial. None in a pinned or a recorded run.
         self.folder = folder
-        self.listener: Listener | None = None
+        self.sink = Sink() if folder is None else ScratchSink(self)
         #: Called on a lane's own thread once it has ended a step.
         self.after_step = Hooks()
         #: Called before the program saves tensors.
@@ -115,38 +116,31 @@ class Session:
         #: What one source leaves for another.
         self.shared: dict[str, Any] = {}
         self._threads = _thread._local()
-        self._stream: StreamWriter | None = None
-        self._op_stream: StreamWriter | None = None
         self.become(main)
 
     def become(self, main: Lane) -> None:
         """Start afresh as another process, with the calling thread as its main lane."""
-        self._close_streams()
-        self._opening = _thread.RLock()
         self._noted: set[Hashable] = set()
         self.has_ended = False
         #: Only the main lane's events wait here.
         self.backlog = Backlog()
-        self._ops: list[tuple[Any, ...]] = []
-        # Ops wait for the next result, but a worker has none, and its last ops may be the ones that matter.
-        self._ops_in_batch = 256 if main.site is None and main.role != WORKER else 1
         declared = os.environ.get("RANK", "")
         #: The rank as of the last event, which is quicker to get.
         self.last_rank = int(declared) if declared.isdecimal() else 0
         self.name, self.role = main.name, main.role
         self.main = self.lane = main
+        self.sink.restart()
         for action in self.in_new_process:
             action()
 
     def close(self) -> None:
         """Record nothing more."""
         self.folder = None
-        self._close_streams()
+        self.sink.restart()
 
-    def _close_streams(self) -> None:
-        streams, self._stream, self._op_stream = (self._stream, self._op_stream), None, None
-        for stream in filter(None, streams):
-            stream.close()
+    def add_sink(self, sink: Sink) -> None:
+        """From now on, events go there too."""
+        self.sink = sink if type(self.sink) is Sink else cast(Sink, Both(self.sink, sink))
 
     @property
     def lane(self) -> Lane:
@@ -177,62 +171,37 @@ class Session:
         distributed = _process_group()
         return int(distributed.get_world_size()) if distributed else 1
 
-    def emit(self, table: str, *row: Any) -> None:
-        if self.folder is None:
-            return
-        if self._stream is None:
-            with self._opening:
-                if self._stream is None:
-                    if not os.path.isdir(self.folder):  # This process has outlived its trial.
-                        return self.close()
-                    self._stream = StreamWriter(self.folder)
-                    self._stream.write("processes", self.name, self.role, "running")
-        if self._ops:
-            self._flush_ops()
-        self._stream.write(table, self.name, *row)
-
-    def emit_op(self, row: tuple[Any, ...], *, urgent: bool) -> None:
-        self._ops.append(row)
-        if urgent or len(self._ops) >= self._ops_in_batch:
-            self._flush_ops()
-
-    def _flush_ops(self) -> None:
-        with self._opening:
-            if self.folder is None:
-                return self._ops.clear()
-            self._op_stream = self._op_stream or StreamWriter(self.folder, OP_BATCHES)
-            count = len(self._ops)  # Other threads may be appending.
-            self._op_stream.write_batch(self._ops[:count])
-            del self._ops[:count]
-        if distributed := _process_group():
-            self.last_rank = int(distributed.get_rank())
-
     def first_time(self, what: Hashable) -> bool:
+        """Whether this process has not asked about `what` before."""
         if what in self._noted:
             return False
         self._noted.add(what)
         return True
 
-    def turn(self, leak: Leak, site: Site | None, odds: int, *, knob: str = "", family: str = "") -> int:
-        """Record that the program has reached a knob, and return the knob's setting."""
-        knob = knob or f"{leak.name}@{site}"
-        if self.first_time((knob, odds)):
-            self.emit("uses", knob, now(), *(site or (None, None)), family or knob, odds, leak._asdict())
-        return self.plan.setting_on(leak.axis, knob) if leak.axis else self.plan.setting(knob)
+    def turn(self, source: Source, site: Site | None, weight: int, *, knob: str = "", group: str = "") -> int:
+        """Report that the program has reached a knob, and return the knob's setting."""
+        knob = knob or f"{source.name}@{site}"
+        if self.first_time((knob, weight)):
+            self.report(Use(knob, now(), site, group or knob, weight, source))
+        return self.plan.setting(knob, source.axis)
 
-    def fact(self, kind: str, value: Any) -> None:
-        self.emit("facts", kind, value)
+    def report(self, fact: Fact) -> None:
+        """Hand a fact to the sink."""
+        self.sink.add_fact(fact)
+
+    def report_once(self, fact: Fact) -> None:
+        """Unless this process has reported an equal one."""
+        if self.first_time((type(fact), fact)):
+            self.report(fact)
 
     def cannot_observe(self, what: str) -> None:
-        if self.first_time(what):
-            self.fact("not-observed", what)
-            if self.listener:
-                self.listener.blind(what)
+        """Report a blind spot, once."""
+        self.report_once(NotObserved(what))
 
     def _tell_fault(self, fault: ProbeFault) -> None:
         self._has_fault |= fault.is_needed
         if self._is_launched:
-            fault_reports.tell(fault, self.listener.blind if self.listener else None)
+            fault_reports.tell(fault, self.sink)
         elif self.folder is not None:
             fault_reports.tell_trial(fault, self.folder)
 
@@ -252,10 +221,7 @@ class Session:
             state = "failed"
         if self._has_fault:  # What was written is not the whole run, even if the fault could not be told.
             state = "failed"
-        if self.listener:
-            self.listener.end(state)
-        if self._stream is not None or self._ops:
-            self.emit("processes", self.role, state)
+        self.sink.end(state)
 
 
 def _process_group() -> Any:

@@ -9,14 +9,14 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from samebits.files.caches import is_cache
-from samebits.recording.events import DIRECT as DIRECT
-from samebits.recording.events import THROUGH_IMPORT as THROUGH_IMPORT
-from samebits.recording.events import THROUGH_LIBRARY as THROUGH_LIBRARY
-from samebits.recording.events import Site
+from samebits.recording.facts import DIRECT as DIRECT
+from samebits.recording.facts import THROUGH_IMPORT as THROUGH_IMPORT
+from samebits.recording.facts import THROUGH_LIBRARY as THROUGH_LIBRARY
+from samebits.recording.model import Site
+from samebits.runtime.faults import OUR_FOLDER
 
 USER, OURS, STDLIB, IMPORTER, TORCH, LIBRARY = range(6)
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = os.path.join(sys.prefix, "bin") + os.sep
 _LAUNCHERS = {"torch", "accelerate", "deepspeed", "lightning", "pytest", "coverage", "ray", "IPython", "pip"}
@@ -27,6 +27,7 @@ _owners: dict[str, int] = {}
 
 
 def owner(frame: FrameType) -> int:
+    """USER, OURS, STDLIB, IMPORTER, TORCH or LIBRARY."""
     file = frame.f_code.co_filename
     try:
         return _owners[file]
@@ -37,13 +38,14 @@ def owner(frame: FrameType) -> int:
 
 
 def owner_of_file(file: str, namespace: dict[str, Any]) -> int:
+    """As `owner`, for code with these globals."""
     if _CELL.search(file):
         return USER
     if file.startswith("<"):
         if file.startswith("<frozen importlib"):
             return IMPORTER
         return USER if file == "<string>" and _is_users_one_liner() else STDLIB
-    if file.startswith(_OUR_FOLDER):
+    if file.startswith(OUR_FOLDER):
         return OURS
     if package := _installed_package(file):
         return USER if package == _main_package() else TORCH if package == "torch" else LIBRARY
@@ -97,7 +99,8 @@ def user_modules() -> list[ModuleType]:
         namespace = getattr(module, "__dict__", {})
         file = namespace.get("__file__")
         has_users_file = isinstance(file, str) and "-packages" not in file and owner_of_file(file, namespace) == USER
-        found += [module] * (has_users_file or (name == "__main__" and file is None))
+        if has_users_file or (name == "__main__" and file is None):
+            found.append(module)
     return found
 
 
@@ -116,6 +119,7 @@ def caller() -> FrameType | None:
 
 
 def site_of(frame: FrameType) -> Site:
+    """The line that a frame is at."""
     return Site(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
@@ -130,6 +134,7 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def user_site(frame: FrameType | None) -> Site | None:
+    """The line of `user_frame`."""
     frame = user_frame(frame)
     return None if frame is None else site_of(frame)
 

@@ -85,6 +85,8 @@ def on_fresh_tensor(torch: Any, fill: Callable[[Any], None]) -> None:
 
 
 def on_fresh_array(numpy: Any, fill: Callable[[Any], None]) -> None:
+    """`fill` gets each array that the user's code allocates, as a vector."""
+
     def allocate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         array = original(*args, **kwargs)
         frame = sites.caller()

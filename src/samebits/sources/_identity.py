@@ -23,6 +23,8 @@ _births: dict[int, int] = {}
 
 
 def record_births() -> None:
+    """Number parameters, modules and futures as they are made."""
+
     @transparent
     def born(original: Callable[..., None], value: object, /, *args: Any, **kwargs: Any) -> None:
         _births[_id(value)] = next(_serial)
@@ -38,10 +40,12 @@ def record_births() -> None:
 
 
 def birth(value: object) -> int:
+    """That number, or -1."""
     return _births.get(_id(value), -1)
 
 
 def stable_key(value: Any, depth: int = 0) -> tuple[str, int]:
+    """Its text, and whether its hash is FIXED or follows the SEED or an ADDRESS."""
     if isinstance(value, str | bytes):
         return (str.__repr__(value) if isinstance(value, str) else repr(value)), SEED if value else FIXED
     if value is None:

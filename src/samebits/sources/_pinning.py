@@ -24,6 +24,8 @@ _FIRST_RANK = "rank-0"
 
 
 class Pinning:
+    """What each source's `pin` is given."""
+
     def __init__(self, session: Session, pins: Pins) -> None:
         self.session, self.pins = session, pins
         self._restarts = Hooks()
@@ -39,6 +41,7 @@ class Pinning:
         self._restarts.append(restart)
 
     def global_seed(self, generator: str) -> int:
+        """The seed that a global generator is to have in the present lane."""
         return self.pins.seed if self._is_shared or self._stream == _FIRST_RANK else self._seed(self._stream, generator)
 
     def private_seed(self, kind: str, maker: FrameType | None) -> int | None:

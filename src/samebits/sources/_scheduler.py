@@ -1,7 +1,7 @@
 """Runs the user's threads one at a time, switching only where a thread waits, so that every run interleaves alike.
 
-A waiting thread polls for what it needs and passes the baton on, in a fixed order. If the holder blocks on something
-that is not modelled here (a socket, a native lock), the baton is dropped and all threads run free.
+A waiting thread polls for what it needs and passes its turn on, in a fixed order. If the running one blocks on
+something that is not modelled here (a socket, a native lock), the scheduler gives up and all threads run free.
 """
 
 from __future__ import annotations
@@ -18,13 +18,17 @@ _processor_time = time.process_time
 
 
 class Member:
+    """A thread that takes turns."""
+
     def __init__(self) -> None:
         self.gate = _thread.allocate_lock()
         self.gate.acquire()
         self.done = False
 
 
-class Baton:
+class Scheduler:
+    """`on_drop` is called if it has to give up."""
+
     def __init__(self, on_drop: Callable[[], None]) -> None:
         self._on_drop = on_drop
         self._local = _thread._local()
@@ -39,7 +43,7 @@ class Baton:
 
     @property
     def is_shared(self) -> bool:
-        """Whether the calling thread holds the baton, and others want it."""
+        """Whether the calling thread has the turn, and others want it."""
         return len(self._members) > 1 and not self._dropped and getattr(self._local, "member", None) is not None
 
     @property
@@ -61,6 +65,7 @@ class Baton:
         self._local.member = member
 
     def leave(self) -> None:
+        """Called by a thread that ends."""
         member = getattr(self._local, "member", None)
         if member is None:
             return
@@ -71,6 +76,7 @@ class Baton:
             following.gate.release()
 
     def pass_on(self) -> None:
+        """Let every other thread have its turn."""
         if self.is_shared:
             member = self._local.member
             self._switches += 1
@@ -78,6 +84,7 @@ class Baton:
             self._wait(member)
 
     def until(self, ready: Callable[[], bool], timeout: float | None) -> bool:
+        """Pass the turn on until `ready` holds. Returns whether it did in time."""
         deadline = None if timeout is None else now() + timeout * 1e9
         while not ready():
             if deadline is not None and now() >= deadline:
@@ -102,7 +109,9 @@ class Baton:
                 self._on_drop()
 
 
-def lock_class(baton: Baton) -> type:
+def lock_class(scheduler: Scheduler) -> type:
+    """A `threading.Lock` that passes the turn on while it waits."""
+
     class Lock:
         """Conditions, events, queues and futures all wait on a lock, so this one class covers them."""
 
@@ -110,9 +119,9 @@ def lock_class(baton: Baton) -> type:
             self._lock = _thread.allocate_lock()
 
         def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-            if not blocking or not baton.is_shared:
+            if not blocking or not scheduler.is_shared:
                 return self._lock.acquire(blocking, timeout)
-            return baton.until(lambda: self._lock.acquire(False), None if timeout < 0 else timeout)
+            return scheduler.until(lambda: self._lock.acquire(False), None if timeout < 0 else timeout)
 
         def release(self, *_: object) -> None:
             self._lock.release()

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from samebits.recording.events import WORKER, Leak, Site
+from samebits.recording.facts import Source
 from samebits.recording.hashing import hash_text
+from samebits.recording.model import WORKER, Site
 from samebits.runtime import sites
+from samebits.runtime.borrowing import borrowers
+from samebits.runtime.patching import Undo
 from samebits.runtime.session import Session
 
 #: Given a seed, the outcomes of a few coin flips, each made as the first draw in one of the usual ways.
 Flips = Callable[[int], Sequence[object]]
+
+
+class LateSeed(NamedTuple):
+    """The program seeds a generator here, after it has drawn from it."""
+
+    source: Source
+    site: Site
 
 
 def seed_for(session: Session, knob: str, setting: int, flips: Flips | None) -> int:
@@ -32,43 +43,69 @@ def seed_for(session: Session, knob: str, setting: int, flips: Flips | None) -> 
     return candidate(setting, 0)
 
 
-def seed_at_caller(session: Session, leak: Leak, flips: Flips, *, family: str = "") -> int:
+def seed_at_caller(session: Session, source: Source, flips: Flips, *, group: str = "") -> int:
+    """`seed_for` the knob of the user's line that has led here."""
     site, route = sites.trace_back()
     site = site or session.lane.site
-    knob = f"{leak.name}@{site}"
-    setting = session.turn(leak, site, route, knob=knob, family=family)
+    knob = f"{source.name}@{site}"
+    setting = session.turn(source, site, route, knob=knob, group=group)
     return seed_for(session, knob, setting, None if route == sites.THROUGH_IMPORT else flips)
 
 
 class GlobalGenerator:
     """Follows a global generator from import until the program seeds it.
 
-    Until then, the first draw from each line reseeds it by that line's knob. The lines form one family, since one
+    Until then, the first draw from each line reseeds it by that line's knob. The lines form one group, since one
     seed cures them all, and the first line that matters is the origin.
     """
 
-    def __init__(self, session: Session, leak: Leak, flips: Flips, reseed: Callable[[int], object]) -> None:
-        self._session, self._leak, self._flips, self._reseed = session, leak, flips, reseed
+    def __init__(self, session: Session, source: Source, flips: Flips, reseed: Callable[[int], object]) -> None:
+        self._session, self._source, self._flips, self._reseed = session, source, flips, reseed
         self._drawn_at: set[Site | None] = set()
+        #: Undoes the patches on its draws, which cost time. It is empty once the generator is the program's own.
+        self.watching: list[Undo] = []
 
     def start(self) -> None:
+        """Give it its first seed. The caller then fills `watching`."""
+        self.stop_watching()
         self._drawn_at.clear()
-        name = self._leak.name
-        setting = self._session.turn(self._leak, None, 0, knob=name, family=name)
+        name = self._source.name
+        setting = self._session.turn(self._source, None, 0, knob=name, group=name)
         self._reseed(seed_for(self._session, name, setting, None))
 
-    def before_draw(self) -> None:
+    def stop_watching(self) -> None:
+        """Leave it to the program."""
+        while self.watching:
+            self.watching.pop()()
+
+    def draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wraps each function that draws from it."""
+        if self.watching and not borrowers:
+            self._before_draw()
+        return original(*args, **kwargs)
+
+    def before_seed(self) -> None:
+        """The program is about to seed it."""
+        if self.watching and not borrowers:
+            if self._drawn_at:
+                note_late_seed(self._session, self._source)
+            self.stop_watching()
+
+    def before_get_state(self) -> None:
+        """The program may rewind to this state and expect the same draws again, so reseeding must end here."""
+        if self.watching and not borrowers and sites.trace_back()[1] == sites.DIRECT:
+            self._before_draw()
+            self.stop_watching()
+
+    def _before_draw(self) -> None:
         site, route = sites.trace_back()
         if site not in self._drawn_at and route != sites.THROUGH_IMPORT:
             self._drawn_at.add(site)
-            self._reseed(seed_at_caller(self._session, self._leak, self._flips, family=self._leak.name))
-
-    def seeded(self) -> None:
-        if self._drawn_at:
-            note_late_seed(self._session, self._leak)
+            self._reseed(seed_at_caller(self._session, self._source, self._flips, group=self._source.name))
 
 
-def note_late_seed(session: Session, leak: Leak) -> None:
+def note_late_seed(session: Session, source: Source) -> None:
+    """Report the user's line that has led here as a `LateSeed`."""
     site = sites.trace_back()[0]
     if site is not None and session.role != WORKER:
-        session.fact("late-seed", [leak.name, *site])
+        session.report(LateSeed(source, site))

@@ -8,27 +8,31 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import replace, wrap
 from samebits.runtime.session import Session, now
 
-MOMENT = Leak(
+WHAT = "the clock"
+IN_PROCESS = True
+
+MOMENT = Source(
     "clock",
-    "clock",
+    causes.CLOCK,
     meaning="the time is read here, and it reaches a seed or a result",
     pin="the time read here",
     fix="use a fixed value here; to vary a seed, pass it in and log it",
     control="clock",
     separate=True,
 )
-PACE = Leak(
+PACE = Source(
     "elapsed-time",
-    "clock",
+    causes.CLOCK,
     meaning="elapsed time is measured here, and a result depends on it",
     pin="the pace of the clock",
     fix="count steps or samples instead of seconds",
@@ -46,7 +50,15 @@ _OTHERS = ("perf_counter", "monotonic", "process_time")
 _CALENDAR = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 
 
+class Tick(NamedTuple):
+    """The mean time between readings. A controlled clock that ticks by it lets a time budget last as long."""
+
+    readings: int
+    seconds: float
+
+
 def install(session: Session) -> None:
+    """Make each line that reads the time two knobs, for the moment and the pace."""
     clock = _Clock(session)
     for name in _WALL + _OTHERS:
         wrap(time, name, clock.reader(wall=name in _WALL, nanoseconds=False))
@@ -60,8 +72,8 @@ def install(session: Session) -> None:
 class _Clock:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._controlled = "clock" in session.plan.control
-        self._tick = max(1, round(session.plan.tick / _UNIT)) * _UNIT
+        self._controlled = "clock" in session.plan.inputs.control
+        self._tick = max(1, round(session.plan.inputs.tick / _UNIT)) * _UNIT
         self._time, self._localtime = time.time, time.localtime
         self._first = self._last = self._readings = 0
 
@@ -71,15 +83,15 @@ class _Clock:
         if frame is None or sites.owner(frame) != sites.USER:
             return None
         session, site = self._session, sites.site_of(frame)
-        moment = session.turn(MOMENT, site, sites.DIRECT if wall else sites.THROUGH_LIBRARY, family=MOMENT.name)
-        pace = FASTER if session.turn(PACE, site, sites.THROUGH_LIBRARY, family=PACE.name) else 1.0
+        moment = session.turn(MOMENT, site, sites.DIRECT if wall else sites.THROUGH_LIBRARY, group=MOMENT.name)
+        pace = FASTER if session.turn(PACE, site, sites.THROUGH_LIBRARY, group=PACE.name) else 1.0
         if self._controlled:
-            start = round(session.plan.epoch) if wall else 1000
+            start = round(session.plan.inputs.epoch) if wall else 1000
             return start + session.lane.count(PACE.name) * self._tick * pace, moment * _SHIFT
         self._last, self._readings = now(), self._readings + 1
         self._first = self._first or self._last
         # Only the wall clock moves: a deadline on another one may be handed to a library, which would wait a day.
-        return real + (pace - 1) * (self._last - self._first) / _SECOND, moment * _SHIFT * wall
+        return real + (pace - 1) * (self._last - self._first) / _SECOND, moment * _SHIFT if wall else 0
 
     def reader(self, *, wall: bool, nanoseconds: bool) -> Callable[..., float]:
         def read(original: Callable[[], float]) -> float:
@@ -122,6 +134,5 @@ class _Clock:
         replace(module.datetime, "utcnow", classmethod(utcnow))
 
     def report_tick(self) -> None:
-        """The mean time between readings. A controlled clock that ticks by it lets a time budget last as long."""
         if self._readings > 1:
-            self._session.fact("tick", [self._readings, (self._last - self._first) / _SECOND / (self._readings - 1)])
+            self._session.report(Tick(self._readings, (self._last - self._first) / _SECOND / (self._readings - 1)))

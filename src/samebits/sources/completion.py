@@ -10,7 +10,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from samebits.recording.events import Leak, Site
+from samebits import causes
+from samebits.recording.facts import Source, Unpinned
+from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import for_program, guarded
@@ -21,18 +23,21 @@ from samebits.sources._identity import birth
 from samebits.sources._orders import arrange
 from samebits.sources._pinning import Pinning
 
+WHAT = "the order in which tasks and batches finish"
+IN_PROCESS = True
+
 T = TypeVar("T")
 
-TASKS = Leak(
+TASKS = Source(
     "completion-order",
-    "scheduling-order",
+    causes.SCHEDULING_ORDER,
     meaning="results are taken in the order in which their tasks finish",
     pin="that order",
     fix="take them in the order of submission: `for job in jobs`, map or imap",
 )
-BATCHES = Leak(
+BATCHES = Source(
     "batch-order",
-    "scheduling-order",
+    causes.SCHEDULING_ORDER,
     meaning="with in_order=False, batches arrive in the order in which the workers finish them",
     pin="the order of the batches",
     fix="leave in_order at its default, True",
@@ -52,12 +57,13 @@ def _rearranged(items: Iterable[T], setting: int) -> Iterator[T]:
 
 
 def install(session: Session) -> None:
-    source = _Source(session)
-    when_imported("concurrent.futures", source.patch_futures)
+    """Make each line that takes results as they finish a knob."""
+    patches = _Patches(session)
+    when_imported("concurrent.futures", patches.patch_futures)
     when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
     when_imported("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
-    when_imported("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", source.imap_unordered))
-    when_imported("torch", source.patch_loader)
+    when_imported("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", patches.imap_unordered))
+    when_imported("torch", patches.patch_loader)
 
 
 def pin(pinning: Pinning) -> None:
@@ -84,13 +90,13 @@ def _finish_in_any_order(futures: list[Any]) -> bool:
     return len(futures) > 1 and (workers[0] is None or any(worker != workers[0] for worker in workers))
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session) -> None:
         self._session = session
 
     def _turn(self) -> tuple[int, Site] | None:
         site, route = sites.trace_back()
-        if site is None or (route != sites.DIRECT and "libraries" not in self._session.plan.control):
+        if site is None or (route != sites.DIRECT and "libraries" not in self._session.plan.inputs.control):
             return None
         return self._session.turn(TASKS, site, route), site
 
@@ -101,8 +107,8 @@ class _Source:
         def arrives(due: Any, others: list[Any], site: Site, timeout: float | None) -> bool:
             if not due.done() and wait(others, timeout, module.FIRST_COMPLETED).done:
                 wait([due], min(_PATIENCE_SECONDS, timeout or _PATIENCE_SECONDS))
-            if not due.done() and self._session.first_time((TASKS, site)):
-                self._session.fact("unpinned", [TASKS._asdict(), *site])
+            if not due.done():
+                self._session.report_once(Unpinned(TASKS, site))
             return bool(due.done())
 
         @guarded  # By itself, since the program's iterable is used up by then.

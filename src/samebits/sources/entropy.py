@@ -11,24 +11,28 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
 
-ENTROPY = Leak(
+WHAT = "the system's entropy and the process id"
+IN_PROCESS = True
+
+ENTROPY = Source(
     "entropy",
-    "entropy",
+    causes.ENTROPY,
     meaning="this takes random bytes from the system, which no seed reaches, and they affect a result",
     pin="those bytes",
     fix="derive the value from the data or from a seeded generator, as with uuid.uuid5 or a counter",
     control="entropy",
 )
-PID = Leak(
+PID = Source(
     "pid",
-    "entropy",
+    causes.ENTROPY,
     meaning="the process id affects a result",
     pin="the process id",
     fix="use the rank or the worker id instead",
@@ -42,7 +46,8 @@ _FIRST_FALSE_PID = 1 << 23
 
 
 def install(session: Session) -> None:
-    control = session.plan.control
+    """Make each line that asks for either a knob."""
+    control = session.plan.inputs.control
 
     def controlled_bytes(size: int) -> bytes | None:
         frame = sites.caller()
@@ -58,7 +63,7 @@ def install(session: Session) -> None:
         import hashlib
 
         lane = session.lane
-        label = f"{session.plan.secret} {lane.name} {site} {lane.count((ENTROPY.name, site))} {setting}"
+        label = f"{session.plan.inputs.secret} {lane.name} {site} {lane.count((ENTROPY.name, site))} {setting}"
         return hashlib.shake_256(label.encode(errors="replace")).digest(size)
 
     def random_bytes(original: Callable[..., bytes], size: int, *args: Any, **kwargs: Any) -> bytes:
@@ -74,7 +79,7 @@ def install(session: Session) -> None:
         frame = sites.caller()
         if frame is None or sites.owner(frame) != sites.USER:
             return original()
-        setting = session.turn(PID, sites.site_of(frame), sites.THROUGH_LIBRARY, family=PID.name)
+        setting = session.turn(PID, sites.site_of(frame), sites.THROUGH_LIBRARY, group=PID.name)
         if "pid" not in control:
             return original()
         return _FIRST_FALSE_PID + 16 * (int(hash_text(session.name), 16) % 100_003) + 1009 * setting

@@ -1,4 +1,4 @@
-"""Environment variables: those that `--vary-env` changes, and those through which libraries are pinned."""
+"""The environment variables through which libraries are pinned."""
 
 from __future__ import annotations
 
@@ -6,24 +6,14 @@ import os
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from samebits.plan import ENVIRONMENT
-from samebits.recording.events import Leak
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.patching import wrap
-from samebits.runtime.session import Session
 
 if TYPE_CHECKING:
     from samebits.sources._pinning import Pinning
 
-VARIABLE = Leak(
-    "environment",
-    "environment",
-    meaning="a result depends on this environment variable",
-    pin="the variable",
-    fix="give the variable one value wherever the program runs, or make the results the same for each",
-    axis=ENVIRONMENT,
-)
+WHAT = "environment variables"
 
 #: The values that keep a run repeatable. The first is set where there is none, unless it is empty.
 _SAFE = {
@@ -37,27 +27,14 @@ _SAFE = {
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": ("", "0"),
     "OMP_DYNAMIC": ("", "false", "0"),
 }
-_LOOKUPS = ("get", "getenv", "setdefault", "__contains__")
 THREAD_COUNT = "OMP_NUM_THREADS"
 #: Each overrides THREAD_COUNT for its library.
 OTHER_THREAD_COUNTS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def install(session: Session) -> None:
-    def read(original: Callable[..., str], environment: Any, name: Any) -> str:
-        if name in session.plan.environment and environment is os.environ:
-            frame = sites.caller()
-            while frame is not None and sites.owner(frame) == sites.STDLIB and frame.f_code.co_name in _LOOKUPS:
-                frame = frame.f_back
-            if frame is not None and sites.owner(frame) == sites.USER:
-                session.turn(VARIABLE, sites.site_of(frame), sites.DIRECT)
-        return original(environment, name)
-
-    if ENVIRONMENT in session.plan.axes:
-        wrap(type(os.environ), "__getitem__", read)
-
-
 def pin(pinning: Pinning) -> None:
+    """Set those that are missing, and tell of those that have another value."""
+
     def putenv(original: Callable[..., None], name: Any, value: Any) -> None:
         original(name, value)
         for conflict in conflicts({os.fsdecode(name): os.fsdecode(value)}):
@@ -77,6 +54,7 @@ def fill_in(environment: MutableMapping[str, str]) -> list[str]:
 
 
 def conflicts(environment: Mapping[str, str]) -> list[str]:
+    """A sentence for each variable whose value is at odds with repeatable runs."""
     wanted = {
         name: values[0] or values[1]
         for name, values in _SAFE.items()
@@ -88,10 +66,12 @@ def conflicts(environment: Mapping[str, str]) -> list[str]:
 
 
 def thread_variables(count: int, environment: Mapping[str, str]) -> dict[str, str]:
+    """Those to set for this thread count."""
     return dict.fromkeys([THREAD_COUNT, *(name for name in OTHER_THREAD_COUNTS if name in environment)], str(count))
 
 
 def thread_conflicts(count: int | None, environment: Mapping[str, str]) -> list[str]:
+    """A sentence for each variable that `--threads` replaces."""
     changed = thread_variables(count, environment) if count else {}
     return [
         f"--threads {count} replaces {name}={environment[name]}"

@@ -1,4 +1,4 @@
-"""The hash seed and the addresses of objects, where they leak by some other way than the order of a set.
+"""The hash seed and the addresses of objects, where they reach a run by some other way than the order of a set.
 
 Every trial gets its hash seed and a disturbed heap from its setting. Under control, `hash()` and `id()` in the user's
 code become knobs of their own, which gives the line.
@@ -11,10 +11,11 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from samebits import causes
 from samebits.plan import HASH_SEED
-from samebits.recording.events import Leak
+from samebits.recording.facts import Source
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
@@ -23,25 +24,27 @@ from samebits.runtime.session import Session
 from samebits.sources._identity import ADDRESS, FIXED, stable_key
 from samebits.sources._orders import arrange
 
-SEED = Leak(
+WHAT = "hashes and addresses"
+
+SEED = Source(
     HASH_SEED,
-    "hash-order",
+    causes.HASH_ORDER,
     meaning="a result depends on Python's hash seed, in code whose line samebits cannot see",
     pin="the hash seed",
     fix="export PYTHONHASHSEED=0 before Python starts; setting it inside the program is too late",
     cure="",
 )
-STRING_HASH = Leak(
+STRING_HASH = Source(
     "hash()",
-    "hash-order",
+    causes.HASH_ORDER,
     meaning="hash() of a string changes with every process, and it affects a result",
     pin="that hash",
     fix="use a stable hash such as zlib.crc32(text.encode()), or export PYTHONHASHSEED=0 before Python starts",
     cure="",
 )
-OBJECT_ADDRESS = Leak(
+OBJECT_ADDRESS = Source(
     "id()",
-    "address-order",
+    causes.ADDRESS_ORDER,
     meaning="the address of an object changes with every process, and it affects a result",
     pin="those addresses",
     fix="use a name or an index instead of id() or hash() of the object",
@@ -50,12 +53,17 @@ OBJECT_ADDRESS = Leak(
 _MENTION = re.compile(rb"(?<![\w.])(?:hash|id)\s*\(|key\s*=\s*(?:hash|id)\b|map\(\s*(?:hash|id)\b")
 
 
+class UsesHashes(NamedTuple):
+    """The user's code mentions `hash` or `id`, so experiments should control them."""
+
+
 def seed_is_free(session: Session) -> bool:
     """False if the user chose the hash seed, which then stands."""
     return bool(session.shared[HASH_SEED])
 
 
 def install(session: Session) -> None:
+    """Make the hash seed a knob, and under control each line that calls `hash` or `id`."""
     chosen = os.environ.get("PYTHONHASHSEED", "")
     session.shared[HASH_SEED] = chosen in ("", "random", session.plan.hash_seed)
     if chosen == session.plan.hash_seed:
@@ -63,7 +71,7 @@ def install(session: Session) -> None:
         del os.environ._data[b"PYTHONHASHSEED"]  # type: ignore[attr-defined]
         when_imported("torch", lambda _: session.turn(SEED, None, 2, knob=HASH_SEED))
     when_imported("torch", lambda _: _disturb_heap(session))
-    if "hashes" in session.plan.control:
+    if "hashes" in session.plan.inputs.control:
         _control(session)
     else:
         session.at_end.append(lambda: _ask_for_control(session))
@@ -83,7 +91,7 @@ def _ask_for_control(session: Session) -> None:
         try:
             with open(file, "rb") as source:
                 if _MENTION.search(source.read()):
-                    return session.fact("control", "hashes")
+                    return session.report(UsesHashes())
         except OSError:
             continue
 
@@ -98,7 +106,7 @@ def _control(session: Session) -> None:
         return frame if sites.owner(frame) == sites.USER and frame.f_code.co_name != "__hash__" else None
 
     def address(value: object, frame: Any) -> int:
-        setting = session.turn(OBJECT_ADDRESS, sites.site_of(frame), sites.DIRECT, family=OBJECT_ADDRESS.name)
+        setting = session.turn(OBJECT_ADDRESS, sites.site_of(frame), sites.DIRECT, group=OBJECT_ADDRESS.name)
         number = numbers.setdefault(real_id(value), (len(numbers), value))[0]
         return (1 << 46) + 16 * (-(2 * setting + 1) * number - setting if setting else number)
 
@@ -115,7 +123,7 @@ def _control(session: Session) -> None:
             return address(value, frame) >> 4
         if freedom == FIXED or not seed_is_free(session):
             return real
-        setting = session.turn(STRING_HASH, sites.site_of(frame), sites.DIRECT, family=STRING_HASH.name)
+        setting = session.turn(STRING_HASH, sites.site_of(frame), sites.DIRECT, group=STRING_HASH.name)
         return (int(hash_text(key), 16) >> 2) * (1 - 2 * (setting % 2)) + setting
 
     wrap(builtins, "id", identity)

@@ -6,25 +6,27 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from samebits import variables
+from samebits import causes, variables
 from samebits.files.caches import is_within
 from samebits.plan import leftover_knob
-from samebits.recording.events import Leak
+from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_audit, wrap
 from samebits.runtime.session import Session
 
-FAMILY = "leftover"
+WHAT = "the files that an earlier run left"
+
+GROUP = "leftover"
 _READ, _LOOKED_AT, _UNSEEN = sites.DIRECT, sites.THROUGH_LIBRARY, 1
 
 
-def _leak(path: str) -> Leak:
+def _source(path: str) -> Source:
     project = os.environ.get(variables.PROJECT, os.sep)
     shown = os.path.relpath(path, project) if is_within(path, project) else path
-    return Leak(
-        FAMILY,
-        "leftover-state",
+    return Source(
+        GROUP,
+        causes.LEFTOVER_STATE,
         meaning=f"a run finds {shown} as an earlier run left it, and that changes its results",
         pin="the files that a run starts with",
         fix="make the results the same with and without it, or clear it before each run (--prepare)",
@@ -36,16 +38,17 @@ def _opens_to_read(flags: int) -> bool:
 
 
 def install(session: Session) -> None:
+    """Make each file that the trial starts with a knob."""
     carried = session.plan.carried()
     if not carried:
         return
     best: dict[str, int] = {}
 
-    def touch(leftover: str, odds: int) -> None:
-        if odds > best.get(leftover, 0):
-            best[leftover] = odds
-            site = None if odds == _UNSEEN else sites.trace_back()[0]
-            session.turn(_leak(leftover), site, odds, knob=leftover_knob(leftover), family=FAMILY)
+    def touch(leftover: str, weight: int) -> None:
+        if weight > best.get(leftover, 0):
+            best[leftover] = weight
+            site = None if weight == _UNSEEN else sites.trace_back()[0]
+            session.turn(_source(leftover), site, weight, knob=leftover_knob(leftover), group=GROUP)
 
     def absolute(path: Any) -> str:
         try:
@@ -53,12 +56,12 @@ def install(session: Session) -> None:
         except FileNotFoundError:  # The working folder is gone.
             return os.sep
 
-    def reach(path: Any, odds: int) -> None:
+    def reach(path: Any, weight: int) -> None:
         path = absolute(path)
         while path != os.sep and path not in carried and path != (parent := os.path.dirname(path)):
             path = parent
         if path in carried:
-            touch(path, odds)
+            touch(path, weight)
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "sqlite3.connect" or (event == "open" and _opens_to_read(arguments[2])):

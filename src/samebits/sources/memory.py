@@ -10,16 +10,20 @@ import mmap
 import sys
 from typing import Any
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.session import Session
 from samebits.sources._allocations import on_fresh_array, on_fresh_tensor
 from samebits.sources._pinning import Pinning
 
-FRESH = Leak(
+WHAT = "fresh memory"
+IN_PROCESS = True
+
+FRESH = Source(
     "fresh-memory",
-    "uninitialized-memory",
+    causes.Cause("uninitialized-memory", causes.ALGORITHMIC),
     meaning="memory allocated here is read before it is written",
     pin="what that memory holds",
     fix="allocate it with zeros(...), or write every element before the first read",
@@ -42,12 +46,14 @@ def is_fresh(tensor: Any) -> bool:
 
 
 def install(session: Session) -> None:
-    source = _Source(session)
-    when_imported("torch", lambda torch: on_fresh_tensor(torch, source.fill_tensor))
-    when_imported("numpy", lambda numpy: on_fresh_array(numpy, source.fill_array))
+    """Make each line that allocates a knob."""
+    patches = _Patches(session)
+    when_imported("torch", lambda torch: on_fresh_tensor(torch, patches.fill_tensor))
+    when_imported("numpy", lambda numpy: on_fresh_array(numpy, patches.fill_array))
 
 
 def pin(pinning: Pinning) -> None:
+    """Fill it with zeros."""
     when_imported("torch", lambda torch: on_fresh_tensor(torch, _zero_tensor))
     when_imported("numpy", lambda numpy: on_fresh_array(numpy, lambda flat: _zero(flat.ctypes.data, flat.nbytes)))
 
@@ -74,7 +80,7 @@ def _fills(setting: int, is_float: bool) -> tuple[float, float]:
     return (0.5 + setting / 4, -0.375 * setting) if is_float else (1, 0)  # Integers stay valid as indices.
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -104,6 +110,6 @@ class _Source:
             return None
         if size > _MOST_BYTES:
             self._session.cannot_observe(_TOO_LARGE)
-        odds = route if route == sites.DIRECT else 1
+        weight = route if route == sites.DIRECT else 1
         knob = f"{FRESH.name}@{site}" + ("" if route == sites.DIRECT else " (library)")
-        return self._session.turn(FRESH, site, odds, knob=knob)
+        return self._session.turn(FRESH, site, weight, knob=knob)

@@ -7,26 +7,30 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import Undo, wrap
+from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
 from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import GlobalGenerator, seed_at_caller
 
-GLOBAL = Leak(
+WHAT = "NumPy's generators"
+IN_PROCESS = True
+
+GLOBAL = Source(
     "numpy.random",
-    "unseeded-rng",
+    causes.UNSEEDED_RNG,
     meaning="this draws from NumPy's global generator, which has no seed at this point",
     pin="that generator's seed",
     fix="call np.random.seed(...) before this line, or pass a seed or a seeded generator here",
     cure="",
 )
-PRIVATE = Leak(
+PRIVATE = Source(
     "numpy.default_rng",
-    "unseeded-rng",
+    causes.UNSEEDED_RNG,
     meaning="a private NumPy generator takes its seed from the system here; np.random.seed does not reach it",
     pin="that generator's seed",
     fix="give it a seed: default_rng(seed), or the library's own way, such as env.action_space.seed(seed)",
@@ -37,10 +41,12 @@ _constructing = _thread._local()
 
 
 def install(session: Session) -> None:
-    when_imported("numpy.random", lambda module: _Source(session, module))
+    """Make each line that draws without a seed, or makes such a generator, a knob."""
+    when_imported("numpy.random", lambda module: _Patches(session, module))
 
 
 def pin(pinning: Pinning) -> None:
+    """Seed those that the program does not."""
     when_imported("numpy.random", lambda module: _Pin(pinning, module))
 
 
@@ -83,7 +89,7 @@ class _Pin:
         return original(bits) if seed is None else seed % (1 << bits)
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session, random: Any) -> None:
         self._session, self._random = session, random
         self._instance, self._scratch = random.mtrand._rand, random.RandomState(0)
@@ -92,15 +98,15 @@ class _Source:
         self._get_state = self._instance.get_state
         wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
         wrap(random.RandomState, "__init__", _construct)
-        self._watching: list[Undo] = []
+        watching, draw = self._global.watching, self._global.draw
         special = {"seed": self._seed, "get_state": self._saving, "set_state": self._restoring}
         for name in [name for name in vars(random.RandomState) if not name.startswith("_")]:
-            around = special.get(name, self._draw)
+            around = special.get(name, draw)
             if hasattr(random, name):
-                self._watching.append(wrap(random, name, around))
+                watching.append(wrap(random, name, around))
             # scikit-learn and SciPy take the generator itself and call its methods.
-            self._watching.append(wrap(random.RandomState, name, self._on_global(around)))
-        self._watching += [wrap(random, name, self._draw) for name in ("ranf", "sample") if hasattr(random, name)]
+            watching.append(wrap(random.RandomState, name, self._on_global(around)))
+        watching += [wrap(random, name, draw) for name in ("ranf", "sample") if hasattr(random, name)]
 
     def _on_global(self, around: Callable[..., Any]) -> Callable[..., Any]:
         def method(original: Callable[..., Any], generator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,30 +130,16 @@ class _Source:
             return original(bits)
         return seed_at_caller(self._session, PRIVATE, self._flips)
 
-    def _stop_watching(self) -> None:
-        while self._watching:
-            self._watching.pop()()
-
-    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._watching and not borrowers:
-            self._global.before_draw()
-        return original(*args, **kwargs)
-
     def _seed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._watching and not borrowers:
-            self._global.seeded()
-            self._stop_watching()
+        self._global.before_seed()
         return original(*args, **kwargs)
 
     def _saving(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # The program may rewind to this state and expect the same draws again, so reseeding must end here.
-        if self._watching and not borrowers and sites.trace_back()[1] == sites.DIRECT:
-            self._global.before_draw()
-            self._stop_watching()
+        self._global.before_get_state()
         return original(*args, **kwargs)
 
     def _restoring(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = self._get_state(legacy=False)["state"]
         original(*args, **kwargs)
         if not borrowers and repr(before) != repr(self._get_state(legacy=False)["state"]):
-            self._stop_watching()
+            self._global.stop_watching()

@@ -7,26 +7,30 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import Undo, at_fork, wrap
+from samebits.runtime.patching import at_fork, wrap
 from samebits.runtime.session import Session
 from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import GlobalGenerator, seed_at_caller
 
-GLOBAL = Leak(
+WHAT = "the generators of Python's random"
+IN_PROCESS = True
+
+GLOBAL = Source(
     "random",
-    "unseeded-rng",
+    causes.UNSEEDED_RNG,
     meaning="this draws from the global generator of Python's `random`, which has no seed at this point",
     pin="that generator's seed",
     fix="call random.seed(...) before this line, in every process that runs it",
     cure="",
 )
-PRIVATE = Leak(
+PRIVATE = Source(
     "random.Random",
-    "unseeded-rng",
+    causes.UNSEEDED_RNG,
     meaning="a generator of Python's `random` takes its seed from the system here, and no earlier seed reaches it",
     pin="that generator's seed",
     fix="pass a seed here, as in random.Random(seed), or to the library that makes the generator",
@@ -46,10 +50,12 @@ def _flips(seed: int) -> tuple[object, ...]:
 
 
 def install(session: Session) -> None:
-    when_imported("random", lambda module: _Source(session, module))
+    """Make each line that draws without a seed, or makes such a generator, a knob."""
+    when_imported("random", lambda module: _Patches(session, module))
 
 
 def pin(pinning: Pinning) -> None:
+    """Seed those that the program does not."""
     when_imported("random", lambda module: _Pin(pinning, module))
 
 
@@ -96,11 +102,10 @@ def _is_librarys_own(maker: FrameType | None) -> bool:
     return maker is not None and sites.owner(maker) != sites.USER and sites.trace_back()[1] == sites.THROUGH_IMPORT
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session, random: Any) -> None:
         self._session, self._random, self._instance = session, random, random._inst
         self._global = GlobalGenerator(session, GLOBAL, _flips, lambda seed: _seed(self._instance, seed))
-        self._watching: list[Undo] = []
         self._forking = False
         wrap(_random.Random, "seed", self._seed)
         wrap(_random.Random, "setstate", self._set_state)
@@ -114,42 +119,29 @@ class _Source:
 
     def _start(self) -> None:
         self._forking = False
-        self._stop_watching()
         self._global.start()
-        self._watching = [
-            wrap(owner, name, self._draw)
+        self._global.watching = [
+            wrap(owner, name, self._global.draw)
             for owner in (self._random, self._instance)
             for name in ("random", "getrandbits")
         ]
-
-    def _stop_watching(self) -> None:
-        while self._watching:
-            self._watching.pop()()
-
-    def _draw(self, original: Callable[..., Any], *args: Any) -> Any:
-        if self._watching and not borrowers:
-            self._global.before_draw()
-        return original(*args)
 
     def _seed(self, original: Callable[..., None], generator: Any, seed: Any = None) -> None:
         is_global = generator is self._instance
         if is_global and self._forking:
             return original(generator, seed)
-        if is_global and self._watching and not borrowers:
-            self._global.seeded()
-            self._stop_watching()
+        if is_global:
+            self._global.before_seed()
         if seed is None and not _serves_the_standard_library(_maker()):
             seed = seed_at_caller(self._session, PRIVATE, _flips)
         original(generator, seed)
 
     def _get_state(self, original: Callable[..., Any], generator: Any) -> Any:
-        # The program may rewind to this state and expect the same draws again, so reseeding must end here.
-        if generator is self._instance and self._watching and not borrowers and sites.trace_back()[1] == sites.DIRECT:
-            self._global.before_draw()
-            self._stop_watching()
+        if generator is self._instance:
+            self._global.before_get_state()
         return original(generator)
 
     def _set_state(self, original: Callable[..., None], generator: Any, state: Any) -> None:
         if generator is self._instance and not borrowers and state != _get_state(generator):
-            self._stop_watching()
+            self._global.stop_watching()
         original(generator, state)

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from samebits.plan import EVERYWHERE, NO_BENCHMARK, Plan
+from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.imports import when_imported
@@ -17,8 +18,19 @@ from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Session
 from samebits.sources._pinning import Pinning
 
+WHAT = "the choice of deterministic algorithms"
+IN_PROCESS = True
+
+
+class Benchmark(NamedTuple):
+    """`cudnn.benchmark` is switched on here."""
+
+    site: Site | None
+
 
 def install(session: Session) -> None:
+    """Observe `cudnn.benchmark`, and set the switches that the plan asks for."""
+
     def switch_on(_: object) -> None:
         from samebits import torch_internals
 
@@ -33,8 +45,8 @@ def install(session: Session) -> None:
         result = original(*args, **kwargs)
         if torch.backends.cudnn.benchmark:
             if session.first_time("benchmark"):
-                session.fact("benchmark", sites.trace_back()[0])
-            if NO_BENCHMARK in session.plan.deterministic:
+                session.report(Benchmark(sites.trace_back()[0]))
+            if NO_BENCHMARK in session.plan.inputs.deterministic:
                 torch.backends.cudnn.benchmark = False
         return result
 
@@ -43,11 +55,13 @@ def install(session: Session) -> None:
         wrap(torch.backends.cudnn, "set_flags", setting)
 
     when_imported("torch", follow_benchmark)
-    if EVERYWHERE in session.plan.deterministic:
+    if EVERYWHERE in session.plan.inputs.deterministic:
         when_imported("torch", switch_on)
 
 
 def pin(pinning: Pinning) -> None:
+    """Set the switches, and tell where the program changes them."""
+
     @transparent
     def setting(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         import torch
@@ -85,17 +99,19 @@ def set_switches(torch: Any, *, warn_only: bool) -> None:
 
 
 def conflicts(torch: Any) -> list[str]:
+    """A sentence for each switch that is at odds with repeatable runs."""
     found = {
         "deterministic algorithms are switched off": not torch.are_deterministic_algorithms_enabled(),
         "cudnn.benchmark = True lets timings choose a GPU's algorithms": torch.backends.cudnn.benchmark,
-        "cudnn.deterministic = False is at odds with the pinned switches": not torch.backends.cudnn.deterministic,
+        "cudnn.deterministic = False is at weight with the pinned switches": not torch.backends.cudnn.deterministic,
     }
     return [conflict for conflict, holds in found.items() if holds]
 
 
 def _tf32_conflicts(torch: Any) -> list[str]:
-    is_on = "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
-    return ["TF32 is switched on, which rounds differently from one kind of GPU to another"] * is_on
+    if "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision):
+        return ["TF32 is switched on, which rounds differently from one kind of GPU to another"]
+    return []
 
 
 def _reconcile_tf32(torch: Any) -> None:
@@ -109,10 +125,11 @@ def _reconcile_tf32(torch: Any) -> None:
 
 def lines(plan: Plan) -> set[str]:
     """The lines whose ops the probe's dispatch mode must pass through `deterministic`."""
-    return set(plan.deterministic) - {EVERYWHERE, NO_BENCHMARK}
+    return set(plan.inputs.deterministic) - {EVERYWHERE, NO_BENCHMARK}
 
 
 def deterministic(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The op, with deterministic algorithms switched on while it runs."""
     from samebits import torch_internals
 
     def run(*args: Any, **kwargs: Any) -> Any:

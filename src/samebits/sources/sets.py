@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from samebits.recording.events import Leak, Site
+from samebits import causes
+from samebits.recording.facts import Source, Unpinned
 from samebits.recording.hashing import hash_text
+from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.patching import replace, without_fast_call
@@ -22,17 +24,19 @@ from samebits.sources._identity import ADDRESS, FIXED, record_births, stable_key
 from samebits.sources._orders import arrange
 from samebits.sources.hashes import seed_is_free
 
-STRINGS = Leak(
+WHAT = "the order of sets"
+
+STRINGS = Source(
     "set-of-strings",
-    "hash-order",
+    causes.HASH_ORDER,
     meaning="a set of strings is iterated, and its order changes with every process",
     pin="that set's order",
     fix="iterate sorted(...) here, or use dict.fromkeys(...), which keeps the order of insertion",
     cure="",
 )
-OBJECTS = Leak(
+OBJECTS = Source(
     "set-of-objects",
-    "address-order",
+    causes.ADDRESS_ORDER,
     meaning="a set of objects is iterated, and its order follows their addresses, which change with every process",
     pin="that set's order",
     fix="keep the objects in a list or a dict, and use the set only to test membership",
@@ -45,20 +49,21 @@ _iterate_set, _iterate_frozenset = set.__iter__, frozenset.__iter__
 
 
 def install(session: Session) -> None:
+    """Make each line that iterates such a set a knob."""
     record_births()
-    source = _Source(session)
+    patches = _Patches(session)
     for kind in (set, frozenset):
-        replace(kind, "__iter__", source.iterator(kind.__iter__))
-    replace(set, "pop", source.popper(set.pop))
+        replace(kind, "__iter__", patches.iterator(kind.__iter__))
+    replace(set, "pop", patches.popper(set.pop))
     if sys.version_info >= (3, 13):
-        source.reach_list_constructor()
+        patches.reach_list_constructor()
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._order = guarded(self._put_in_order)
-        self._in_libraries = "libraries" in session.plan.control
+        self._in_libraries = "libraries" in session.plan.inputs.control
         self._rank_of_later_interpreter = None if session.name == "main" else session.last_rank
         self._work: dict[Site | None, int] = {}
         #: By address, the sets ordered so far: a reference, the setting, and the keys of the members by their address.
@@ -133,8 +138,8 @@ class _Source:
         return arrange(listed, setting)
 
     def _turn(self, by_address: bool, site: Site | None, route: int, keys: list[str]) -> int:
-        leak = OBJECTS if by_address else STRINGS
-        if by_address and len(dict.fromkeys(keys)) < len(keys) and site and self._session.first_time((leak, site)):
-            self._session.fact("unpinned", [leak._asdict(), *site])
-        # Lines that iterate the same set always see the same order, so they form a family.
-        return self._session.turn(leak, site, route, family=f"{leak.name} {hash_text(' '.join(keys))}")
+        source = OBJECTS if by_address else STRINGS
+        if by_address and len(dict.fromkeys(keys)) < len(keys) and site:
+            self._session.report_once(Unpinned(source, site))
+        # Lines that iterate the same set always see the same order, so they form a group.
+        return self._session.turn(source, site, route, group=f"{source.name} {hash_text(' '.join(keys))}")

@@ -2,7 +2,7 @@
 
 With setting 0 a new thread or task goes first and runs on. With the others its starter goes first, later ones overtake
 earlier ones, and a producer gives way after each `Queue.put`. Verdict runs only nudge threads that way, with short
-sleeps; under control they pass a baton, which makes each of the schedules exact.
+sleeps; under control a scheduler runs them one at a time, which makes each order exact.
 """
 
 from __future__ import annotations
@@ -10,20 +10,24 @@ from __future__ import annotations
 import _thread
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source, Unpinned
+from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import current_part
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import at_fork, replace, transparent, wrap
 from samebits.runtime.session import Session, sleep
 from samebits.runtime.threads import around_run
-from samebits.sources._scheduler import Baton, Member, lock_class
+from samebits.sources._scheduler import Member, Scheduler, lock_class
 
-THREADS = Leak(
+WHAT = "the order in which threads run"
+
+THREADS = Source(
     "threads",
-    "data-race",
+    causes.DATA_RACE,
     meaning="the threads started here share a tensor or a generator, and nothing orders their use of it",
     pin="the order in which threads run",
     fix="give each thread a generator and tensors of its own, and combine their results in a fixed order",
@@ -33,60 +37,73 @@ THREADS = Leak(
 _NUDGE_SECONDS = 0.02
 #: How many neighbours overtake each other, and how many starts or puts from one line get a nudge.
 _FEW = 4
-#: A longer sleep gives the baton away until it is over, which a run cannot repeat exactly.
+#: A longer sleep gives the turn away until it is over, which a run cannot repeat exactly.
 _LONGEST_HELD_SLEEP = 0.1
 
 
+class SeveralThreads(NamedTuple):
+    """One lane has started more than one thread or task."""
+
+
+class Merge(NamedTuple):
+    """This line takes from a queue that several threads fill."""
+
+    site: Site
+
+
 def install(session: Session) -> None:
-    source = _Source(session)
-    when_imported("threading", source.patch_threading)
-    when_imported("queue", source.patch_queue)
-    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", source.submit))
+    """Make each line that starts a thread or a task a knob."""
+    patches = _Patches(session)
+    when_imported("threading", patches.patch_threading)
+    when_imported("queue", patches.patch_queue)
+    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", patches.submit))
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session) -> None:
         self._session, self._part = session, current_part()
         self._local = _thread._local()
-        self._baton = Baton(self._part.guard(self._dropped)) if "threads" in session.plan.control else None
+        self._scheduler = (
+            Scheduler(self._part.guard(self._dropped)) if "threads" in session.plan.inputs.control else None
+        )
         self._producers: dict[int, dict[str, None]] = {}
 
     def _dropped(self) -> None:
-        self._session.fact("unpinned", [THREADS._asdict(), *(self._session.lane.site or (None, None))])
+        self._session.report(Unpinned(THREADS, self._session.lane.site))
 
     def patch_threading(self, threading: Any) -> None:
         wrap(threading.Thread, "start", self._start)
-        if (baton := self._baton) is None:
+        if (scheduler := self._scheduler) is None:
             return
 
         def join(original: Callable[..., None], thread: Any, timeout: float | None = None) -> None:
             member = getattr(thread, "_samebits_member", None)
-            if not baton.is_shared:
+            if not scheduler.is_shared:
                 original(thread, timeout)
-            elif baton.until(lambda: member.done if member else not thread.is_alive(), timeout):
+            elif scheduler.until(lambda: member.done if member else not thread.is_alive(), timeout):
                 original(thread)
 
         def pause(original: Callable[[float], None], seconds: float) -> None:
-            if baton.is_shared and seconds > _LONGEST_HELD_SLEEP:
-                baton.until(lambda: False, seconds)
+            if scheduler.is_shared and seconds > _LONGEST_HELD_SLEEP:
+                scheduler.until(lambda: False, seconds)
             else:
-                baton.pass_on()
+                scheduler.pass_on()
                 original(seconds)
 
         def shut_down(original: Callable[[], None]) -> None:
-            baton.leave()
+            scheduler.leave()
             original()
 
-        lock = lock_class(baton)
+        lock = lock_class(scheduler)
         for name, value in {"Lock": lock, "_allocate_lock": lock, "_CRLock": None}.items():
             replace(threading, name, value)
         wrap(threading.Thread, "join", join)
         wrap(threading, "_shutdown", shut_down)
         wrap(time, "sleep", pause)
-        at_fork(after_in_child=baton.restart)
+        at_fork(after_in_child=scheduler.restart)
 
     def patch_queue(self, queue: Any) -> None:
-        if self._baton is not None:
+        if self._scheduler is not None:
             replace(queue, "SimpleQueue", queue._PySimpleQueue)
             wrap(queue.Queue, "get", self._get)
         wrap(queue.Queue, "put", self._put)
@@ -97,14 +114,14 @@ class _Source:
         if route != sites.DIRECT:
             return None
         number = self._session.lane.count(THREADS.name)
-        if number == 1 and self._session.first_time("several-threads"):
-            self._session.fact("several-threads", True)
+        if number == 1:
+            self._session.report_once(SeveralThreads())
         return self._session.turn(THREADS, site, route), number
 
     def _give_way(self, times: int, *, nudge: bool) -> None:
-        if self._baton is not None:
+        if self._scheduler is not None:
             for _ in range(times):
-                self._baton.pass_on()
+                self._scheduler.pass_on()
         elif nudge:
             sleep(_NUDGE_SECONDS * times)
 
@@ -114,23 +131,23 @@ class _Source:
             self._give_way(_FEW - (number * (2 * setting - 1)) % _FEW, nudge=number < _FEW)
 
     def _start(self, original: Callable[[Any], None], thread: Any) -> None:
-        frame, baton = sites.caller(), self._baton
+        frame, scheduler = sites.caller(), self._scheduler
         by_user = frame is not None and sites.owner(frame) == sites.USER
         turned = self._turn() if by_user else None
         if turned is not None:
             around_run(self._part, thread, lambda run: (self._begin(*turned), run())[1])  # type: ignore[func-returns-value]
-        if baton is not None and baton.is_held and (by_user or getattr(self._local, "submitting", False)):
+        if scheduler is not None and scheduler.is_held and (by_user or getattr(self._local, "submitting", False)):
             member = thread._samebits_member = Member()
 
             def take_turns(run: Callable[[], None]) -> None:
-                baton.join(member)
+                scheduler.join(member)
                 try:
                     run()
                 finally:
-                    baton.leave()
+                    scheduler.leave()
 
             around_run(self._part, thread, take_turns)
-            baton.enrol(lambda: original(thread), member)
+            scheduler.enrol(lambda: original(thread), member)
         else:
             original(thread)
         if turned is not None and turned[0] == 0:
@@ -159,7 +176,7 @@ class _Source:
         original(queue, *args, **kwargs)
         if (setting := getattr(self._local, "setting", None)) is not None:
             lane = self._session.lane
-            if self._baton is not None and len(producers := self._producers.setdefault(id(queue), {})) < 2:
+            if self._scheduler is not None and len(producers := self._producers.setdefault(id(queue), {})) < 2:
                 producers[lane.name] = None
             if setting:
                 self._give_way(1, nudge=lane.count("put") < _FEW)
@@ -168,6 +185,6 @@ class _Source:
         item = original(queue, *args, **kwargs)
         if len(self._producers.get(id(queue), ())) > 1:
             site, route = sites.trace_back()
-            if site is not None and route == sites.DIRECT and self._session.first_time(("merge", site)):
-                self._session.fact("merge", list(site))
+            if site is not None and route == sites.DIRECT:
+                self._session.report_once(Merge(site))
         return item

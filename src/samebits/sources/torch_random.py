@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from samebits.recording.events import Leak
+from samebits import causes
+from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
@@ -14,18 +15,21 @@ from samebits.runtime.session import Session
 from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import note_late_seed, seed_at_caller, seed_for
 
+WHAT = "PyTorch's generators"
+IN_PROCESS = True
+
 # Draws happen below Python, so this knob has no line. The first op that differs supplies it.
-GLOBAL = Leak(
+GLOBAL = Source(
     "torch.default_generator",
-    "unseeded-rng",
+    causes.UNSEEDED_RNG,
     meaning="this draws from PyTorch's global generator, which has no seed at this point",
     pin="that generator's seed",
     fix="call torch.manual_seed(...) before this line",
     cure="",
 )
-FROM_SYSTEM = Leak(
+FROM_SYSTEM = Source(
     "torch.seed",
-    "unseeded-rng",
+    causes.UNSEEDED_RNG,
     meaning="seed() gives a PyTorch generator a new seed from the system",
     pin="that seed",
     fix="call manual_seed(...) instead; to read the current seed, use initial_seed()",
@@ -36,10 +40,12 @@ _SEEDS = 1 << 63
 
 
 def install(session: Session) -> None:
-    when_imported("torch", lambda torch: _Source(session, torch))
+    """Make the first seed a knob, and each line that calls `seed()`."""
+    when_imported("torch", lambda torch: _Patches(session, torch))
 
 
 def pin(pinning: Pinning) -> None:
+    """Seed those that the program does not."""
     when_imported("torch", lambda torch: _Pin(pinning, torch))
 
 
@@ -90,7 +96,7 @@ class _Pin:
             setattr(iterator, LOADER_SEED, (getattr(iterator, LOADER_SEED) + self._pinning.rank_offset()) % _SEEDS)
 
 
-class _Source:
+class _Patches:
     def __init__(self, session: Session, torch: Any) -> None:
         from samebits.recording.digest import Quiet
 

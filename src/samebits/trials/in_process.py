@@ -10,12 +10,14 @@ from pathlib import Path
 
 import torch
 
-from samebits import boot, sources
+from samebits import sources
 from samebits.plan import Plan
+from samebits.probe import install
 from samebits.probe.follow import processes, threads
 from samebits.recording import generators
-from samebits.recording.events import MAIN, StreamReader
-from samebits.recording.scratch import Ending, Recording
+from samebits.recording.model import MAIN
+from samebits.recording.scratch import Ending, ScratchRecording
+from samebits.recording.streams import StreamReader
 from samebits.runtime import patching, sites
 from samebits.runtime.session import Lane, Session
 from samebits.sources.entropy import PID
@@ -26,6 +28,7 @@ Work = Callable[[Callable[[], Session]], bool]
 
 @contextlib.contextmanager
 def runner(work: Work) -> Iterator[_Runner]:
+    """Runs trials of `work`, whose recordings last as long as the context."""
     with tempfile.TemporaryDirectory(prefix="samebits-") as folder:
         yield _Runner(work, Path(folder))
 
@@ -35,8 +38,8 @@ class _Runner:
         self._work, self._folder = work, folder
 
     def __call__(
-        self, plan: Plan, purpose: str, until: Callable[[Recording], bool], patience: float | None = None
-    ) -> Recording:
+        self, plan: Plan, purpose: str, until: Callable[[ScratchRecording], bool], patience: float | None = None
+    ) -> ScratchRecording:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         session = Session(plan, str(folder), Lane("main", MAIN))
         started = time.monotonic()
@@ -50,11 +53,11 @@ class _Runner:
 
             how = "finished" if self._work(observe) else "failed"
             session.end(how)
-        recording = Recording.create(folder / "recording.sqlite")
+        recording = ScratchRecording(folder)
         recording.add(StreamReader(str(folder)).read_rest())
-        reads_pid = any(use.leak["name"] == PID.name for use in recording.uses())
-        blind = ["whether the process id, which the code reads, affects a result"] * reads_pid
-        recording.finish(Ending(how, int(how == "failed"), time.monotonic() - started, not_observed=blind))
+        recording.ending = Ending(how, int(how == "failed"), time.monotonic() - started)
+        if any(use.source == PID for use in recording.uses()):
+            recording.ending.not_observed.append("whether the process id, which the code reads, affects a result")
         return recording
 
 
@@ -67,11 +70,11 @@ def _observed(session: Session) -> Iterator[None]:
             with patching.undone_afterwards():
                 with session.probe:
                     processes.follow_forks(session)
-                    sources.install(session, sources.IN_PROCESS)
+                    sources.install(session, in_process=True)
                     threads.follow(session)
-                    boot.observe_results(session)
+                    install.observe_results(session)
                     patching.rebind(sites.user_modules())
-                    boot.hide_from_compiler(torch)
+                    install.hide_from_compiler(torch)
                 yield
         finally:
             torch.manual_seed(seed)  # For the devices that are not initialised yet, and so have no state to restore.

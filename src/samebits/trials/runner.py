@@ -17,13 +17,15 @@ from samebits import variables
 from samebits.errors import SamebitsError
 from samebits.files import supervisors
 from samebits.files.rollback import Rollback
-from samebits.launch import recordings as tapes
+from samebits.launch import recordings
 from samebits.launch.environment import trial_environment
 from samebits.launch.stdin import Replay
-from samebits.plan import Pins, Plan, Taping
+from samebits.plan import Pins, Plan, RecordOptions, to_json
 from samebits.process_tree import adopt_orphans, kill_descendants
-from samebits.recording.events import MAIN, StreamReader
-from samebits.recording.scratch import TAPE, Ending, Recording
+from samebits.recording.facts import Process, ReachedLimit
+from samebits.recording.model import MAIN
+from samebits.recording.scratch import Ending, ScratchRecording
+from samebits.recording.streams import StreamReader
 from samebits.trials import output
 from samebits.trials.supervisor import Job, Report
 from samebits.trials.workspace import Workspace
@@ -34,20 +36,22 @@ _STRAGGLER_SECONDS = 20
 
 
 class Runner:
+    """Runs one command under plan after plan, with its files guarded."""
+
     def __init__(
         self,
         command: list[str],
         workspace: Workspace,
         *,
         pins: Pins | None = None,
-        taping: Taping | None = None,
+        record_options: RecordOptions | None = None,
         prepare: str | None = None,
         timeout: float | None = None,
         progress: Callable[[int, str, int], None] = lambda number, purpose, steps: None,
     ) -> None:
         self._command = command
         self._workspace = workspace
-        self._pins, self._taping = pins, taping or Taping()
+        self._pins, self._record_options = pins, record_options or RecordOptions()
         self._prepare = prepare
         self._timeout = timeout
         self._progress = progress
@@ -56,26 +60,26 @@ class Runner:
         adopt_orphans()
 
     def __call__(
-        self, plan: Plan, purpose: str, until: Callable[[Recording], bool], patience: float | None = None
-    ) -> Recording:
+        self, plan: Plan, purpose: str, until: Callable[[ScratchRecording], bool], patience: float | None = None
+    ) -> ScratchRecording:
         """Run the target until it ends, `until` holds, or the time-out or `patience` (in seconds) has passed."""
         self.runs += 1
         folder = self._workspace.scratch / f"run-{self.runs}"
         folder.mkdir()
-        (folder / "plan.json").write_text(plan.to_json())
-        recording = Recording.create(folder / "recording.sqlite")
+        (folder / "plan.json").write_text(to_json(plan))
+        recording = ScratchRecording(folder)
         streams = StreamReader(str(folder))
         limit = min(seconds for seconds in (self._timeout, patience, float("inf")) if seconds is not None)
         started = time.monotonic()
-        supervisor = self._start_supervisor(plan, folder)
+        supervisor = self._start_supervisor(plan, folder, recording.sbr_path)
         try:
             stopped = self._follow(
-                supervisor, recording, None if plan.passive else streams, purpose, until, started + limit
+                supervisor, recording, None if plan.output.passive else streams, purpose, until, started + limit
             )
         finally:
             with _uninterrupted():
                 report = self._dismiss(supervisor, folder)
-        if not plan.keep_files:
+        if not plan.output.keep_files:
             self._workspace.share_space(folder.name)
         seconds = time.monotonic() - started
         recording.add(streams.read_rest())
@@ -88,28 +92,26 @@ class Runner:
             self.runs -= 1  # The program never started.
             raise SamebitsError(f"the --prepare command failed with status {report.prepare_status}\n{tail}".strip())
         how = (stopped or "failed") if report.status is None else "failed" if report.status else "finished"
-        recording.finish(
-            Ending(
-                how=how,
-                status=report.status,
-                seconds=seconds,
-                output=tail,
-                stdout_digest=output.digest(folder / "stdout"),
-                changes=report.rollback.changes if plan.keep_files else {},
-                rewritten=report.rollback.rewritten if plan.keep_files else [],
-                caches=report.rollback.caches,
-                not_observed=report.not_observed,
-            )
+        recording.ending = Ending(
+            how=how,
+            status=report.status,
+            seconds=seconds,
+            output=tail,
+            stdout_digest=output.digest(folder / "stdout"),
+            changes=report.rollback.changes if plan.output.keep_files else {},
+            rewritten=report.rollback.rewritten if plan.output.keep_files else [],
+            caches=report.rollback.caches,
+            not_observed=report.not_observed,
         )
         return recording
 
-    def _start_supervisor(self, plan: Plan, folder: Path) -> subprocess.Popen[bytes]:
+    def _start_supervisor(self, plan: Plan, folder: Path, sbr_path: str) -> subprocess.Popen[bytes]:
         environment = trial_environment(os.environ, self._command, plan, self._pins, str(folder))
-        if plan.taped:
-            taping = tapes.begin(str(folder / TAPE), self._command, self._pins, self._taping)
-            environment[variables.TAPE] = taping.to_json()
+        if plan.output.sbr:
+            begun = recordings.begin(sbr_path, self._command, self._pins, self._record_options)
+            environment[variables.RECORD] = to_json(begun)
         job = Job(
-            command=self._command + plan.arguments,
+            command=self._command + plan.start.arguments,
             environment=environment,
             prepare=self._prepare,
             stdin=self._stdin.open(),
@@ -135,10 +137,10 @@ class Runner:
     def _follow(
         self,
         supervisor: subprocess.Popen[bytes],
-        recording: Recording,
+        recording: ScratchRecording,
         streams: StreamReader | None,
         purpose: str,
-        until: Callable[[Recording], bool],
+        until: Callable[[ScratchRecording], bool],
         deadline: float,
     ) -> str | None:
         """Returns why the trial must be stopped, or None once it has ended by itself."""
@@ -177,16 +179,16 @@ class Runner:
         return report
 
 
-def _reached_limit(recording: Recording, silence: float) -> bool:
-    processes = recording.processes()
+def _reached_limit(recording: ScratchRecording, silence: float) -> bool:
+    processes = recording.facts(Process)
     parked = [process for process in processes if process.state == "limit"]
     if not parked:
         return False
     working = recording.processes_with_results()
-    waiting = [p for p in processes if p.state == "running" and p.role == MAIN and p.process in working]
+    waiting = [p for p in processes if p.state == "running" and p.role == MAIN and p.name in working]
     # A process that started a parked one is most likely waiting for it.
-    waiting = [p for p in waiting if not any(other.process.startswith(p.process + "/") for other in parked)]
-    expected = max((fact.value for fact in recording.facts("world-size")), default=1)
+    waiting = [p for p in waiting if not any(other.name.startswith(p.name + "/") for other in parked)]
+    expected = max((fact.ranks for fact in recording.facts(ReachedLimit)), default=1)
     return (not waiting and len(parked) >= expected) or silence > _STRAGGLER_SECONDS
 
 

@@ -1,307 +1,287 @@
-"""Finds the first step at which two tapes differ. One of them may still be growing.
+"""For two .sbr files, of which the second may still be growing.
 
 The runs may come from different commits, so results are not matched by line. Within a step, those of one kind agree if
-the first tape's sequence is contained in the second's: a commit that logs or evaluates more changes no number.
+the reference's sequence is contained in the other's: a commit that logs or evaluates more changes no number.
 """
 
 from __future__ import annotations
 
 import bisect
+import hashlib
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from samebits.analysis.describe import result_words, site_of
+from samebits.analysis.describe import result_words, weights_first
 from samebits.analysis.ignoring import Ignored
-from samebits.analysis.match.coverage import always_kept, covers, stepping, without_ignored
+from samebits.analysis.match import DECISIVE, Difference, Matching, OpMatching, Sequence, Skipped
+from samebits.analysis.match.by_text import OpsByText
+from samebits.analysis.match.containment import always_kept, covers, without_ignored
 from samebits.analysis.match.saves import find_loss
 from samebits.plan import LAST_STEP
-from samebits.recording.events import FINAL, OUTPUT, READOUT, STEP, WATCH, Site
-from samebits.recording.sbr.layout import BEFORE, KEY
-from samebits.recording.sbr.reader import Tape, TapedResult, Track
+from samebits.recording.model import BEFORE, FINAL, OUTPUT, READOUT, STEP, WATCH, Result
+from samebits.recording.sbr.layout import KEY
+from samebits.recording.sbr.reader import SbrLane, SbrRecording
 
+#: A result that the other run lacks may be a line of logging, and a readout that differs may be a timing. Neither must
+#: hide where the training begins to differ.
+LACKING, READOUT_ONLY = DECISIVE + 1, DECISIVE + 2
 _MOST_LISTED = 10
 
-
-@dataclass(frozen=True)
-class Parting:
-    lane: str
-    rank: int
-    step: int
-    #: The result as each side has it, or else in words what only one has.
-    results: tuple[TapedResult, TapedResult] | None = None
-    words: str = ""
-    site: Site | None = None
-    #: The kind of the result, if the second run lacks it.
-    lacking: str | None = None
-
-    @property
-    def order(self) -> tuple[int, int, int]:
-        """Within a step, a difference in the state at its end may have come from another rank."""
-        kind = self.results[0].entry.kind if self.results else None
-        is_given = self.results is not None and _is_in_given_weights(*self.results)
-        return self.step, 0 if is_given else {STEP: 2, FINAL: 3, None: 4}.get(kind, 1), self.rank
+Lanes = tuple[SbrLane, SbrLane]
 
 
-def differing_names(a: TapedResult, b: TapedResult) -> list[str]:
-    """Weights and buffers come before what follows from them."""
-    ours, theirs = Counter(a.parts()), Counter(b.parts())
-    names = [name for name, _ in ((theirs - ours) or (ours - theirs)).elements()]
-    return sorted(names, key=lambda name: name.endswith(")") or name == "loss")
+class ByOrder(Matching[SbrRecording]):
+    """The other run must have every result of the reference, within `steps`."""
 
-
-def _is_in_given_weights(a: TapedResult, b: TapedResult) -> bool:
-    if a.entry.kind == STEP and any(name.endswith("(grad)") for name in a.names):  # It ended before any update.
-        return any(f"{name} (grad)" in a.names for name in differing_names(a, b)[:1])
-    return a.entry.kind == BEFORE
-
-
-class Comparison:
-    """With `a_is_reference`, `b` must have every result of `a`. Otherwise either may have more, as on a timer."""
+    is_one_program = False
 
     def __init__(
-        self,
-        a: Tape,
-        b: Tape,
-        *,
-        a_is_reference: bool = False,
-        steps: int | None = None,
-        ignore_readouts: bool = False,
-        ignore: Sequence[str] = (),
+        self, reference: SbrRecording, other: SbrRecording, steps: int | None, ignored: Ignored, *, readouts: bool
     ) -> None:
-        self.tapes, self.limit = (a, b), LAST_STEP if steps is None else steps
-        self.a_is_reference, self.ignore_readouts, self.ignored = a_is_reference, ignore_readouts, Ignored(ignore)
+        super().__init__(reference, other)
+        self.recordings, self.limit = (reference, other), LAST_STEP if steps is None else steps
+        self.ignored, self.has_readouts = ignored, readouts
         #: Whether each is known to hold its whole run.
-        self.complete = [a.is_complete, False]
-        #: By lane. The search goes on past a result that `b` lacks, which may be a line of logging, and past a value
-        #: read out that differs, which may be a timing. Neither must hide where the training begins to differ.
-        self.partings: dict[str, Parting] = {}
-        self.lack: Parting | None = None
-        self.readout: Parting | None = None
+        self.complete = [reference.is_complete, False]
         #: Why it is no pass even if nothing differs.
         self.doubt: str | None = None
-        self.steps: Counter[str] = Counter()
-        self.results = 0
         self.unmatched: dict[str, None] = {}
         self.blind_spots: list[str] = []
+        #: By lane: the frames that are next, and the step of a decisive difference.
         self._cursors: dict[str, tuple[int, int]] = {}
+        self._diverged: dict[str, int] = {}
+        self._has_lack = False
 
-    @property
-    def first(self) -> Parting | None:
-        return min(self.partings.values(), key=lambda parting: parting.order, default=self.lack or self.readout)
-
-    def finish(self, *, b_is_complete: bool = True) -> None:
-        """Compare the rest, once neither tape grows any more."""
-        a, b = self.tapes
-        self.complete[1] = b_is_complete and b.is_complete
-        self.advance()
-        for ours, theirs, they_ended in ((a, b, self.complete[1]), (b, a, self.complete[0])):
-            for name, track in ours.tracks.items() if they_ended and theirs.tracks else ():
-                if name not in theirs.tracks and track.is_main and track.steps:
-                    self.partings[name] = Parting(name, track.rank, 0, words=f"only {ours.label} has {name}")
-                elif name not in theirs.tracks:
-                    self._list(_lane_words(track), ours)
-        is_whole = all(
-            whole or has_reached(tape, self.limit) for tape, whole in zip(self.tapes, self.complete, strict=True)
-        )
-        if self.a_is_reference and is_whole and any(b.tracks.values()):
-            self._find_lacking_lanes()
-            self._find_lost_save()
-
-    def _find_lacking_lanes(self) -> None:
-        a, b = self.tapes
-        # A thread or a pool that only one run starts changes the names of those after it.
-        renamed = Counter(track.link for name, track in b.tracks.items() if name not in a.tracks)
-        for track in _ended_within(a, self.limit):
-            if track.name not in b.tracks and renamed[track.link]:
-                renamed[track.link] -= 1
-                continue
-            lack = self.lack
-            if track.name not in b.tracks:
-                self._lacks(Parting(track.name, track.rank, 0, words=f"{_lane_words(track)}, which {b.label} lacks"))
-            elif not self.complete[1]:
-                self._advance(track.name, (track, b.tracks[track.name]), [True, True])
-            if lack is not self.lack and not self.complete[1]:  # It may only have been stopped too soon.
-                self.lack, self.doubt = lack, f"{b.label} was stopped without some of {_lane_words(track)}"
-
-    def _find_lost_save(self) -> None:
-        if self.partings or self.lack:
+    def sequences(self, *, is_final: bool) -> Iterator[Sequence]:
+        a, b = self.recordings
+        yield from (self._steps((a.lanes[name], b.lanes[name]), self.complete) for name in b.lanes if name in a.lanes)
+        if not is_final:
             return
-        loss, self.blind_spots = find_loss(self.tapes, self.limit, self.ignored)
+        yield from ([lone] for lone in self._lone_lanes())
+        is_whole = all(whole or each.has_reached(self.limit) for each, whole in zip((a, b), self.complete, strict=True))
+        if is_whole and any(b.lanes.values()):
+            yield from self._side_lanes()
+            yield self._lost_save()
+
+    def agree(self, reference: Result, other: Result) -> bool:
+        if not covers(reference, other):
+            return False
+        if len(reference.names) != len(other.names):
+            what = "the state" if other.kind in (STEP, BEFORE) else result_words(other)
+            name = weights_first(self.differing_names(reference, other))[0] or "one without a name"
+            self._list(f"some tensors of {what}, such as {name}", self.other)
+        return True
+
+    def severity(self, difference: Difference) -> int:
+        if difference.is_lacking:
+            return LACKING
+        return READOUT_ONLY if difference.kind == READOUT else DECISIVE
+
+    def order(self, difference: Difference) -> tuple[int, ...]:
+        """Within a step, a difference in the state at its end may have come from another rank."""
+        a, b, kind, place = difference.reference, difference.other, difference.kind, 4
+        if a and b:
+            place = 0 if self._is_in_given_weights(a, b) else {STEP: 2, FINAL: 3}.get(a.kind, 1)
+        return difference.is_lacking and kind == READOUT, difference.step, place, difference.rank
+
+    def _is_in_given_weights(self, a: Result, b: Result) -> bool:
+        if a.kind == STEP and any(name.endswith("(grad)") for name in a.names):  # It ended before any update.
+            return any(f"{name} (grad)" in a.names for name in weights_first(self.differing_names(a, b))[:1])
+        return a.kind == BEFORE
+
+    def later_steps(self) -> Iterator[tuple[str, int]]:
+        for name, start in self._diverged.items():
+            a, b = (_digests_by_step(each.lanes.get(name)) for each in self.recordings)
+            yield from ((name, step) for step, digest in a.items() if step > start and b.get(step, digest) != digest)
+
+    def match_ops(self, *, of_other: bool) -> OpMatching:
+        return OpsByText(self.other, self.reference) if of_other else OpsByText(self.reference, self.other)
+
+    def _diverges(self, lane: SbrLane, step: int, words: str) -> Difference:
+        self._diverged[lane.name] = step
+        return Difference(lane.name, lane.rank, step, words=words)
+
+    def _lone_lanes(self) -> Iterator[Difference]:
+        for ours, theirs, they_ended in zip(self.recordings, self.recordings[::-1], self.complete[::-1], strict=True):
+            for name, lane in ours.lanes.items():
+                if name in theirs.lanes or not (they_ended and theirs.lanes):
+                    continue
+                if lane.is_main and lane.steps:
+                    yield self._diverges(lane, 0, f"only {ours.label} has {name}")
+                else:
+                    self._list(_lane_words(lane), ours)
+
+    def _side_lanes(self) -> Iterator[Sequence]:
+        """Those of the reference that take no steps, and ended within the limit."""
+        a, b = self.recordings
+        # A thread or a pool that only one run starts changes the names of those after it.
+        renamed = Counter(lane.link for name, lane in b.lanes.items() if name not in a.lanes)
+        for lane in _ended_within(a, self.limit):
+            if lane.name in b.lanes:
+                if not self.complete[1]:
+                    yield self._unless_cut_short(lane, self._steps((lane, b.lanes[lane.name]), [True, True]))
+            elif renamed[lane.link]:
+                renamed[lane.link] -= 1
+            else:
+                words = f"{_lane_words(lane)}, which {b.label} lacks"
+                yield self._unless_cut_short(lane, [Difference(lane.name, lane.rank, 0, words=words, is_lacking=True)])
+
+    def _unless_cut_short(self, lane: SbrLane, sequence: Sequence) -> Sequence:
+        """What the other run lacks is only a doubt if it was stopped."""
+        had_lack = self._has_lack
+        for found in sequence:
+            if isinstance(found, Difference) and found.is_lacking:
+                self._has_lack = had_lack or self.complete[1]
+                if not self.complete[1]:
+                    self.doubt = f"{self.other.label} was stopped without some of {_lane_words(lane)}"
+                    continue
+            yield found
+
+    def _lost_save(self) -> Sequence:
+        if self._diverged or self._has_lack:
+            return
+        loss, self.blind_spots = find_loss(self.recordings, self.limit, self.ignored)
         if loss and loss.is_certain:
-            lane, rank, step, result = loss.save
-            self.partings[lane] = Parting(lane, rank, step, words=loss.words, site=site_of(result.entry))
+            yield Difference(loss.save.lane, loss.save.rank, loss.save.step, site=loss.save.site, words=loss.words)
         elif loss:
             self.doubt = loss.words
 
-    def advance(self) -> None:
-        """Compare the steps that both have ended."""
-        a, b = self.tapes
-        for name, track in b.tracks.items():
-            if name in a.tracks and name not in self.partings:
-                self._advance(name, (a.tracks[name], track), self.complete)
-
-    def _advance(self, name: str, tracks: tuple[Track, Track], complete: list[bool]) -> None:
-        ends = [bisect.bisect_left(range(len(track)), self.limit, key=track.step) for track in tracks]
+    def _steps(self, lanes: Lanes, complete: list[bool]) -> Sequence:
+        """Those that both have ended since the last time."""
+        name, lengths = lanes[0].name, [lane.steps for lane in lanes]
+        ends = [bisect.bisect_left(range(len(lane)), self.limit, key=lane.step) for lane in lanes]
         at = self._cursors.get(name, (0, 0))
-        while name not in self.partings:
+        while name not in self._diverged:
             if not self.ignored:  # What is left out must be neither counted nor missing from the report.
-                at = self._skip_equal(name, tracks, at, min(ends[0] - at[0], ends[1] - at[1]))
+                count, skipped = _equal_frames(lanes, at, min(ends[0] - at[0], ends[1] - at[1]))
+                at = at[0] + count, at[1] + count
+                yield skipped
             self._cursors[name] = at
-            waiting = [track.step(i) for track, i, end in zip(tracks, at, ends, strict=True) if i < end]
-            step, lengths = min(waiting, default=0), [track.steps for track in tracks]
+            waiting = [lane.step(i) for lane, i, end in zip(lanes, at, ends, strict=True) if i < end]
+            step = min(waiting, default=0)
             if not waiting or not all(n > step or whole for n, whole in zip(lengths, complete, strict=True)):
                 return
             if min(lengths) <= step and lengths[0] != lengths[1]:
-                shorter, longer = self.tapes if lengths[0] < lengths[1] else self.tapes[::-1]
+                shorter, longer = self.recordings if lengths[0] < lengths[1] else self.recordings[::-1]
                 words = f"{shorter.label} ends after {min(lengths):,} steps, and {longer.label} goes on"
-                self.partings[name] = Parting(name, tracks[0].rank, min(lengths), words=words)
+                yield self._diverges(lanes[0], min(lengths), words)
                 return
-            frames = [_frames_of(track, i, step) for track, i in zip(tracks, at, strict=True)]
-            a, b = (self._results(*place) for place in zip(self.tapes, tracks, frames, strict=True))
-            self._compare_step(tracks[0], step, a, b)
-            if tracks[0].is_main and not any(lengths) and name not in self.partings:
-                self._compare_loops(name, tracks)
+            frames = [_frames_of(lane, i, step) for lane, i in zip(lanes, at, strict=True)]
+            yield from self._step(lanes[0], step, *map(self._results, self.recordings, lanes, frames))
+            if lanes[0].is_main and not any(lengths) and name not in self._diverged:
+                yield from self._shorter_loops(lanes)
             at = frames[0].stop, frames[1].stop
 
-    def _results(self, tape: Tape, track: Track, frames: range) -> list[TapedResult]:
-        kept = (without_ignored(result, tape, self.ignored) for result in tape.results(track, frames))
-        return [result for result in kept if result and not (self.ignore_readouts and result.entry.kind == READOUT)]
+    def _results(self, recording: SbrRecording, lane: SbrLane, frames: range) -> list[Result]:
+        kept = (without_ignored(result, recording, self.ignored) for result in recording.results(lane, frames))
+        return [result for result in kept if result and (self.has_readouts or result.kind != READOUT)]
 
-    def _compare_loops(self, name: str, tracks: tuple[Track, Track]) -> None:
+    def _shorter_loops(self, lanes: Lanes) -> Iterator[Difference]:
         """Without steps, a loop that ends early shows only in how often its line has a result."""
-        counts = [
-            Counter(
-                (result.entry.kind, result.entry.name, site_of(result.entry))
-                for result in self._results(tape, track, range(len(track)))
-                if result.entry.kind in (OUTPUT, WATCH)
-            )
-            for tape, track in zip(self.tapes, tracks, strict=True)
-        ]
-        for (kind, label, site), ours in counts[0].items():
-            lines = [[n for key, n in side.items() if key[:2] == (kind, label)] for side in counts]
+        sides = [self._results(each, lane, range(len(lane))) for each, lane in zip(self.recordings, lanes, strict=True)]
+        counts = [Counter((x.kind, x.label, x.site) for x in side if x.kind in (OUTPUT, WATCH)) for side in sides]
+        for line, ours in counts[0].items():
+            lines = [[n for key, n in side.items() if key[:2] == line[:2]] for side in counts]
             totals = list(map(sum, lines))
             # Lines move between commits, so they are matched by order. A run with more of them does more besides.
             if len(lines[0]) == len(lines[1]) and totals[0] != totals[1] and ours not in lines[1]:
-                what = result_words(kind, 0, label, site)
-                words = f"{what}: {self.tapes[0].label} has {totals[0]:,} such results, and the other {totals[1]:,}"
-                self.partings.setdefault(name, Parting(name, tracks[0].rank, 0, words=words))
+                what = result_words(next(x for x in sides[0] if (x.kind, x.label, x.site) == line))
+                words = f"{what}: {self.reference.label} has {totals[0]:,} such results, and the other {totals[1]:,}"
+                yield self._diverges(lanes[0], 0, words)
 
-    def _skip_equal(self, name: str, tracks: tuple[Track, Track], at: tuple[int, int], most: int) -> tuple[int, int]:
-        def keys(side: int, start: int, count: int) -> bytearray:
-            return tracks[side].keys[(at[side] + start) * KEY.size : (at[side] + start + count) * KEY.size]
-
-        count, stride = 0, 1
-        while stride := min(stride, most - count):
-            if (ours := keys(0, count, stride)) == keys(1, count, stride):
-                _, ended, results, _, _ = zip(*KEY.iter_unpack(ours), strict=True)
-                self.steps[name] += sum(ended)
-                self.results += sum(results)
-                count, stride = count + stride, min(2 * stride, 1 << 12)
-            else:
-                stride //= 2
-        return at[0] + count, at[1] + count
-
-    def _compare_step(self, track: Track, step: int, a: list[TapedResult], b: list[TapedResult]) -> None:
-        groups: dict[tuple[str, str], tuple[list[TapedResult], list[TapedResult]]] = {}
+    def _step(self, lane: SbrLane, step: int, a: list[Result], b: list[Result]) -> Sequence:
+        groups: dict[tuple[str, str], tuple[list[Result], list[Result]]] = {}
         for side, results in enumerate((a, b)):
             for result in results:
-                kind = result.entry.kind
-                groups.setdefault((kind, result.entry.name if kind == WATCH else ""), ([], []))[side].append(result)
-        found, lacking = [], []
+                groups.setdefault((result.kind, result.label if result.kind == WATCH else ""), ([], []))[side].append(
+                    result
+                )
+        sampled, misfits = [each.options.samples(step) for each in self.recordings], []
         for (kind, _), (ours, theirs) in groups.items():
-            if self.tapes[0].taping.samples(step) and not self.tapes[1].taping.samples(step):
-                ours = always_kept(ours, len(theirs), is_last_step=step == track.steps)
-            pair, extras = self._match(ours, theirs)
-            if pair:
-                found.append(Parting(track.name, track.rank, step, pair))
+            if sampled == [True, False]:
+                ours = always_kept(ours, len(theirs), is_last_step=step == lane.steps)
+            pairs, extras = self._fit(ours, theirs)
+            if extras is None:
+                misfits.append(Difference.between(*pairs[-1]))
+                continue
+            yield from pairs
             # A model that the garbage collector frees has no final state, and when it does so is a matter of chance.
-            elif self.a_is_reference and len(ours) > len(theirs) and kind != FINAL:
-                lacking.append((extras[0], len(theirs), len(ours)))
-            elif kind == STEP and ours and theirs:
-                self.steps[track.name] += 1
-            elif all(tape.taping.samples(step) for tape in self.tapes):
+            if len(ours) > len(theirs) and kind != FINAL:
+                words, self._has_lack = f"{result_words(extras[0])}, which {self.other.label} lacks", True
+                if theirs:
+                    words += f" (it has {len(theirs):,} of that step's {len(ours):,} such results)"
+                yield Difference(lane.name, lane.rank, step, kind, extras[0].site, words, is_lacking=True)
+            elif all(sampled) and not (kind == STEP and ours and theirs):
                 for result in extras:
-                    self._list(_words(result, step), self.tapes[len(theirs) > len(ours)])
-        for parting in sorted(found, key=lambda each: (each.order, a.index(each.results[0]) if each.results else 0)):
-            if parting.results and parting.results[0].entry.kind == READOUT:
-                self.readout = min(parting, self.readout or parting, key=lambda each: each.order)
-            else:
-                self.partings.setdefault(track.name, parting)
-        for result, has, wanted in lacking:
-            words = f"{_words(result, step)}, which {self.tapes[1].label} lacks"
-            if has:
-                words += f" (it has {has:,} of that step's {wanted:,} such results)"
-            self._lacks(Parting(track.name, track.rank, step, None, words, site_of(result.entry), result.entry.kind))
+                    self._list(result_words(result), self.recordings[len(theirs) > len(ours)])
+        if any(self.severity(misfit) == DECISIVE for misfit in misfits):
+            self._diverged[lane.name] = step
+        yield from sorted(misfits, key=lambda each: (self.order(each), a.index(each.reference or each.result)))
 
-    def _lacks(self, parting: Parting) -> None:
-        both = filter(None, [self.lack, parting])
-        self.lack = min(both, key=lambda each: (each.lacking == READOUT, each.order))
-
-    def _match(
-        self, a: list[TapedResult], b: list[TapedResult]
-    ) -> tuple[tuple[TapedResult, TapedResult] | None, list[TapedResult]]:
-        """The first pair that keeps the shorter sequence from fitting into the longer, or else what is left over."""
+    def _fit(self, a: list[Result], b: list[Result]) -> tuple[list[tuple[Result, Result]], list[Result] | None]:
+        """The pairs, and the rest of the longer list. If the shorter does not fit: the pair in the way, and None."""
         b_is_longer = len(b) > len(a)
         longer, shorter = (b, a) if b_is_longer else (a, b)
 
-        def in_order(of_longer: TapedResult, of_shorter: TapedResult) -> tuple[TapedResult, TapedResult]:
+        def pair(of_longer: Result, of_shorter: Result) -> tuple[Result, Result]:
             return (of_shorter, of_longer) if b_is_longer else (of_longer, of_shorter)
 
-        matched, spare, extras = 0, len(longer) - len(shorter), list[TapedResult]()
+        pairs, extras = list[tuple[Result, Result]](), list[Result]()
         for result in longer:
-            if matched < len(shorter) and self._agree(*in_order(result, shorter[matched])):
-                matched += 1
-            elif len(extras) == spare:
-                return in_order(longer[matched], shorter[matched]), []
+            if len(pairs) < len(shorter) and covers(*(tried := pair(result, shorter[len(pairs)]))):
+                pairs.append(tried)
+            elif len(extras) == len(longer) - len(shorter):
+                return [pair(longer[len(pairs)], shorter[len(pairs)])], None
             else:
                 extras.append(result)
-        self.results += matched
-        return None, extras
+        return pairs, extras
 
-    def _agree(self, a: TapedResult, b: TapedResult) -> bool:
-        if not (covers(a, b) or (not self.a_is_reference and covers(b, a))):
-            return False
-        if len(a.names) != len(b.names):
-            fewer, more = sorted((a, b), key=lambda result: len(result.names))
-            what = result_words(more.entry.kind, 0, more.entry.name, site_of(more.entry))
-            if more.entry.kind in (STEP, BEFORE):
-                what = "the state"
-            names = differing_names(fewer, more)
-            self._list(f"some tensors of {what}, such as {names[0] or 'one without a name'}", self.tapes[more is b])
-        return True
-
-    def _list(self, what: str, tape: Tape) -> None:
+    def _list(self, what: str, recording: SbrRecording) -> None:
         if len(self.unmatched) < _MOST_LISTED:
-            self.unmatched[f"{what}, which only {tape.label} has"] = None
+            self.unmatched[f"{what}, which only {recording.label} has"] = None
 
 
-def has_reached(tape: Tape, steps: int) -> bool:
-    """Whether every rank has ended that many steps."""
-    return min((track.steps for track in stepping(tape)), default=0) >= steps
+def _equal_frames(lanes: Lanes, at: tuple[int, int], most: int) -> tuple[int, Skipped]:
+    """How many frames from there on have equal keys, and what they hold."""
+
+    def keys(side: int, start: int, count: int) -> bytearray:
+        return lanes[side].keys[(at[side] + start) * KEY.size : (at[side] + start + count) * KEY.size]
+
+    count, stride, steps, results = 0, 1, 0, 0
+    while stride := min(stride, most - count):
+        if (ours := keys(0, count, stride)) == keys(1, count, stride):
+            _, ended, counts, _, _ = zip(*KEY.iter_unpack(ours), strict=True)
+            steps, results = steps + sum(ended), results + sum(counts)
+            count, stride = count + stride, min(2 * stride, 1 << 12)
+        else:
+            stride //= 2
+    return count, Skipped(lanes[0].name, steps, results)
 
 
-def _ended_within(tape: Tape, steps: int) -> list[Track]:
+def _digests_by_step(lane: SbrLane | None) -> dict[int, bytes]:
+    found: dict[int, bytes] = {}
+    for step, _, _, digest, _ in KEY.iter_unpack(lane.keys if lane else b""):
+        found[step] = hashlib.sha256(found[step] + digest).digest() if step in found else digest
+    return found
+
+
+def _ended_within(recording: SbrRecording, steps: int) -> list[SbrLane]:
     """The other lanes with results, of which the last was written before any rank ended that many steps."""
     end = math.inf
-    for track in stepping(tape):
-        if track.steps >= steps:
-            end = min(end, track.offsets[bisect.bisect_left(range(len(track)), steps - 1, key=track.step)])
-    others = (track for track in tape.tracks.values() if not (track.is_main and track.steps))
-    return [track for track in others if track.has_results and track.offsets[-1] < end]
+    for lane in recording.stepping_lanes():
+        if lane.steps >= steps:
+            end = min(end, lane.offsets[bisect.bisect_left(range(len(lane)), steps - 1, key=lane.step)])
+    others = (lane for lane in recording.lanes.values() if not (lane.is_main and lane.steps))
+    return [lane for lane in others if lane.has_results and lane.offsets[-1] < end]
 
 
-def _words(result: TapedResult, step: int) -> str:
-    return result_words(result.entry.kind, step, result.entry.name, site_of(result.entry))
+def _lane_words(lane: SbrLane) -> str:
+    return f"the results of {lane.name if lane.is_main else 'a task or a helper process'}"
 
 
-def _lane_words(track: Track) -> str:
-    return f"the results of {track.name if track.is_main else 'a task or a helper process'}"
-
-
-def _frames_of(track: Track, start: int, step: int) -> range:
+def _frames_of(lane: SbrLane, start: int, step: int) -> range:
     end = start
-    while end < len(track) and track.step(end) <= step:
+    while end < len(lane) and lane.step(end) <= step:
         end += 1
     return range(start, end)

@@ -1,7 +1,7 @@
 """Finds a save that a run makes as the recording does, but then overwrites or removes.
 
-Step by step, that looks like one save more. It shows in what the files hold in the end. Tapes of the first release do
-not say where a save went, so there the other tape has to tell, and between two of them it may stay in doubt.
+Step by step, that looks like one save more. It shows in what the files hold in the end. Recordings of the first release
+do not say where a save went, so there the other recording has to tell, and between two of them it may stay in doubt.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samebits.analysis.describe import result_words, site_of
+from samebits.analysis.describe import result_words
 from samebits.analysis.ignoring import Ignored
-from samebits.analysis.match.coverage import covers, stepping, without_ignored
-from samebits.recording.events import SAVE
+from samebits.analysis.match.containment import covers, without_ignored
+from samebits.recording.model import Result
 from samebits.recording.sbr.layout import UNFOLLOWED
-from samebits.recording.sbr.reader import Tape, TapedSave
+from samebits.recording.sbr.reader import SbrRecording
 
 
 class Loss(NamedTuple):
@@ -25,13 +25,13 @@ class Loss(NamedTuple):
 
     words: str
     #: The save that took its place, or else the one that is gone.
-    save: TapedSave
+    save: Result
     is_certain: bool = True
 
 
 class _Change(NamedTuple):
     step: int
-    saves: list[TapedSave]
+    saves: list[Result]
     adds: bool = False
 
 
@@ -40,8 +40,8 @@ class _File:
     path: str
     changes: list[_Change] = field(default_factory=list)
 
-    def holds(self, before: int) -> list[TapedSave]:
-        held: list[TapedSave] = []
+    def holds(self, before: int) -> list[Result]:
+        held: list[Result] = []
         for change in self.changes:
             if change.step < before:
                 if not change.adds:
@@ -49,52 +49,52 @@ class _File:
                 held += change.saves
         return held
 
-    def history(self, before: int) -> list[TapedSave]:
+    def history(self, before: int) -> list[Result]:
         return [save for change in self.changes if change.step < before for save in change.saves]
 
 
 class _Saves:
     """Those of one run."""
 
-    def __init__(self, tape: Tape, ignored: Ignored, *, is_cut: bool) -> None:
-        self.label = tape.label
+    def __init__(self, recording: SbrRecording, ignored: Ignored, *, is_cut: bool) -> None:
+        self.label = recording.label
         # Only a lane with steps can tell whether a save came before the limit.
-        lanes = {track.name for track in (stepping(tape) if is_cut else tape.tracks.values())}
+        lanes = {lane.name for lane in (recording.stepping_lanes() if is_cut else recording.lanes.values())}
         self.all = [
-            save._replace(result=result)
-            for save in tape.saves()
-            if save.lane in lanes and (result := without_ignored(save.result, tape, ignored))
+            result
+            for save in recording.saves()
+            if save.lane in lanes and (result := without_ignored(save, recording, ignored))
         ]
-        by_id = {save.result.entry.value: save for save in self.all}
+        by_id = {save.value: save for save in self.all}
         self.has_paths = None not in by_id
         self.files: dict[str, _File] = {}
-        for note in tape.saved:
+        for note in recording.saved:
             saves = [by_id[each] for each in note["saves"] if each in by_id]
             if not ignored.has_file(note["path"]):
                 file = self.files.setdefault(note["file"], _File(note["path"]))
                 file.changes.append(_Change(note["step"], saves, note["adds"]))
         #: What went to a server, say, stays there.
         self.elsewhere = [
-            _File("", [_Change(save.step, [save])])
-            for save in self.all
-            if save.result.entry.value not in tape.last_paths
+            _File("", [_Change(save.step, [save])]) for save in self.all if save.value not in recording.last_paths
         ]
-        self.by_step: dict[int, list[TapedSave]] = defaultdict(list)
+        self.by_step: dict[int, list[Result]] = defaultdict(list)
         for save in self.all:
             self.by_step[save.step].append(save)
-        self._equal = {(save.step, save.result.digests): save for save in self.all}
+        self._equal = {(save.step, save.digests): save for save in self.all}
 
-    def twin_of(self, theirs: TapedSave) -> TapedSave | None:
+    def counterpart_of(self, theirs: Result) -> Result | None:
         """The save of this run that one of the other run stands for."""
-        covered = (save for save in self.by_step.get(theirs.step, ()) if covers(save.result, theirs.result))
-        return self._equal.get((theirs.step, theirs.result.digests)) or next(covered, None)
+        covered = (save for save in self.by_step.get(theirs.step, ()) if covers(save, theirs))
+        return self._equal.get((theirs.step, theirs.digests)) or next(covered, None)
 
 
-def find_loss(tapes: tuple[Tape, Tape], limit: int, ignored: Ignored) -> tuple[Loss | None, list[str]]:
+def find_loss(
+    recordings: tuple[SbrRecording, SbrRecording], limit: int, ignored: Ignored
+) -> tuple[Loss | None, list[str]]:
     """A loss within `limit` steps, and what could not be observed."""
-    if any(UNFOLLOWED in tape.blind_spots for tape in tapes):
+    if any(UNFOLLOWED in recording.blind_spots for recording in recordings):
         return None, []
-    a, b = (_Saves(tape, ignored, is_cut=tapes[0].steps >= limit) for tape in tapes)
+    a, b = (_Saves(recording, ignored, is_cut=recordings[0].steps() >= limit) for recording in recordings)
     blind_spots = []
     if not b.has_paths:
         losses = _possibly_overwritten(a, b, limit)
@@ -110,7 +110,7 @@ def find_loss(tapes: tuple[Tape, Tape], limit: int, ignored: Ignored) -> tuple[L
 def _not_left_behind(a: _Saves, b: _Saves, limit: int) -> Iterator[Loss]:
     """Each file of `a` needs one of its own in `b`: that of the same path, or any, since paths may hold a date."""
     wanted = {key: saves for key, file in a.files.items() if (saves := file.holds(limit))}
-    spare: dict[bytes, list[_File]] = defaultdict(list)
+    spare: dict[str, list[_File]] = defaultdict(list)
     for file in [*(file for key, file in b.files.items() if key not in wanted), *b.elsewhere]:
         spare[_digests(file.holds(limit))].append(file)
     for key, saves in wanted.items():
@@ -125,20 +125,20 @@ def _not_left_behind(a: _Saves, b: _Saves, limit: int) -> Iterator[Loss]:
             yield _loss(saves[0], b, namesake or next(once, None), before)
 
 
-def _has_lost(file: _File, saves: list[TapedSave], before: int) -> bool:
+def _has_lost(file: _File, saves: list[Result], before: int) -> bool:
     return _contains(file.history(before), saves) and not _contains(file.holds(before), saves)
 
 
-def _digests(saves: list[TapedSave]) -> bytes:
-    return b"".join(save.result.digests for save in saves)
+def _digests(saves: list[Result]) -> str:
+    return "".join(save.digests for save in saves)
 
 
-def _contains(held: list[TapedSave], wanted: list[TapedSave]) -> bool:
+def _contains(held: list[Result], wanted: list[Result]) -> bool:
     rest = iter(held)
-    return all(any(covers(save.result, each.result) for each in rest) for save in wanted)
+    return all(any(covers(save, each) for each in rest) for save in wanted)
 
 
-def _take(spare: dict[bytes, list[_File]], saves: list[TapedSave], before: int) -> bool:
+def _take(spare: dict[str, list[_File]], saves: list[Result], before: int) -> bool:
     """Use up a file that holds these saves. One that holds just them is found without a search."""
     for files in itertools.chain([spare.get(_digests(saves), [])], spare.values()):
         for at, file in enumerate(files):
@@ -154,42 +154,45 @@ def _overwritten_by_an_extra(a: _Saves, b: _Saves, limit: int) -> Iterator[Loss]
     lasting = [save for file in [*b.files.values(), *b.elsewhere] for save in file.holds(limit)]
     for file in b.files.values():
         held = file.holds(limit)
-        twin = next(filter(None, map(a.twin_of, reversed(file.history(limit)))), None)
-        if not held or twin is None or _contains(held, [twin]) or (saves_on and held[0].step > twin.step):
+        counterpart = next(filter(None, map(a.counterpart_of, reversed(file.history(limit)))), None)
+        if (
+            not held
+            or counterpart is None
+            or _contains(held, [counterpart])
+            or (saves_on and held[0].step > counterpart.step)
+        ):
             continue
         # This may be an extra file, which held the same for a while.
-        needed = sum(save.result.digests == twin.result.digests for save in a.by_step[twin.step])
-        if sum(save.step == twin.step and covers(twin.result, save.result) for save in lasting) < needed:
-            yield _loss(twin, b, file, limit)
+        needed = sum(save.digests == counterpart.digests for save in a.by_step[counterpart.step])
+        if sum(save.step == counterpart.step and covers(counterpart, save) for save in lasting) < needed:
+            yield _loss(counterpart, b, file, limit)
 
 
 def _possibly_overwritten(a: _Saves, b: _Saves, limit: int) -> Iterator[Loss]:
     """An extra save may have gone over any before it, unless its line goes on to make one that both runs have."""
-    shared: list[TapedSave] = []
-    extras: dict[object, TapedSave] = {}
+    shared: list[Result] = []
+    extras: dict[object, Result] = {}
     for save in b.all:
         if save.step >= limit:
             continue
-        if twin := a.twin_of(save):
-            shared.append(twin)
-            extras.pop(site_of(save.result.entry), None)
+        if counterpart := a.counterpart_of(save):
+            shared.append(counterpart)
+            extras.pop(save.site, None)
         elif shared:
-            extras.setdefault(site_of(save.result.entry), save)
+            extras.setdefault(save.site, save)
     for save in extras.values():
         words = (
-            f"only {b.label} has {_words(save)} in step {save.step:,}, and is too old to say whether that overwrote "
-            "another save; record it again"
+            f"only {b.label} has {result_words(save)} in step {save.step:,}, and is too old to say whether that "
+            "overwrote another save; record it again"
         )
         yield Loss(words, save, is_certain=False)
 
 
-def _loss(wanted: TapedSave, b: _Saves, file: _File | None, before: int) -> Loss:
+def _loss(wanted: Result, b: _Saves, file: _File | None, before: int) -> Loss:
     if file is None:
-        return Loss(f"{_words(wanted)}, which {b.label} leaves in fewer files", wanted)
+        return Loss(f"{result_words(wanted)}, which {b.label} leaves in fewer files", wanted)
     if held := file.holds(before):
-        return Loss(f"{_words(wanted)}, which {b.label} replaces in {file.path} with {_words(held[-1])}", held[-1])
-    return Loss(f"{_words(wanted)}, which {b.label} overwrites or removes in {file.path}", wanted)
-
-
-def _words(save: TapedSave) -> str:
-    return result_words(SAVE, save.step, "", site_of(save.result.entry))
+        return Loss(
+            f"{result_words(wanted)}, which {b.label} replaces in {file.path} with {result_words(held[-1])}", held[-1]
+        )
+    return Loss(f"{result_words(wanted)}, which {b.label} overwrites or removes in {file.path}", wanted)

@@ -1,1 +1,1 @@
-"""What `check --vary` changes."""
+"""Single rows in place of the program's batches."""

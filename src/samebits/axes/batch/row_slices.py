@@ -24,7 +24,8 @@ class Layout(NamedTuple):
     anywhere: bool
 
     def row(self, tensor: Tensor, index: int) -> Tensor:
-        dims = [self.dim, *(range(tensor.dim()) if self.anywhere else ())]
+        """That row as a batch of one, or the whole tensor if it has no batch."""
+        dims = [self.dim, *range(tensor.dim())] if self.anywhere else [self.dim]
         dim = next((dim for dim in dims if dim < tensor.dim() and tensor.shape[dim] == self.size), None)
         return tensor if dim is None else tensor.narrow(dim, index, 1)
 
@@ -41,6 +42,7 @@ def layouts(model: torch.nn.Module, arguments: object) -> list[Layout]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """The plain ones, at any depth."""
     return [member for member in _members(value, set(), 0) if isinstance(member, Tensor) and is_plain(member)]
 
 

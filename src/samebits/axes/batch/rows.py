@@ -13,11 +13,12 @@ from torch import Tensor
 
 from samebits import torch_internals as internals
 from samebits.axes.batch import row_slices as slices
+from samebits.axes.batch.probe import DIFFERS, MIXED, SAME, SKIPPED, RowTest
 from samebits.axes.batch.row_ops import find_culprit
 from samebits.probe.ops.kept_values import write_values
 from samebits.probe.ops.places import Places
 from samebits.recording import generators
-from samebits.recording.events import DIFFERS, MIXED, SAME, SKIPPED, WORKER, RowTest, Site
+from samebits.recording.model import WORKER, Site
 from samebits.runtime import sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.patching import transparent, wrap
@@ -34,6 +35,7 @@ class _Untestable(Exception):
 
 
 def observe(session: Session) -> None:
+    """Report a `RowTest` for the first few calls from each line."""
     wrap(torch.nn.Module, "__call__", _Rows(session).call)
 
 
@@ -60,14 +62,15 @@ class _Rows:
             if route != sites.THROUGH_IMPORT and self._is_due((site, id(model)), (args, kwargs)):
                 with _unnoticed():
                     test = self._test(lambda given: original(model, *given[0], **given[1]), model, (args, kwargs), site)
-                self._session.fact("rows", test._asdict())
+                self._session.report(test)
                 if test.outcome in (DIFFERS, MIXED):
                     self._settled.add((site, id(model)))
 
     def _is_due(self, caller: object, arguments: Any) -> bool:
         seen, shapes = self._shapes.setdefault(caller, []), tuple(x.shape for x in slices.tensors_in(arguments))
         due = caller not in self._settled and seen.count(shapes) < _CALLS and len({*seen, shapes}) <= _SHAPES
-        seen += [shapes] * due
+        if due:
+            seen.append(shapes)
         return due
 
     def _test(self, model_on: Callable[[Any], Any], model: Any, arguments: Any, site: Site | None) -> RowTest:
@@ -85,17 +88,15 @@ class _Rows:
             if not pairs:
                 return test
             test = test._replace(outcome=MIXED if any(map(_is_far, pairs)) else DIFFERS, row=index)
-            culprit = find_culprit(self._places, self._session.lane, whole, single, index, layout.size)
+            op, outputs = find_culprit(self._places, self._session.lane, whole, single, index, layout.size)
         except _Untestable as reason:
             return test._replace(reason=str(reason))
         except Exception as error:
             return test._replace(reason=f"it fails on a copy of its arguments ({type(error).__name__})")
-        if culprit is None:
-            return test
-        file, line, _, module = culprit.place
-        values = culprit.outputs and [write_values(self._session, output) for output in culprit.outputs]
-        op_site = Site(file, line) if file and line else None
-        return test._replace(op=culprit.op, op_site=op_site, module=module, values=values)
+        if outputs is not None:
+            in_batch, alone = (write_values(self._session, output) for output in outputs)
+            test = test._replace(in_batch=in_batch, alone=alone)
+        return test if op is None else test._replace(op=op.name, op_site=op.site, module=op.module)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""What `check --vary` changes."""
+"""Stop the program after a checkpoint, start it again, and compare with the unbroken run."""

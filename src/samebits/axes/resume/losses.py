@@ -6,17 +6,21 @@ is left out in turn. The position in the data cannot be put back, so it is what 
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from samebits.analysis.findings import Finding
-from samebits.analysis.match.by_offset import Mismatch, first_mismatch
-from samebits.experiments.trials import Lab, Trial
-from samebits.plan import BUFFERS, DATA, GENERATOR, OPTIMIZER, SETTINGS, WEIGHTS
-from samebits.recording.events import AT_END, Site
-from samebits.recording.scratch import Recording
+from samebits import causes
+from samebits.analysis.compare import Comparison
+from samebits.analysis.describe import describe
+from samebits.analysis.findings import Finding, FirstDifference
+from samebits.analysis.match.by_offset import ByOffset
+from samebits.axes.resume.probe import BUFFERS, DATA, GENERATOR, OPTIMIZER, SETTINGS, WEIGHTS, Load, Restore, State
+from samebits.experiments.trials import Trial
+from samebits.experiments.variants import AxisCheck
+from samebits.recording.model import AT_END, STEP, Site
+from samebits.recording.scratch import ScratchRecording
 
-_CAUSE = "lost-state"
+_CAUSE = causes.Cause("lost-state", causes.ARGUMENTS)
 _NEVER = (AT_END + 1, True)
 _GLOBAL = {
     "torch": ("PyTorch's global generator", "torch.get_rng_state()"),
@@ -38,15 +42,29 @@ class _Suspect:
     fix: str
 
 
-class Search:
-    def __init__(self, lab: Lab, control: Trial, resumed: Trial, offset: int, saved_at: Site | None) -> None:
-        self._lab, self._control, self._resumed, self._offset = lab, control, resumed, offset
-        loads = (Site(*fact.value) for fact in resumed.recording.facts("load") if fact.value)
-        self._origin = next(loads, saved_at)
-        plan = dataclasses.replace(control.plan, keep_files=False, taped=False, state_from=offset)
-        self._reference = lab.run(plan, "keeping the state that the unbroken run has there").recording
+class Mismatch(NamedTuple):
+    """Where a resumed run first differs from the unbroken one."""
 
-    def explain(self, mismatch: Mismatch) -> list[Finding]:
+    #: As `ByOffset.order` has it.
+    when: tuple[int, ...]
+    first: FirstDifference
+    is_of_length: bool
+
+
+class Search:
+    """Starts from the run that has just resumed, at step `offset` of the unbroken one."""
+
+    def __init__(self, check: AxisCheck, resumed: Trial, offset: int, saved_at: Site | None) -> None:
+        self._check, self._resumed, self._offset = check, resumed, offset
+        self._origin = next((load.site for load in resumed.recording.facts(Load) if load.site), saved_at)
+
+    def explain(self) -> list[Finding]:
+        """One for each thing that was lost, if the resumed run differs."""
+        if (mismatch := self._compare(self._resumed.recording)) is None:
+            return []
+        self._mismatch, check = mismatch, self._check
+        plan = check.plan.but(sbr=False, axis_options={check.axis: Restore(self._offset)})
+        self._reference = check.trials.run(plan, "keeping the state that the unbroken run has there").recording
         suspects = self._differences(self._resumed.recording)
         suspects.pop(DATA, None)
         repaired, left = self._put_back(list(suspects)) if suspects else (self._resumed.recording, mismatch)
@@ -63,26 +81,31 @@ class Search:
                 findings.append(self._lost(suspect, evidence, mismatch, proved=False))
         return [*findings, self._remainder(repaired, left or mismatch)] if left or not findings else findings
 
-    def _put_back(self, keys: list[str], horizon: Mismatch | None = None) -> tuple[Recording, Mismatch | None]:
-        plan = dataclasses.replace(self._resumed.plan, put_back=keys, state_folder=str(self._reference.path.parent))
-        if horizon and horizon.when[0] < self._resumed.recording.steps():
-            plan = dataclasses.replace(plan, steps=max(1, horizon.when[0] + 1))
-        trial = self._lab.run(plan, f"resuming, and putting back: {', '.join(keys)}")
-        if trial.broke:
-            return self._resumed.recording, first_mismatch(
-                self._control.recording, self._resumed.recording, self._offset
-            )
-        found = first_mismatch(self._control.recording, trial.recording, self._offset)
-        self._lab.conclude(f"differs from the unbroken run at step {found.first.step}" if found else "agrees with it")
-        return trial.recording, found
+    def _compare(self, resumed: ScratchRecording) -> Mismatch | None:
+        matching = ByOffset(self._check.control.recording, resumed, self._offset)
+        if (difference := Comparison(matching).finish().first) is None:
+            self._check.trials.conclude("agrees with it")
+            return None
+        first = describe(matching, difference)
+        self._check.trials.conclude(f"differs from the unbroken run at step {first.step}")
+        return Mismatch(matching.order(difference), first, difference.kind == STEP and difference.is_unmatched)
 
-    def _differences(self, resumed: Recording) -> dict[str, _Suspect]:
+    def _put_back(self, keys: list[str], up_to: Mismatch | None = None) -> tuple[ScratchRecording, Mismatch | None]:
+        restore = Restore(0, tuple(keys), str(self._reference.folder))
+        plan = self._resumed.plan.but(axis_options={self._check.axis: restore})
+        if up_to and up_to.when[0] < self._resumed.recording.steps():
+            plan = plan.but(steps=max(1, up_to.when[0] + 1))
+        trial = self._check.trials.run(plan, f"resuming, and putting back: {', '.join(keys)}")
+        if trial.broke:
+            return self._resumed.recording, self._mismatch
+        return trial.recording, self._compare(trial.recording)
+
+    def _differences(self, resumed: ScratchRecording) -> dict[str, _Suspect]:
         """The earliest of each kind, under the name by which a plan puts it back."""
-        theirs = {(fact.process, *fact.value[:3]): fact.value[3] for fact in self._reference.facts("state")}
+        theirs = {(process, *state[:3]): state.values for process, state in self._reference.facts_by_process(State)}
         found: dict[str, _Suspect] = {}
-        for fact in sorted(resumed.facts("state"), key=lambda fact: fact.value[1]):
-            kind, step, item, ours, _ = fact.value
-            if (usual := theirs.get((fact.process, kind, step, item))) is not None:
+        for process, (kind, step, item, ours) in sorted(resumed.facts_by_process(State), key=lambda each: each[1].step):
+            if (usual := theirs.get((process, kind, step, item))) is not None:
                 names = [
                     name for name in usual if ours.get(name) != usual[name] and (name in ours or kind == OPTIMIZER)
                 ]
@@ -94,7 +117,7 @@ class Search:
     def _suspect(self, kind: str, step: int, name: str, ours: str | None, usual: str) -> _Suspect:
         if kind == GENERATOR:
             words, state = _GLOBAL.get(name, (f"the generator {name}", "its state"))
-            hint = ", after anything that draws from it, as each iter() of a DataLoader does" * (name == "torch")
+            hint = ", after anything that draws from it, as each iter() of a DataLoader does" if name == "torch" else ""
             return _Suspect(
                 step, words, "it is in another state when training goes on", f"restore {state}, each rank its own{hint}"
             )
@@ -116,7 +139,7 @@ class Search:
         meaning = f"{suspect.name} is not restored: {suspect.seen}"
         return Finding(_CAUSE, proved, self._origin, meaning, evidence, suspect.fix, mismatch.first)
 
-    def _remainder(self, repaired: Recording, left: Mismatch) -> Finding:
+    def _remainder(self, repaired: ScratchRecording, left: Mismatch) -> Finding:
         evidence = "the runs differ even when all other state that samebits can reach is as in the unbroken run"
         data = self._differences(repaired).get(DATA)
         if data is not None and data.step <= left.when[0]:
@@ -130,7 +153,7 @@ class Search:
         return self._lost(other, evidence, left, proved=False)
 
 
-def _when(mismatch: Mismatch | None) -> tuple[int, bool]:
+def _when(mismatch: Mismatch | None) -> tuple[int, ...]:
     return mismatch.when if mismatch else _NEVER
 
 

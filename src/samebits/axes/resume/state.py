@@ -1,4 +1,4 @@
-"""For the resume axis: the state that a run has from some step on, and putting that state into a resumed run by force.
+"""The state that a run has from some step on, and putting that state into a resumed run by force.
 
 Each generator, model and optimizer is taken at its first use from that step on, and named by the order of those uses.
 """
@@ -6,6 +6,7 @@ Each generator, model and optimizer is taken at its first use from that step on,
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
@@ -16,16 +17,16 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samebits import torch_internals as internals
-from samebits.plan import BUFFERS, DATA, GENERATOR, OPTIMIZER, SETTINGS, WEIGHTS
+from samebits.axes.resume.probe import BUFFERS, DATA, GENERATOR, OPTIMIZER, SETTINGS, WEIGHTS, Load, Restore, State
 from samebits.probe.results.contents import parts_of
 from samebits.recording import generators
 from samebits.recording.digest import Quiet
-from samebits.recording.events import MAIN
 from samebits.recording.hashing import hash_text
+from samebits.recording.model import MAIN
 from samebits.runtime import patching, sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import on_undo, transparent, wrap
+from samebits.runtime.patching import on_undo, transparent, wrap, wrap_path
 from samebits.runtime.session import Session
 
 _AT_SAVE = "generators at the save"
@@ -37,36 +38,31 @@ _LOADERS = [
 ]
 
 
-def observe(session: Session) -> None:
-    state = _State(session)
+def observe(session: Session, restore: Restore) -> None:
+    """Wrap the calls of models, the steps of optimizers, and the functions that load."""
+    state = _State(session, restore)
     wrap(torch.nn.Module, "__call__", state.call)
     on_undo(register_optimizer_step_pre_hook(guarded(state.before_optimizer_step)).remove)
     session.before_save.append(state.before_save)
 
-    def patch(module: Any, path: str) -> None:
-        *owners, name = path.split(".")
-        for owner in owners:
-            module = getattr(module, owner)
-        wrap(module, name, state.load)
-
     for module, path in _LOADERS:
-        when_imported(module, lambda found, path=path: patch(found, path))  # type: ignore[misc]
+        when_imported(module, functools.partial(wrap_path, path=path, around=state.load))
 
 
 class _State:
-    def __init__(self, session: Session) -> None:
-        self._session, self._plan = session, session.plan
+    def __init__(self, session: Session, restore: Restore) -> None:
+        self._session, self._restore = session, restore
         self._seen: dict[int, Any] = {}
         self._has_trained = self._is_busy = False
 
     @property
     def _step(self) -> int | None:
         """Counted from the first step that is looked at. None before that, and off the main thread."""
-        lane, first = self._session.lane, self._plan.state_from
+        lane, first = self._session.lane, self._restore.state_from
         is_on = (
             lane is self._session.main and lane.role == MAIN and not (self._is_busy or internals.is_building_graph())
         )
-        return lane.step - first if is_on and first is not None and lane.step >= first else None
+        return lane.step - first if is_on and lane.step >= first else None
 
     def before_save(self) -> None:
         if self._step == 0 and not self._has_trained:
@@ -77,13 +73,14 @@ class _State:
         """The next batch may be drawn before the model is called, so generators go back after each load as well."""
         result = original(*args, **kwargs)
         if self._step == 0 and not self._has_trained:
-            self._session.fact("load", sites.trace_back()[0])
+            self._session.report(Load(sites.trace_back()[0]))
             self._put_generators(_AT_SAVE)
         return result
 
     @transparent
     def call(self, original: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._session.lane.modules and torch.is_grad_enabled() and module.training and self._step is not None:
+        is_outermost = len(self._session.lane.modules) == 1
+        if is_outermost and torch.is_grad_enabled() and module.training and self._step is not None:
             self._before_training_call(module, (args, kwargs))
         return original(module, *args, **kwargs)
 
@@ -131,28 +128,28 @@ class _State:
         return f"{kind} {self._session.lane.count(('first use', kind))}"
 
     def _put_generators(self, item: str) -> None:
-        wanted = [each.partition(" ")[2] for each in self._plan.put_back if each.startswith(GENERATOR)]
+        wanted = [each.partition(" ")[2] for each in self._restore.put_back if each.startswith(GENERATOR)]
         found, states = (_generators(), self._read(item)) if wanted else ({}, {})
         for name in wanted:
             if name in found and name in states:
                 generators.set_state(found[name], states[name])
 
     def _tell(self, kind: str, values: dict[str, str], item: str = "") -> None:
-        self._session.fact("state", [kind, self._step, item, values, sites.trace_back()[0]])
+        self._session.report(State(kind, self._step or 0, item, values))
 
     def _path(self, folder: str, item: str) -> str:
         return os.path.join(folder, f"state-{hash_text(f'{self._session.name} {item}')}")
 
     def _keep(self, item: str, value: dict[str, Any]) -> None:
-        if self._plan.state_from and self._session.folder:
+        if self._restore.state_from and self._session.folder:
             with self._unobserved(), open(self._path(self._session.folder, item), "wb") as file:
                 file.write(pickle.dumps(value))
 
     def _kept(self, kind: str, item: str) -> dict[str, Any]:
-        return self._read(item) if kind in self._plan.put_back else {}
+        return self._read(item) if kind in self._restore.put_back else {}
 
     def _read(self, item: str) -> dict[str, Any]:
-        with self._unobserved(), open(self._path(self._plan.state_folder, item), "rb") as file:
+        with self._unobserved(), open(self._path(self._restore.folder, item), "rb") as file:
             return pickle.loads(file.read())  # type: ignore[no-any-return]
         return {}
 
@@ -190,7 +187,7 @@ def _without_activations(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> l
 def _settings(groups: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """By name, the number that each group has."""
     found: dict[str, list[Any]] = {}
-    for key in groups[0] if groups else ():
+    for key in next(iter(groups), {}):
         values = [group.get(key) for group in groups]
         if all(isinstance(each, torch.Tensor) and each.numel() == 1 for each in values):
             values = [internals.plain_item(each) for each in values]

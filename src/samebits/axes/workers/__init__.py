@@ -1,1 +1,1 @@
-"""What `check --vary` changes."""
+"""Other numbers of a loader's workers."""

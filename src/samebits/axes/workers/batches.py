@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from samebits import torch_internals as internals
-from samebits.recording.events import WORKER
 from samebits.recording.hashing import hash_text
+from samebits.recording.model import WORKER
 from samebits.runtime.patching import transparent, wrap
 from samebits.runtime.session import Session
 
 
 def follow(session: Session) -> None:
+    """Switch lanes around each fetch of a batch."""
     #: By the `id` of a data set, the seed of the pass over it that began last, which stands for the epoch.
     passes: dict[int, int] = {}
 

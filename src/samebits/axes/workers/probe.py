@@ -3,39 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from samebits.plan import WORKERS
-from samebits.recording.events import Leak, Site
+from samebits import causes
+from samebits.recording.facts import Source
+from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
 
-COUNT = Leak(
+COUNT = Source(
     "worker-count",
-    "worker-count",
+    causes.Cause("worker-count", causes.ARGUMENTS),
     meaning="what this loader yields depends on its number of workers",
     pin="that number",
     fix="draw each sample's random numbers from a generator seeded by the epoch and the index, as samebits.DataLoader "
     "does, and let an iterable data set yield the same order for any number of workers",
-    axis=WORKERS,
+    axis="workers",
 )
 
 _MADE_AT = "_samebits_made_at"
 
 
+class WorkerCounts(NamedTuple):
+    """Those of one loader, by setting."""
+
+    usual: int
+    more: int
+    other: int
+
+
 def install(session: Session) -> None:
-    if WORKERS in session.plan.axes:
-        when_imported("torch", lambda torch: _patch(session, torch.utils.data.DataLoader))
+    """Make each loader a knob."""
+
+    def patch(torch: Any) -> None:
+        from samebits.axes.workers import batches
+
+        _patch(session, torch.utils.data.DataLoader)
+        batches.follow(session)
+
+    when_imported("torch", patch)
 
 
-def _counts(loader: Any) -> tuple[int, int, int]:
-    """By setting."""
+def _counts(loader: Any) -> WorkerCounts:
     count: int = loader.num_workers
     if count and (loader.persistent_workers or loader.timeout):  # These need a worker.
-        return count, count + 1, 1 if count > 1 else 3
-    return count, count + 1, 0 if count else 2
+        return WorkerCounts(count, count + 1, 1 if count > 1 else 3)
+    return WorkerCounts(count, count + 1, 0 if count else 2)
 
 
 def _patch(session: Session, cls: Any) -> None:
@@ -51,8 +66,7 @@ def _patch(session: Session, cls: Any) -> None:
         """The loader keeps its own count, since libraries rebuild loaders from their attributes."""
         site = Site(*made_at) if (made_at := getattr(loader, _MADE_AT, None)) else sites.trace_back()[0]
         counts, prefetch = _counts(loader), loader.prefetch_factor
-        if session.first_time(("workers", counts)):
-            session.fact("workers", counts)
+        session.report_once(counts)
         loader.num_workers, loader.prefetch_factor = counts[session.turn(COUNT, site, sites.DIRECT)], prefetch or 2
         try:
             return original(loader)

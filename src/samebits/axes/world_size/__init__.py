@@ -1,1 +1,1 @@
-"""What `check --vary` changes."""
+"""The same torchrun command with another number of ranks."""

@@ -22,7 +22,7 @@ def _start():
 def _tell(error):
     # type: (Exception) -> None
     try:
-        from samebits.recording.events import ProbeFault
+        from samebits.recording.facts import ProbeFault
         from samebits.runtime import fault_reports, faults
 
         fault_reports.tell(ProbeFault(fault_reports.WHOLE_PROCESS, faults.describe(error)))
@@ -36,7 +36,7 @@ sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)
 if sys.version_info < (3, 10):  # noqa: UP036
     if os.environ.get("SAMEBITS_PINS"):
         sys.stderr.write("samebits: " + sys.executable + " is not pinned, since it is older than Python 3.10\n")
-elif any(os.environ.get("SAMEBITS_" + name) for name in ("TRIAL", "PINS", "TAPE")):
+elif any(os.environ.get("SAMEBITS_" + name) for name in ("TRIAL", "PINS", "RECORD")):
     try:
         _start()
     except Exception as error:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 
 from samebits import variables
-from samebits.recording.events import MAIN, WORKER
+from samebits.recording.model import MAIN, WORKER
 from samebits.runtime import claims, sites
 from samebits.runtime.conflicts import tell_once
 from samebits.runtime.session import Lane, sleep
@@ -23,6 +23,7 @@ _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RAN
 
 
 def introduce() -> Lane:
+    """The main lane of this interpreter."""
     name = os.environ.get(variables.PROCESS, "main")
     if (helper := sites.multiprocessing_helper()) and variables.PROCESS in os.environ:
         if helper == "forkserver":
@@ -49,6 +50,7 @@ def _fork_server(offered_name: str) -> Lane:
 
 
 def mark_started(pid: int) -> None:
+    """Tell the other processes of the run not to wait for this one."""
     claims.claim(f"pid {pid}")
 
 

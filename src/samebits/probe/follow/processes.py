@@ -12,7 +12,8 @@ from typing import Any
 
 from samebits import variables
 from samebits.probe.follow import names
-from samebits.recording.events import BACKGROUND, MAIN, WORKER
+from samebits.recording.facts import UnobservedProcess
+from samebits.recording.model import BACKGROUND, MAIN, WORKER
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import for_program
@@ -26,6 +27,7 @@ _execve = os.execve
 
 
 def follow(session: Session) -> None:
+    """Follow forks, and pass the probe on to new interpreters."""
     forks = follow_forks(session)
     interpreters = _Interpreters(session, forks)
     if session.role == WORKER and not sites.multiprocessing_helper():
@@ -39,6 +41,7 @@ def follow(session: Session) -> None:
 
 
 def follow_forks(session: Session) -> _Forks:
+    """Only those, which is all that a check in process can do."""
     forks = _Forks(session)
     with session.probe:
         at_fork(before=forks.before_fork, after_in_child=forks.after_fork)
@@ -108,9 +111,7 @@ class _Interpreters:
     def execute(self, original: Callable[..., None], path: Any, argv: Any, env: Any = None) -> None:
         session = self._session
         session.backlog.flush()
-        session.emit("processes", session.role, "finished")
-        if session.listener:
-            session.listener.end("finished")
+        session.sink.end("finished")
         merged = self._with_probe(os.environ if env is None else env)
         if merged[variables.STREAM]:  # The new program goes on with this one's stream, unless it starts a run.
             merged[variables.STREAM] = names.offer(session.main, os.environ)[variables.STREAM]
@@ -122,7 +123,7 @@ class _Interpreters:
         words = [os.fsdecode(word) for word in args] if isinstance(args, list | tuple) else os.fsdecode(args).split()
         site, route = sites.trace_back()
         if route == sites.DIRECT and names.drops_the_probe(words):
-            self._session.fact("unobserved-process", " ".join(words[:4]))
+            self._session.report(UnobservedProcess(" ".join(words[:4])))
             self._session.cannot_observe("a Python process that was started with -E, -I or -S")
             tell(self._session, "this starts Python with -E, -I or -S, so that process is not pinned", site)
         # Libraries run helpers on some runs only (a compiler, on a cold cache), so those are counted apart.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samebits.recording.events import BACKGROUND, MAIN, TASK, WORKER
+from samebits.recording.model import BACKGROUND, MAIN, TASK, WORKER
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, transparent, wrap
@@ -29,14 +29,16 @@ class _Task:
         session = _sessions[-1]
         outer, session.lane = session.lane, self._lane
         try:
-            for action in session.in_process_task if self._in_process else ():
-                action()
+            if self._in_process:
+                for action in session.in_process_task:
+                    action()
             return self._function(*args, **kwargs)
         finally:
             session.lane = outer
 
 
 def follow(session: Session) -> None:
+    """Wrap the calls that start a thread or submit a task."""
     _sessions.append(session)
     on_undo(_sessions.pop)
     with session.probe:
@@ -80,10 +82,9 @@ def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
 def _note_luck(pool: Any, role: str) -> None:
     session, workers = _sessions[-1], getattr(pool, "_processes", None)
     workers = workers if isinstance(workers, int) else getattr(pool, "_max_workers", 1)
-    if role == MAIN and workers > 1 and session.first_time("pool") and sites.trace_back()[1] == sites.DIRECT:
-        session.fact(
-            "not-observed", "what a pool's worker keeps from task to task: which one takes a task is not forced"
-        )
+    is_open = role == MAIN and workers > 1 and not session.plan.output.passive  # Only a check forces anything.
+    if is_open and session.first_time("pool") and sites.trace_back()[1] == sites.DIRECT:
+        session.cannot_observe("what a pool's worker keeps from task to task: which one takes a task is not forced")
 
 
 def _submit(role: str) -> Callable[..., Any]:

@@ -24,12 +24,15 @@ _MOST_PARTS = 64
 
 
 class OpDigests:
+    """Unless it is `trusting`, every tensor is read each time."""
+
     def __init__(self, *, trusting: bool) -> None:
         self._trusting = trusting
         #: By storage: where its bytes were, a sample of them, their hash, and the digests of parts that were read.
         self._known: dict[int, tuple[int, bytes, int, dict[object, tuple[int, str] | None]]] = {}
 
     def forget(self, storage: int) -> None:
+        """Something has written to this storage unseen."""
         self._known.pop(storage, None)
 
     def digest(self, tensor: torch.Tensor, is_input: bool) -> tuple[int, Digest] | None:

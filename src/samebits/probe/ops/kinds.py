@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from samebits import torch_internals as internals
-from samebits.recording.events import COMPILED_REGION, FRESH, IMPORTED, IN_PLACE, OPAQUE, VIEW
+from samebits.recording.model import COMPILED_REGION, FRESH, IMPORTED, IN_PLACE, OPAQUE, VIEW
 
 _FRESH = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _VIEWS = {"_unsafe_view", "set_", "resize_", "resize_as_", "detach_", "record_stream"}
@@ -22,6 +22,8 @@ _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
 
 @dataclass(frozen=True, slots=True)
 class OpKind:
+    """How one operator is recorded."""
+
     name: str
     flags: int = 0
     #: The names of the arguments, in order, and those whose tensors are written, and not read.
@@ -41,6 +43,7 @@ COMPILED = OpKind(COMPILED_REGION, arguments=("input",), is_random=True)
 
 
 def kind_of(op: Any) -> OpKind:
+    """Worked out from its schema and its tags."""
     schema = internals.schema_arguments(op)
     if not schema:  # A higher-order op.
         return OpKind(str(op), is_recorded=op.namespace != "profiler")

@@ -12,6 +12,8 @@ from samebits.runtime.faults import guarded
 
 
 class ModulePaths:
+    """Learns the parents of modules as they are registered."""
+
     def __init__(self) -> None:
         #: By `id`: the module itself, its parent and its name there.
         self._parents: dict[int, tuple[weakref.ref[Any], weakref.ref[Any], str]] = {}

@@ -12,7 +12,7 @@ import torch
 from samebits import torch_internals as internals
 from samebits.probe.ops.module_paths import ModulePaths
 from samebits.probe.results.collector import label_of
-from samebits.recording.events import WORKER, Site
+from samebits.recording.model import WORKER, Site
 from samebits.runtime import sites
 from samebits.runtime.session import Lane
 
@@ -23,6 +23,8 @@ _NODES_REMEMBERED = 1 << 16
 
 
 class Places:
+    """Remembers the forward line of each autograd node, for its backward ops."""
+
     def __init__(self) -> None:
         self._paths = ModulePaths()
         self._known: dict[tuple[int, int, str | None], tuple[Place, CodeType]] = {}

@@ -21,44 +21,46 @@ from samebits.probe.ops.kept_values import KeptValues
 from samebits.probe.ops.kinds import COMPILED, OpKind, kind_of
 from samebits.probe.ops.places import Places
 from samebits.probe.ops.replay import replay
-from samebits.probe.sbr.sink import Taper
 from samebits.recording.device import settled
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
-from samebits.recording.events import IN_PLACE, MAIN, OPAQUE, RECORDED_OPS, SHARED, TASK, VIEW, Op
+from samebits.recording.facts import RECORDED_OPS
+from samebits.recording.model import IN_PLACE, OPAQUE, SHARED, VIEW, Op
 from samebits.runtime import backlog
 from samebits.runtime.faults import Part, current_part
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, shielded, transparent, wrap
 from samebits.runtime.portability import is_portable
 from samebits.runtime.session import Lane, Session, now
+from samebits.runtime.sinks import OPS
 from samebits.sources import reductions
 
 _SIMPLE = {int, float, bool, str, complex, type(None), torch.dtype, torch.layout, torch.memory_format}
 _Tensor = torch.Tensor
 
 
-def observe(session: Session, taper: Taper | None) -> None:
-    taper = taper if taper and taper.taping.ops else None
-    if not (session.plan.ops or taper or reductions.lines(session.plan)):
+def observe(session: Session) -> None:
+    """Record the ops that the sink wants, and run those of the plan's lines with deterministic algorithms."""
+    is_experiment = bool(session.plan.observe.ops or reductions.lines(session.plan))
+    if not (is_experiment or session.sink.may_want_ops()):
         return
-    # A tape still tells whether runs agree without its ops. An experiment is made for them.
-    part, mode = current_part().part(RECORDED_OPS, is_needed=taper is None), None
+    # A recorded run still tells whether runs agree without its ops. An experiment is made for them.
+    part, mode = current_part().part(RECORDED_OPS, is_needed=is_experiment), None
     with part:
-        mode = _install(session, taper, part)
-    if taper and mode:  # This goes on if that part fails, so that the mode is left after the last step.
+        mode = _install(session, part, is_experiment=is_experiment)
+    if mode and not is_experiment:  # This goes on if that part fails, so that the mode is left after the last step.
         _follow_the_range(session, mode)
 
 
-def _install(session: Session, taper: Taper | None, part: Part) -> _Mode:
-    recorder = _Recorder(session, taper, part)
+def _install(session: Session, part: Part, *, is_experiment: bool) -> _Mode:
+    recorder = _Recorder(session, part)
     mode = _Mode(recorder)
-    if not taper:
+    if is_experiment:
         mode.enter_for_good()
         on_undo(mode.leave)
     session.in_new_thread.append(lambda: _Mode(recorder).enter_for_good() if recorder.is_on(session.lane) else None)
-    if session.plan.ops and variables.TRIAL in os.environ:  # It cannot be undone, so not in the user's own process.
+    if session.plan.observe.ops and variables.TRIAL in os.environ:  # It cannot be undone, so not in the user's process.
         _keep_freed_memory()
-    if session.plan.ops or taper:
+    if session.plan.observe.ops or not is_experiment:
         when_imported(
             internals.COMPILED_GRAPH_MODULE, lambda module: wrap(module.CompiledFxGraph, "__call__", recorder.region)
         )
@@ -115,18 +117,15 @@ class _Mode(internals.DispatchMode):
 
 
 class _Recorder:
-    def __init__(self, session: Session, taper: Taper | None, part: Part) -> None:
-        self.session, self._taper, self.part = session, taper, part
-        self._recording = session.plan.ops or taper is not None
+    def __init__(self, session: Session, part: Part) -> None:
+        self.session, self.part = session, part
         self._deterministic = reductions.lines(session.plan)
         self._kept = KeptValues(session)
-        self._places, self._replay = Places(), session.plan.replay
-        self._digests = OpDigests(trusting="libraries" not in session.plan.control)
+        self._places, self._replay = Places(), session.plan.observe.replay
+        self._digests = OpDigests(trusting="libraries" not in session.plan.inputs.control)
 
     def is_on(self, lane: Lane) -> bool:
-        if self._taper is None:
-            return self.session.folder is not None
-        return lane.role in (MAIN, TASK) and self._taper.taping.has_ops(lane.step)
+        return bool(self._deterministic) or self.session.sink.wants(lane, OPS)
 
     @transparent
     def region(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
@@ -149,22 +148,22 @@ class _Recorder:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        if not self.is_on(lane) or (not kind.is_recorded and internals.next_node_number() - 1 in lane.nodes):
+        session = self.session
+        is_wanted = session.sink.wants(lane, OPS)
+        if not (is_wanted or self._deterministic):
+            return op(*args, **kwargs)
+        if not kind.is_recorded and internals.next_node_number() - 1 in lane.nodes:
             return op(*args, **kwargs)
         (file, line, label, module), phase = self._places.find(lane, frame)
         if self._deterministic and f"{file}:{line}" in self._deterministic:
             op = reductions.deterministic(op)
-        if not (self._recording and kind.is_recorded):
+        if not (is_wanted and kind.is_recorded):
             return op(*args, **kwargs)
 
-        if self._replay and self._replay == [
-            lane.name,
-            lane.step,
-            *(at := (kind.name, label)),
-            lane.counted_in_step(at),
-        ]:
+        name_and_line = kind.name, label
+        if self._replay and self._replay == [lane.name, lane.step, *name_and_line, lane.counted_in_step(name_and_line)]:
             # Guarded by itself, since what a replay returned must never be handed to the program.
-            self.part.guard(lambda: self.session.fact("replays", replay(kind, op, args, kwargs)))()
+            self.part.guard(lambda: session.report(replay(kind, op, args, kwargs)))()
         digest = self._digests.digest
         inputs: list[Any] = []
         written: list[torch.Tensor] = []
@@ -196,36 +195,32 @@ class _Recorder:
         if kind.may_copy_later and devices.HAS_CUDA_BUILD and produced[0].is_cpu:
             for source in filter(devices.uses_triton, _tensors(args, [])):
                 torch.cuda.current_stream(source.device).synchronize()
+        outputs: list[Any]
         if kind.is_digested:
             outputs = [digest(tensor, False) or (0, "") for tensor in produced]
         else:
             outputs = [(_storage_of(tensor), "") for tensor in produced]
-            for storage, _ in outputs if flags != VIEW else ():
-                self._digests.forget(storage)
+            if flags != VIEW:
+                for storage, _ in outputs:
+                    self._digests.forget(storage)
         if outputs:
-            session = self.session
-            key = (lane.name, lane.step, kind.name, label, lane.count_in_step((kind.name, label)))
+            key = (lane.name, lane.step, kind.name, label, lane.count_in_step(name_and_line))
             kept = self._kept.keep(key, produced) if kind.is_kept else None
             place = (session.last_rank, file, line, module, phase)
-            row = (session.name, now(), *key, *place, flags, repr(scalars), drew, inputs, outputs, kept)
+            event = Op(*key, session.name, now(), *place, flags, repr(scalars), drew, inputs, outputs, kept)
             if not devices.MAY_USE_TRITON:
-                self._write(lane, row, flags)
+                session.sink.add_op(lane, event)
             elif lane is session.main and (session.backlog or any(callable(each[-1]) for each in inputs + outputs)):
-                session.backlog.add(lambda: self._write(lane, _settled(row), flags), backlog.OP)
+                session.backlog.add(lambda: session.sink.add_op(lane, _settled(event)), backlog.OP)
             else:
-                self._write(lane, _settled(row), flags)
+                session.sink.add_op(lane, _settled(event))
         return result
 
-    def _write(self, lane: Lane, row: tuple[Any, ...], flags: int) -> None:
-        if self._taper:
-            self._taper.add_op(lane, Op._make(row))
-        else:
-            self.session.emit_op(row, urgent=flags == OPAQUE)
 
-
-def _settled(row: tuple[Any, ...]) -> tuple[Any, ...]:
-    *head, inputs, outputs, kept = row
-    return *head, *([(*each[:-1], settled(each[-1])) for each in group] for group in (inputs, outputs)), kept
+def _settled(op: Op) -> Op:
+    """With the digests that were still on a device."""
+    inputs = [(name, storage, settled(digest)) for name, storage, digest in op.inputs]
+    return op._replace(inputs=inputs, outputs=[(storage, settled(digest)) for storage, digest in op.outputs])
 
 
 def _tensors(value: Any, scalars: list[Any]) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import torch
 from samebits.probe.ops.kinds import OpKind
 from samebits.probe.results.contents import parts_of
 from samebits.recording import generators
-from samebits.recording.events import Replays, signature
+from samebits.recording.facts import Replays, signature
 from samebits.runtime import processors
 from samebits.runtime.session import now
 
@@ -21,6 +21,7 @@ _NANOSECONDS = 10**10
 
 
 def replay(kind: OpKind, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replays:
+    """Its arguments and the generators are left as they were."""
     arguments = (*args, *kwargs.values())
     own = [(each, each.get_state()) for each in arguments if isinstance(each, torch.Generator)]
     is_on_cpu = all(each.is_cpu for each in arguments if isinstance(each, torch.Tensor))

@@ -9,14 +9,17 @@ from __future__ import annotations
 import threading
 
 from samebits.probe.results.contents import Part
-from samebits.recording.events import OUTPUT
+from samebits.recording.facts import BackgroundModel, BackgroundWork
 from samebits.recording.hashing import hash_text
+from samebits.recording.model import OUTPUT
 from samebits.runtime.session import Session
 
 _MOST_OUTPUTS = 4096
 
 
 class Background:
+    """The sum for one process."""
+
     def __init__(self, session: Session) -> None:
         self._session, self._process, self._sum = session, session.name, 0
         #: The distinct model outputs of each thread that has started since the last step, and of those that are over.
@@ -26,14 +29,14 @@ class Background:
         session.at_end.append(self._report)
 
     def add(self, kind: str, parts: list[Part]) -> None:
+        """Take what would be a result on another thread."""
         session = self._session
         if session.first_time("background"):
             self._sum, self._process = 0, session.name
-            session.fact("background", None)
+            session.report(BackgroundWork())
         self._sum += sum(int(part.digest, 16) for part in parts)
         if kind == OUTPUT:
-            if session.first_time("background-model"):
-                session.fact("background-model", True)
+            session.report_once(BackgroundModel())
             outputs = self._since_step.get(threading.current_thread())
             if outputs is not None and len(outputs) < _MOST_OUTPUTS:
                 outputs.update(part.digest for part in parts)
@@ -55,6 +58,5 @@ class Background:
 
     def _report(self) -> None:
         if self._sum and self._process == self._session.name:
-            self._session.fact("background", hash_text(str(self._sum)))
-            if outputs := self._between_steps.union(*list(self._since_step.values())):
-                self._session.fact("between-steps", hash_text("".join(sorted(outputs))))
+            outputs = "".join(sorted(self._between_steps.union(*list(self._since_step.values()))))
+            self._session.report(BackgroundWork(hash_text(str(self._sum)), hash_text(outputs) if outputs else None))

@@ -1,4 +1,4 @@
-"""Writes results and the ends of steps to the stream."""
+"""Hands results and the ends of steps to the sink, in order."""
 
 from __future__ import annotations
 
@@ -14,15 +14,30 @@ from samebits import devices, marks
 from samebits import torch_internals as internals
 from samebits.probe.results.background import Background
 from samebits.probe.results.contents import Part, parts_of, settled_parts
-from samebits.probe.sbr.sink import Taper
 from samebits.recording.device import item_later, settled
 from samebits.recording.digest import PLAIN_TYPES, Quiet
-from samebits.recording.events import AT_END, BACKGROUND, FINAL, MAIN, OUTPUT, READOUT, STEP, TASK, WATCH, WORKER, Site
-from samebits.recording.hashing import hash_text
-from samebits.recording.sbr.layout import BEFORE, EVALUATION, TRAINING
+from samebits.recording.facts import ReachedLimit
+from samebits.recording.model import (
+    AT_END,
+    BACKGROUND,
+    BEFORE,
+    EVALUATION,
+    FINAL,
+    MAIN,
+    OUTPUT,
+    READOUT,
+    STEP,
+    TASK,
+    TRAINING,
+    WATCH,
+    WORKER,
+    Result,
+    Site,
+)
 from samebits.runtime import backlog, sites
 from samebits.runtime.patching import replace, wrap
 from samebits.runtime.session import Lane, Session, now, sleep
+from samebits.runtime.sinks import VALUES
 
 
 def label_of(site: Site | None) -> str:
@@ -31,8 +46,10 @@ def label_of(site: Site | None) -> str:
 
 
 class Results:
-    def __init__(self, session: Session, taper: Taper | None) -> None:
-        self._session, self.taper = session, taper
+    """What the hooks that find results write to."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._background = Background(session)
         replace(marks, "on_watch", self._watch)
         if devices.HAS_CUDA_BUILD:
@@ -51,23 +68,23 @@ class Results:
             write()
 
     def wanted(self, kind: str) -> bool:
+        """Whether this is worth digesting here and now."""
         lane = self._session.lane
         if lane.role == WORKER:  # Its results reach the main process if they matter; it also loads unused batches.
             return kind not in (OUTPUT, READOUT, BEFORE)
-        if self.taper is None:
-            return kind != BEFORE
-        return self.taper.taping.samples(lane.step) or (kind in (OUTPUT, READOUT) and not lane.is_training)
+        return self._session.sink.wants(lane, kind)
 
     def add(self, kind: str, parts: list[Part], site: Site | None, label: str | None = None, value: Any = None) -> None:
-        """`value` goes only on a tape."""
+        """Add a result, unless it has no parts."""
         if parts or kind == STEP:
             self.reserve(kind, site, label, value)(parts)
 
     def add_loss(self, loss: object) -> None:
-        lane, taper = self._session.lane, self.taper
-        if taper and lane.role in (MAIN, TASK) and self.wanted(STEP):
+        """Add the number on which `backward` is called."""
+        lane, sink = self._session.lane, self._session.sink
+        if lane.role in (MAIN, TASK) and self.wanted(VALUES) and self.wanted(STEP):
             number = _number(loss)
-            self._in_turn(lane, callable(number), lambda: taper.add_loss(lane, settled(number)))
+            self._in_turn(lane, callable(number), lambda: sink.add_loss(lane, settled(number)))
 
     def reserve(
         self, kind: str, site: Site | None, label: str | None = None, value: Any = None
@@ -79,9 +96,7 @@ class Results:
                 session.cannot_observe("steps and `watch` values inside loader workers")
             return lambda parts: None
         aside = (lane.role == BACKGROUND and kind in (OUTPUT, READOUT)) or (lane.role == TASK and kind == READOUT)
-        if aside and not session.plan.background:
-            if kind == OUTPUT and self.taper and session.folder is None:
-                session.cannot_observe("model calls on background threads or in daemon processes")
+        if aside and not session.plan.observe.background:
             return lambda parts: self._background.add(kind, settled_parts(parts))
         if kind in (OUTPUT, READOUT):
             value = TRAINING if lane.is_training else EVALUATION
@@ -92,46 +107,36 @@ class Results:
         def accept(parts: list[Part]) -> None:
             if session.name != process:  # Inherited through a fork.
                 return
-            if self.taper:
-                self.taper.expect(lane, kind)
+            session.sink.expect_result(lane, kind)
             if not devices.MAY_USE_TRITON:
                 return write(parts, value, now())
             time, is_on_device = now(), callable(value) or any(callable(part.digest) for part in parts)
             self._in_turn(lane, is_on_device, lambda: write(settled_parts(parts), settled(value), time))
 
         def write(parts: list[Part], value: Any, time: int) -> None:
-            parts = sorted(parts)
-            if self.taper:
-                name = label if kind == WATCH else label.partition(" ")[0] if kind == FINAL else ""
-                self.taper.add(lane, kind, name, parts, site, value)
-            if session.folder is None or kind == BEFORE:
-                return
-            names = [part.name for part in parts]
-            names_id, digests = hash_text("\0".join(names)), "".join(part.digest for part in parts)
-            if session.first_time(names_id):
-                session.emit("names", names_id, names)
-            storages = [part.storage for part in parts] if session.plan.ops else []
-            digest = hash_text(names_id + digests)
-            session.emit(
-                "results", time, *key, digest, session.rank, *(site or (None, None)), names_id, digests, storages
+            names, digests, storages = zip(*sorted(parts), strict=True) if parts else ((), (), ())
+            result = Result(
+                *key, process, time, session.rank, site, list(names), "".join(digests), list(storages), value
             )
+            session.sink.add_result(lane, result)
 
         return accept
 
     def end_step(self, parts: list[Part]) -> None:
+        """End the lane's step, with this state."""
         session, lane = self._session, self._session.lane
         if self.wanted(STEP):
             self.add(STEP, parts, sites.user_site(sites.caller()), label="")
         if lane is session.main:
             session.backlog.flush()
-        if self.taper and lane.role != WORKER:
-            self.taper.end_step(lane)
+        if lane.role != WORKER:
+            session.sink.end_step(lane)
         lane.end_step()
         self._background.end_step()
         for action in session.after_step:
             action()
-        if lane.step == session.plan.steps and lane.role != WORKER:
-            session.fact("world-size", session.world_size)
+        if lane.step == session.plan.observe.steps and lane.role != WORKER:
+            session.report(ReachedLimit(session.world_size))
             session.end("limit")
             while True:  # Leaving would break the other ranks, or let a shell script go on. The runner stops us all.
                 sleep(60)
@@ -140,7 +145,7 @@ class Results:
         parts = parts_of(value, objects=True, scalars=True)
         if not parts and not isinstance(value, list | tuple | dict | set):
             self._session.cannot_observe(f"the `watch` value {name!r}: samebits cannot digest a {type(value).__name__}")
-        self.add(WATCH, parts, sites.user_site(sites.caller()), name, _number(value) if self.taper else None)
+        self.add(WATCH, parts, sites.user_site(sites.caller()), name, _number(value) if self.wanted(VALUES) else None)
 
 
 def _number(value: Any) -> float | Callable[[], float | None] | None:

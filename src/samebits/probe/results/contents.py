@@ -25,6 +25,8 @@ _GENERATOR_STATES = {("torch.uint8", (5056,)), ("uint32", (624,))}
 
 
 class Part(NamedTuple):
+    """One tensor of a result."""
+
     name: str
     #: A function in place of the text, where the caller has allowed `later`.
     digest: Any
@@ -32,15 +34,18 @@ class Part(NamedTuple):
 
 
 def settled_parts(parts: list[Part]) -> list[Part]:
+    """With the digests that were still on a device."""
     return [Part(name, settled(digest), storage) for name, digest, storage in parts]
 
 
 def tensor_part(name: str, tensor: torch.Tensor, *, later: bool = True) -> list[Part]:
+    """Its part, or none if it holds no data."""
     found = digest_later(tensor) if later and devices.MAY_USE_TRITON else digest_tensor(tensor)
     return [] if found is None else [Part(name, found[1], found[0])]
 
 
 def tensor_parts(named: list[tuple[str, torch.Tensor]]) -> list[Part]:
+    """`tensor_part` of each, but quicker."""
     if devices.MAY_USE_TRITON and any(devices.uses_triton(tensor) for _, tensor in named):
         return [part for name, tensor in named for part in tensor_part(name, tensor)]
     pairs = zip(named, digest_tensors([tensor for _, tensor in named]), strict=True)

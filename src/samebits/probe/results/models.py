@@ -14,13 +14,13 @@ from samebits import marks
 from samebits import torch_internals as internals
 from samebits.probe.results.collector import Results, label_of
 from samebits.probe.results.contents import Part, parts_of, tensor_part, tensor_parts
-from samebits.recording.events import BACKGROUND, FINAL, MAIN, OUTPUT, STEP, TASK, WORKER
-from samebits.recording.sbr.layout import BEFORE
+from samebits.recording.model import BACKGROUND, BEFORE, FINAL, MAIN, OUTPUT, STEP, TASK, WORKER
 from samebits.runtime import patching, sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_undo, replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
+from samebits.runtime.sinks import VALUES
 
 #: SHA-256 is slow, and some programs copy a model at every step. This many get one before the end, and as many then.
 _MOST_FINGERPRINTS = 16
@@ -29,6 +29,7 @@ _FRAMES_PER_CALL, _USUAL_DEPTH = 4, 16
 
 
 def observe(session: Session, results: Results) -> None:
+    """Wrap the calls of modules, `backward`, and the steps of optimizers."""
     models = _Models(session, results)
     # Not a global hook: `torch.compile` would trace it, and warns about it.
     wrap(torch.nn.Module, "__call__", models.call)
@@ -149,7 +150,7 @@ class _Models:
         self._end_step_at_backward(lane, tensors)
 
     def _counts(self, lane: Lane) -> bool:
-        return lane.role in (MAIN, TASK) or (lane.role == BACKGROUND and self._session.plan.background)
+        return lane.role in (MAIN, TASK) or (lane.role == BACKGROUND and self._session.plan.observe.background)
 
     def _end_step_at_backward(self, lane: Lane, tensors: Any) -> None:
         if not self._results.wanted(STEP):
@@ -182,7 +183,7 @@ class _Models:
         lane = self._session.lane
         if lane.role == MAIN and lane.models.get(id(module)) is module and not internals.is_building_graph():
             parts = parts_of(module)
-            sha256 = self._fingerprint(module) if parts and self._results.taper else None
+            sha256 = self._fingerprint(module) if parts and self._results.wanted(VALUES) else None
             self._results.add(FINAL, parts, None, lane.model_labels[id(module)], sha256)
 
     def _fingerprint(self, module: torch.nn.Module) -> str | None:

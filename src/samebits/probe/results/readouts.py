@@ -12,7 +12,7 @@ import torch
 from samebits import torch_internals as internals
 from samebits.probe.results.collector import Results
 from samebits.probe.results.contents import tensor_part
-from samebits.recording.events import READOUT
+from samebits.recording.model import READOUT
 from samebits.runtime import sites
 from samebits.runtime.faults import current_part
 from samebits.runtime.patching import transparent, wrap
@@ -25,6 +25,7 @@ _SINGLE = ("item", "__float__", "__int__", "__bool__", "__index__", "__format__"
 
 
 def observe(session: Session, results: Results) -> None:
+    """Wrap those methods of tensors."""
     part = current_part()
 
     def record(name: str, tensor: torch.Tensor, value: Any) -> None:

@@ -7,19 +7,20 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from samebits.plan import RESUME
-from samebits.recording.events import SAVE, WORKER
+from samebits.recording.model import SAVE, WORKER
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap
-from samebits.runtime.session import Session, sleep
+from samebits.runtime.patching import wrap_path
+from samebits.runtime.session import Session
 
 _USER = (sites.USER,)
 #: The standard library calls a saver that is a thread's target, or a pool's task.
 _USER_OR_LIBRARY = (sites.USER, sites.LIBRARY, sites.STDLIB)
 
 
-class _Saver(NamedTuple):
+class Saver(NamedTuple):
+    """A function that saves tensors."""
+
     module: str
     function: str
     #: Which of its positional arguments hold data, and which is the file.
@@ -32,88 +33,58 @@ class _Saver(NamedTuple):
 
 
 _SAVERS = [
-    _Saver("torch", "save"),
-    _Saver("torch.distributed.checkpoint", "save"),
-    _Saver("torch.distributed.checkpoint", "async_save"),
-    _Saver("torch.jit", "save"),
-    _Saver("torch.jit", "RecursiveScriptModule.save"),
-    _Saver("torch.jit", "ScriptModule.save"),
-    _Saver("torch.onnx", "export", file=2),
-    _Saver("safetensors.torch", "save_file"),
-    _Saver("safetensors.numpy", "save_file"),
-    _Saver("numpy", "save", slice(1, 2), 0, _USER, ".npy"),
-    _Saver("numpy", "savetxt", slice(1, 2), 0, _USER),
-    _Saver("numpy", "savez", slice(1, None), 0, _USER, ".npz"),
-    _Saver("numpy", "savez_compressed", slice(1, None), 0, _USER, ".npz"),
-    _Saver("pickle", "dump", callers=_USER),
+    Saver("torch", "save"),
+    Saver("torch.distributed.checkpoint", "save"),
+    Saver("torch.distributed.checkpoint", "async_save"),
+    Saver("torch.jit", "save"),
+    Saver("torch.jit", "RecursiveScriptModule.save"),
+    Saver("torch.jit", "ScriptModule.save"),
+    Saver("torch.onnx", "export", file=2),
+    Saver("safetensors.torch", "save_file"),
+    Saver("safetensors.numpy", "save_file"),
+    Saver("numpy", "save", slice(1, 2), 0, _USER, ".npy"),
+    Saver("numpy", "savetxt", slice(1, 2), 0, _USER),
+    Saver("numpy", "savez", slice(1, None), 0, _USER, ".npz"),
+    Saver("numpy", "savez_compressed", slice(1, None), 0, _USER, ".npz"),
+    Saver("pickle", "dump", callers=_USER),
 ]
-_SETTLING_SECONDS = 1
 _FILES = ("f", "file", "fname", "filename", "storage_writer")
 _NOT_DATA = (*_FILES, "planner", "process_group", "pickle_module")
 
 
 def observe(session: Session) -> None:
     """Call this at start-up: some of these modules import torch themselves, half-way through their own import."""
-    unfinished: list[object] = []
-    elsewhere: list[Any] = []
 
-    @functools.cache
-    def saved_files() -> Any:
-        from samebits.probe.sbr.saved_files import SavedFiles
-
-        return SavedFiles(session, session.shared["results"].taper)
-
-    def save(saver: _Saver, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def save(saver: Saver, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         frame, results = sites.caller(), session.shared.get("results")
-        if results is None or frame is None or sites.owner(frame) not in saver.callers:
-            return write(original, args, kwargs)
+        if results is None or frame is None or sites.owner(frame) not in saver.callers or session.lane.role == WORKER:
+            return original(*args, **kwargs)
         from samebits.probe.results.contents import parts_of
 
         saved = [*args[saver.data], *([{key: value} for key, value in kwargs.items() if key not in _NOT_DATA])]
         parts = parts_of(saved[0] if len(saved) == 1 else saved, objects=True)
-        is_taped = results.taper is not None and session.lane.role != WORKER
-        save_id = results.taper.new_save(session.lane) if is_taped and parts else None
+        save_id = session.sink.name_save(session.lane) if parts else None
         results.add(SAVE, parts, sites.user_site(frame), value=save_id)
         for action in session.before_save:
             action()
-        result = write(original, args, kwargs)
-        if is_taped:
-            saved_files().add(save_id, _destination(saver, args, kwargs))
+        result = original(*args, **kwargs)
+        session.sink.add_destination(save_id, _destination(saver, args, kwargs))
         return result
 
-    def write(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if RESUME not in session.plan.axes:
-            return original(*args, **kwargs)
-        unfinished.append(marker := object())
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            unfinished.remove(marker)
-        if session.lane is not session.main or hasattr(result, "result"):
-            elsewhere.append(result)
-        return result
+    wrap_savers(save)
 
-    def finish_saves() -> None:
-        """The resume axis stops a run only when its checkpoint is complete, which other threads may be writing."""
-        if session.lane is session.main and session.lane.step == session.plan.steps and (unfinished or elsewhere):
-            for future in elsewhere:
-                getattr(future, "result", lambda: None)()
-            is_quiet = False
-            while not is_quiet:
-                is_quiet = not unfinished
-                sleep(_SETTLING_SECONDS)  # Renaming the file, or the next one of the same checkpoint.
-                is_quiet &= not unfinished
 
-    def patch(saver: _Saver, module: Any) -> None:
-        owner, _, name = saver.function.rpartition(".")
-        wrap(getattr(module, owner) if owner else module, name, functools.partial(save, saver))
+def wrap_savers(around: Callable[..., Any]) -> None:
+    """Route every function that saves tensors to `around(saver, original, *args, **kwargs)`."""
 
-    session.after_step.append(finish_saves)
+    def patch(saver: Saver, module: Any) -> None:
+        wrap_path(module, saver.function, functools.partial(around, saver))
+
     for saver in _SAVERS:
         when_imported(saver.module, functools.partial(patch, saver))
 
 
-def _destination(saver: _Saver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _destination(saver: Saver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The path or the open file that a call writes to."""
     given = [*(kwargs.get(name) for name in ("checkpoint_id", *_FILES)), *args[saver.file :]]
     file = next((each for each in given if each is not None), None)

@@ -47,6 +47,7 @@ def settings() -> dict[str, str]:
 
 
 def surroundings() -> dict[str, str]:
+    """What stays the same while a process runs, but for further imports."""
     import torch
 
     values = {

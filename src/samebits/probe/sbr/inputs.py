@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.files.caches import is_within
-from samebits.plan import Taping
+from samebits.plan import RecordOptions
 from samebits.recording.sbr.writer import note
 from samebits.runtime import claims, sites
 from samebits.runtime.faults import current_part
@@ -47,13 +47,15 @@ def shown(path: str, root: str) -> str:
     return path
 
 
-def source_notes(taping: Taping, is_new: Callable[[str], bool]) -> list[bytes]:
+def source_notes(options: RecordOptions, is_new: Callable[[str], bool]) -> list[bytes]:
+    """One for each source file that no process has noted yet."""
     paths = [os.path.abspath(file) for file in sites.user_files() if os.path.isfile(file)]
     claimed = [path for path in paths if is_new(f"source {path}") and claims.claim(f"source {path}")]
-    return [found for path in claimed if (found := _note(SOURCE, path, taping))]
+    return [found for path in claimed if (found := _note(SOURCE, path, options))]
 
 
-def observe(taping: Taping, write: Callable[[list[bytes]], None], blind: Callable[[str], None]) -> None:
+def observe(options: RecordOptions, write: Callable[[list[bytes]], None], blind: Callable[[str], None]) -> None:
+    """`write` a note for each data file as it is first read, and tell `blind` once there are too many."""
     part = current_part().part("the data files that are read", is_needed=False)
     busy = _thread._local()
     seen: set[str] = set()
@@ -67,12 +69,12 @@ def observe(taping: Taping, write: Callable[[list[bytes]], None], blind: Callabl
         busy.now = True
         try:
             path = os.path.abspath(os.fsdecode(name))
-            if path not in seen and _is_data(path, taping):
+            if path not in seen and _is_data(path, options):
                 seen.add(path)
                 is_full = len(seen) > _MOST_FILES + 1 or claims.is_claimed("too many files")
                 if not is_full and claims.claim(f"data {path}"):
                     if claims.tally("files") <= _MOST_FILES:
-                        write(list(filter(None, [_note(DATA, path, taping)])))
+                        write(list(filter(None, [_note(DATA, path, options)])))
                     elif claims.claim("too many files"):
                         blind(f"data files beyond the first {_MOST_FILES:,}")
         except (OSError, ValueError):
@@ -102,20 +104,20 @@ def observe(taping: Taping, write: Callable[[list[bytes]], None], blind: Callabl
             when_imported(module, lambda module: wrap(module, "load_file", open_natively))
 
 
-def _is_data(path: str, taping: Taping) -> bool:
-    is_system = path.startswith(_SYSTEM) and (taping.root == os.sep or not is_within(path, taping.root))
-    if is_system or _CODE.search(path) or _PRIVATE.search(path) or path == taping.path:
+def _is_data(path: str, options: RecordOptions) -> bool:
+    is_system = path.startswith(_SYSTEM) and (options.root == os.sep or not is_within(path, options.root))
+    if is_system or _CODE.search(path) or _PRIVATE.search(path) or path == options.path:
         return False
     with contextlib.suppress(FileNotFoundError):  # The working folder may be gone.
         if sys.argv and path == os.path.abspath(sys.argv[0]):  # A launcher, such as torchrun.
             return False
     status = os.stat(path)
     # What the run wrote itself is no input. Nor is what a library reads as it is imported.
-    is_old = stat.S_ISREG(status.st_mode) and status.st_ctime_ns <= taping.started
+    is_old = stat.S_ISREG(status.st_mode) and status.st_ctime_ns <= options.started
     return is_old and sites.trace_back()[1] != sites.THROUGH_IMPORT
 
 
-def _note(role: str, path: str, taping: Taping) -> bytes | None:
+def _note(role: str, path: str, options: RecordOptions) -> bytes | None:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         size, sample, whole = os.fstat(file.fileno()).st_size, hashlib.sha256(), None
         if size <= _SMALL_BYTES or (size <= _LARGE_BYTES and claims.tally("large files") <= _MOST_LARGE_FILES):
@@ -128,7 +130,7 @@ def _note(role: str, path: str, taping: Taping) -> bytes | None:
         return note(
             "file",
             role=role,
-            path=shown(path, taping.root),
+            path=shown(path, options.root),
             size=size,
             sample=sampled,
             sha256=whole and whole.hexdigest(),

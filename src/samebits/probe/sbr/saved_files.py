@@ -1,4 +1,4 @@
-"""Notes on a tape which file holds which save, so that one which is overwritten can be told from one more.
+"""Notes which file holds which save, so that one which is overwritten can be told from one more.
 
 A save is followed through Python's own renaming, copying, truncating and removing, since careful programs write to a
 temporary name first. One that goes to memory, as Lightning's do, belongs to the next file written that has its size.
@@ -10,15 +10,16 @@ import _thread
 import contextlib
 import io
 import os
-import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from samebits.files.caches import is_within
 from samebits.probe.sbr.inputs import shown
-from samebits.probe.sbr.sink import Taper
 from samebits.recording.hashing import hash_text
 from samebits.recording.sbr.layout import UNFOLLOWED
+from samebits.runtime.faults import current_part
+from samebits.runtime.patching import on_audit
 from samebits.runtime.session import Session
 
 _MOST_NOTES, _MOST_CANDIDATES = 100_000, 8
@@ -28,9 +29,9 @@ _NO_FOLDER = (None, -1)
 class SavedFiles:
     """What this process has saved, and where that is now."""
 
-    def __init__(self, session: Session, taper: Taper) -> None:
-        self._session, self._taper = session, taper
-        self._notes = 0
+    def __init__(self, session: Session, root: str, note: Callable[..., None]) -> None:
+        self._session, self._root, self._write_note = session, root, note
+        self._notes, self._part, self._is_following = 0, current_part(), False
         #: By real path, the ids of the saves in a file. The second is as it was before the last renaming.
         self._held: dict[str, list[str]] = {}
         self._renamed: dict[str, list[str]] = {}
@@ -47,12 +48,15 @@ class SavedFiles:
             "shutil.rmtree": self._remove,
             "shutil.copyfile": self._copy,
         }
-        sys.addaudithook(self._audit)
         session.after_step.append(self._find_buffer)
         session.at_end.append(self._find_buffer)
 
     def add(self, save: str | None, destination: Any) -> None:
         """A save has been written to a path or an open file. It has no id if it holds no tensor."""
+        if not self._is_following:
+            self._is_following = True
+            with self._part:
+                on_audit(self._handlers, self._audit)
         self._find_buffer()
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # It may be any object that writes.
             if isinstance(destination, io.BytesIO):
@@ -69,7 +73,7 @@ class SavedFiles:
                 self._put(path, [save] if save else [])
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in self._handlers or getattr(self._thread, "is_busy", False):
+        if getattr(self._thread, "is_busy", False):
             return
         self._thread.is_busy = True
         try:
@@ -145,10 +149,10 @@ class SavedFiles:
         self._notes += 1
         if self._notes > _MOST_NOTES:
             return self._session.cannot_observe(UNFOLLOWED)
-        name = shown(path, self._taper.taping.root)
+        name = shown(path, self._root)
         # Ranks that write to one file or folder do so in any order, so each has its own idea of it.
         file = hash_text(f"{self._session.rank} {name}")
-        self._taper.note("saved", file=file, path=name, step=step, saves=saves, adds=adds)
+        self._write_note("saved", file=file, path=name, step=step, saves=saves, adds=adds)
 
 
 def _real(name: Any) -> str:

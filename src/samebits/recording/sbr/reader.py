@@ -1,9 +1,10 @@
-"""Opens a tape, checks every byte of it, and indexes its frames. Results and ops are parsed only when asked for."""
+"""Opens a .sbr file, checks every byte of it, and indexes its frames. Results and ops are parsed on demand."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import stat
@@ -12,36 +13,23 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from samebits.errors import SamebitsError
-from samebits.plan import GREATEST_SEED, Pins, Taping
-from samebits.recording.events import SAVE
+from samebits.plan import GREATEST_SEED, Pins, RecordOptions
+from samebits.recording.model import DIGEST_LENGTH, SAVE, Op, Result, site_at
 from samebits.recording.sbr import layout, shapes
-from samebits.recording.sbr.layout import FRAME, HEADER, KEY, OPS_HEAD, RESULTS_HEAD, Entry, TapedOp
+from samebits.recording.sbr.layout import FRAME, HEADER, KEY, OPS_HEAD, RESULTS_HEAD
 
-_DIGEST_BYTES = 8
+#: Something that differs may be made a few steps before it is used.
+_STEPS_BACK = 8
+#: The time of an event is its step, shifted by this, plus the number of ops that the step has had.
+_STEP_SHIFT = 32
 _SAVE_IN_JSON = f'"{SAVE}"'.encode()
 
 
-class TapedResult(NamedTuple):
-    entry: Entry
-    digests: bytes
-    names: list[str]
-
-    def parts(self) -> list[tuple[str, str]]:
-        return [(name, self.digests[at * 8 : at * 8 + 8].hex()) for at, name in enumerate(self.names)]
-
-
-class TapedSave(NamedTuple):
-    lane: str
-    rank: int
-    step: int
-    result: TapedResult
-
-
 @dataclass
-class Track:
+class SbrLane:
     """The frames of one lane, in order."""
 
     name: str
@@ -59,6 +47,7 @@ class Track:
         return len(self.offsets)
 
     def step(self, frame: int) -> int:
+        """The step that a frame belongs to."""
         return int(KEY.unpack_from(self.keys, frame * KEY.size)[0])
 
     @property
@@ -72,7 +61,8 @@ class Track:
         return any(count for _, _, count, _, _ in KEY.iter_unpack(self.keys))
 
 
-def is_tape(path: str) -> bool:
+def is_sbr(path: str) -> bool:
+    """Whether the file begins as one."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
@@ -80,15 +70,15 @@ def is_tape(path: str) -> bool:
     return False
 
 
-class Tape:
-    """Whatever is wrong with the file raises SamebitsError."""
+class SbrRecording:
+    """A `Recording` whose steps can be compared by key. Whatever is wrong with the file raises SamebitsError."""
 
     def __init__(self, path: str, label: str | None = None) -> None:
         self.path, self.label = path, label or path
         self.run: dict[str, Any] = {}
         self.pins: Pins | None = None
-        self.taping = Taping()
-        self.tracks: dict[str, Track] = {}
+        self.options = RecordOptions()
+        self.lanes: dict[str, SbrLane] = {}
         #: By name, how each process that had results ended: running (no end marker), finished, failed or limit.
         self.processes: dict[str, str] = {}
         #: By name, the values that a condition had, each with the lowest rank that had it.
@@ -98,9 +88,10 @@ class Tape:
         #: The `saved` notes in order, and by the id of a save the last path that it went to.
         self.saved: list[dict[str, Any]] = []
         self.last_paths: dict[str, str] = {}
-        self._frames_with_saves: list[tuple[Track, int]] = []
-        self._by_id: dict[bytes, Track] = {}
+        self._frames_with_saves: list[tuple[SbrLane, int]] = []
+        self._by_id: dict[bytes, SbrLane] = {}
         self._names: dict[str, list[str]] = {}
+        self.ops = functools.lru_cache(_STEPS_BACK + 1)(self._read_ops)
         self._length, self._frames, self._seal, self._note_bytes = HEADER.size, 0, layout.START, 0
         with self._reading():
             if not stat.S_ISREG(os.stat(path).st_mode):
@@ -119,15 +110,31 @@ class Tape:
     def is_complete(self) -> bool:
         return set(self.processes.values()) == {"finished"}
 
-    @property
-    def steps(self) -> int:
-        return max((track.steps for track in self.tracks.values()), default=0)
+    def main_lanes(self) -> dict[str, int]:
+        return {name: lane.rank for name, lane in self.lanes.items() if lane.is_main}
+
+    def stepping_lanes(self) -> list[SbrLane]:
+        """The main threads that have ended a step."""
+        return [lane for lane in self.lanes.values() if lane.is_main and lane.steps]
+
+    def steps(self, lane: str | None = None) -> int:
+        return max((each.steps for each in self.lanes.values() if lane in (None, each.name)), default=0)
+
+    def steps_with_results(self, lane: str) -> set[int]:
+        return {key[0] for key in KEY.iter_unpack(self.lanes[lane].keys)} if lane in self.lanes else set()
+
+    def step_of(self, event: Result | Op) -> int:
+        return event.step
+
+    def has_reached(self, steps: int) -> bool:
+        """Whether every rank has ended that many steps."""
+        return min((lane.steps for lane in self.stepping_lanes()), default=0) >= steps
 
     @property
     def head(self) -> str:
         """The end of the hash chain, over all lanes. Two runs with the same results have the same one."""
-        tracks = (self.tracks[name] for name in sorted(self.tracks) if self.tracks[name])
-        return hashlib.sha256(b"".join(layout.lane_id(track.name) + track.link for track in tracks)).hexdigest()
+        lanes = (self.lanes[name] for name in sorted(self.lanes) if self.lanes[name])
+        return hashlib.sha256(b"".join(layout.lane_id(lane.name) + lane.link for lane in lanes)).hexdigest()
 
     def catch_up(self) -> None:
         """Read what has been committed since the last time."""
@@ -157,7 +164,7 @@ class Tape:
         with contextlib.suppress(OSError):
             fcntl.lockf(descriptor, fcntl.LOCK_UN)
         if not found or not layout.MAGIC.startswith(found[:9]):
-            raise SamebitsError(f"{self.label} is not a samebits recording" + ": it is empty" * (not found))
+            raise SamebitsError(f"{self.label} is not a samebits recording{'' if found else ': it is empty'}")
         if len(found) < HEADER.size:
             raise SamebitsError(f"{self.label} is truncated: it ends within its header")
         magic, version, length, frames, seal, _ = HEADER.unpack(found)
@@ -179,7 +186,7 @@ class Tape:
 
     def _read_frames(self, file: BinaryIO, end: int) -> None:
         # A long run has millions of frames, so this loop keeps everything in locals.
-        read, sha256, tracks = file.read, hashlib.sha256, self._by_id
+        read, sha256, lanes = file.read, hashlib.sha256, self._by_id
         at, count, seal = self._length, self._frames, self._seal
         file.seek(at)
         while at < end:
@@ -190,15 +197,15 @@ class Tape:
             payload = read(size)
             seal = sha256(seal + start + payload).digest()
             if kind == layout.RESULTS:
-                lane, key, loss, link, _ = RESULTS_HEAD.unpack_from(payload)
-                if (track := tracks.get(lane)) is None or sha256(track.link + key).digest() != link:
+                lane_id, key, loss, link, _ = RESULTS_HEAD.unpack_from(payload)
+                if (lane := lanes.get(lane_id)) is None or sha256(lane.link + key).digest() != link:
                     raise ValueError(f"the hash chain breaks at byte {at:,}")
                 if _SAVE_IN_JSON in payload:
-                    self._frames_with_saves.append((track, len(track)))
-                track.link = link
-                track.keys += key
-                track.offsets.append(at)
-                track.losses.append(loss)
+                    self._frames_with_saves.append((lane, len(lane)))
+                lane.link = link
+                lane.keys += key
+                lane.offsets.append(at)
+                lane.losses.append(loss)
             else:
                 self._index(kind, payload, at)
             at, count = at + FRAME.size + size, count + 1
@@ -226,8 +233,8 @@ class Tape:
         elif kind == "process":
             self.processes[note["name"]] = note["state"]
         elif kind == "lane":
-            track = self.tracks.setdefault(note["name"], Track(note["name"], note["rank"], note["main"]))
-            self._by_id[layout.lane_id(raw["name"])] = track
+            lane = self.lanes.setdefault(note["name"], SbrLane(note["name"], note["rank"], note["main"]))
+            self._by_id[layout.lane_id(raw["name"])] = lane
         elif kind == "names":
             self._names[note["id"]] = note["names"]
         elif kind == "conditions":
@@ -249,7 +256,7 @@ class Tape:
             raise ValueError
         if note["ops"] is not None:
             shapes.checked(note["ops"], (int, int))
-        self.run, self.taping = note, Taping(note["every"], note["ops"])
+        self.run, self.options = note, RecordOptions(note["every"], note["ops"])
         self._take_conditions(note["conditions"], 0)
 
     def _take_conditions(self, values: dict[str, str], rank: int) -> None:
@@ -261,36 +268,45 @@ class Tape:
         size, _ = FRAME.unpack(os.pread(self._file.fileno(), FRAME.size, offset))
         return os.pread(self._file.fileno(), min(size, layout.MOST_FRAME_BYTES), offset + FRAME.size)
 
-    def results(self, track: Track, frames: range) -> list[TapedResult]:
+    def results(self, lane: SbrLane, frames: range) -> list[Result]:
+        """Those in these frames. Their lines describe them, but don't identify them, since lines move."""
         found = []
         with self._reading():
             for frame in frames:
-                payload = self._payload(track.offsets[frame])
-                at = RESULTS_HEAD.size + RESULTS_HEAD.unpack_from(payload)[-1]
-                for row in shapes.checked(shapes.parsed(payload[RESULTS_HEAD.size : at]), shapes.ENTRIES):
-                    entry = Entry(*row)
-                    digests, names = payload[at : at + entry.parts * _DIGEST_BYTES], self._names.get(entry.names)
-                    if names in ([], [""]) and entry.parts < 2:  # No part and one without a name have the same id.
-                        names = [""] * entry.parts
-                    if names is None or not len(names) == entry.parts == len(digests) / _DIGEST_BYTES:
-                        raise ValueError(f"a result of step {track.step(frame)} makes no sense")
-                    found.append(TapedResult(entry, digests, names))
-                    at += len(digests)
+                payload, step = self._payload(lane.offsets[frame]), lane.step(frame)
+                end = RESULTS_HEAD.size + RESULTS_HEAD.unpack_from(payload)[-1]
+                rows = shapes.checked(shapes.parsed(payload[RESULTS_HEAD.size : end]), shapes.ENTRIES)
+                for kind, label, names_id, count, file, line, value, ops, storages in rows:
+                    start, end = end, end + count * DIGEST_LENGTH // 2
+                    digests, names = payload[start:end].hex(), self._names.get(names_id)
+                    if names in ([], [""]) and count < 2:  # No part and one without a name have the same id.
+                        names = [""] * count
+                    if names is None or not len(names) == count == len(digests) / DIGEST_LENGTH:
+                        raise ValueError(f"a result of step {step} makes no sense")
+                    head = lane.name, step, kind, label, 0, lane.name, (step << _STEP_SHIFT) + ops, lane.rank
+                    found.append(Result(*head, site_at(file, line), names, digests, storages, value))
         return found
 
-    def saves(self) -> list[TapedSave]:
+    def saves(self) -> list[Result]:
         """Those of all lanes, in the order in which they were written down."""
-        return [
-            TapedSave(track.name, track.rank, track.step(frame), result)
-            for track, frame in self._frames_with_saves
-            for result in self.results(track, range(frame, frame + 1))
-            if result.entry.kind == SAVE
-        ]
+        frames = (self.results(lane, range(frame, frame + 1)) for lane, frame in self._frames_with_saves)
+        return [result for results in frames for result in results if result.kind == SAVE]
 
-    def ops(self, track: Track, step: int) -> list[TapedOp]:
-        found = []
+    def ops_before(self, event: Result | Op) -> Iterator[Op]:
+        """Only those of its own lane, and of the last few steps."""
+        for step in range(event.step, event.step - _STEPS_BACK - 1, -1):
+            yield from (op for op in reversed(self.ops(event.lane, step)) if op.time <= event.time)
+
+    def ops_around(self, op: Op, count: int) -> list[Op]:
+        return self.ops(op.lane, op.step)[max(0, op.nth - count) : op.nth + count + 1]
+
+    def _read_ops(self, name: str, step: int) -> list[Op]:
+        """Each has the CRC-32 of its line's text for a label, and its place in the step for a count."""
+        lane, found = self.lanes[name], list[Op]()
         with self._reading():
-            for offset in track.ops.get(step, []):
+            for offset in lane.ops.get(step, []):
                 text = zlib.decompressobj().decompress(self._payload(offset)[OPS_HEAD.size :], layout.MOST_FRAME_BYTES)
-                found += [TapedOp(*row) for row in shapes.checked(shapes.parsed(text), shapes.OPS)]
+                for op, file, line, crc, *rest in shapes.checked(shapes.parsed(text), shapes.OPS):
+                    time = (step << _STEP_SHIFT) + len(found) + 1
+                    found.append(Op(name, step, op, str(crc), len(found), name, time, lane.rank, file, line, *rest))
         return found

@@ -1,4 +1,4 @@
-"""Checks the JSON in a tape against what it must look like, since the file may come from anywhere."""
+"""Checks the JSON in a .sbr file against what it must look like, since the file may come from anywhere."""
 
 from __future__ import annotations
 
@@ -29,16 +29,20 @@ NOTES: dict[str, dict[Any, Any]] = {
     "blind": {"what": str},
 }
 PINS = {"seed": int, "seed_per_rank": bool, "threads": _INT_OR_NONE, "portable": bool, "warn_only": bool}
+#: Kind, name, the id of the names of the parts, their number, file, line, value, the ops before it, and storages.
 ENTRIES = [(str, str, str, int, _TEXT_OR_NONE, _INT_OR_NONE, {str, int, float, type(None)}, int, [int])]
 _PLACE = (_TEXT_OR_NONE, _INT_OR_NONE, int, _TEXT_OR_NONE, str)
+#: Name, file, line, the CRC-32 of its text, module, phase, flags, scalars, generator, inputs and outputs.
 OPS = [(str, *_PLACE, int, str, _TEXT_OR_NONE, [(str, int, str)], [(int, str)])]
 
 
 def printable(text: str) -> str:
+    """With a replacement character for each that is not."""
     return _UNPRINTABLE.sub("\ufffd", text)
 
 
 def parsed(data: bytes) -> Any:
+    """From JSON. Raises ValueError."""
     try:
         return json.loads(data)
     except RecursionError as error:

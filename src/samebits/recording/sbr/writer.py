@@ -1,4 +1,4 @@
-"""Appends to a tape. Every process of a run does so by itself, so no process of ours has to outlive a kill.
+"""Appends to a .sbr file. Every process of a run does so by itself, so no process of ours has to outlive a kill.
 
 A frame counts once the header says so, and the header is one small write. A reader can therefore tell a run that was
 killed, which leaves at most some bytes too many, from a file that was cut short.
@@ -25,6 +25,7 @@ def encode(rows: Iterable[Iterable[Any]]) -> str:
 
 
 def frame(kind: bytes, payload: bytes) -> bytes:
+    """The payload, after its length and its kind."""
     return layout.FRAME.pack(len(payload), kind) + payload
 
 
@@ -34,11 +35,13 @@ def note(kind: str, **fields: Any) -> bytes:
 
 
 def start(first_note: bytes) -> bytes:
-    """The bytes of a tape that holds only this note."""
+    """The bytes of a file that holds only this note."""
     return layout.header(layout.HEADER.size + len(first_note), 1, layout.chained(layout.START, first_note)) + first_note
 
 
 class Writer:
+    """Raises OSError unless `path` is still the file with this inode."""
+
     def __init__(self, path: str, inode: int) -> None:
         self._file = os.open(path, os.O_RDWR)
         self._identity = os.fstat(self._file)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from samebits.commands.diff import diff
 from samebits.errors import SamebitsError
 from samebits.recording.sbr import layout, writer
-from samebits.recording.sbr.reader import Tape
+from samebits.recording.sbr.reader import SbrRecording
 from samebits.report import as_json, page, terminal
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -23,11 +23,11 @@ quick = settings(derandomize=True, max_examples=250, deadline=None, database=Non
 
 @pytest.fixture(scope="module")
 def opened(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tapes") / "file"
+    path = tmp_path_factory.mktemp("recordings") / "file"
 
     def open_bytes(data):
         path.write_bytes(data)
-        return Tape(str(path))
+        return SbrRecording(str(path))
 
     return open_bytes
 
@@ -48,11 +48,11 @@ def sealed(frames):
 
 
 def test_version_1_opens_whole_and_its_digests_still_mean_the_same(project):
-    tape = Tape(str(SAMPLES / "recording-v1.sbr"))
-    [track] = tape.tracks.values()
-    assert (tape.is_complete, tape.steps, tape.pins.seed) == (True, 3, 5)
-    assert tape.head == "9847932bc3000127e2f531d3e4393952a2134bcfe94c6ebdfc604fa37a6d53b7"
-    assert "aten.addmm.default" in [op.op for op in tape.ops(track, 1)]
+    recording = SbrRecording(str(SAMPLES / "recording-v1.sbr"))
+    [lane] = recording.lanes.values()
+    assert (recording.is_complete, recording.steps(), recording.pins.seed) == (True, 3, 5)
+    assert recording.head == "9847932bc3000127e2f531d3e4393952a2134bcfe94c6ebdfc604fa37a6d53b7"
+    assert "aten.addmm.default" in [op.name for op in recording.ops(lane.name, 1)]
     assert sealed(frames_of(SAMPLE)) == SAMPLE
     report = project.report("verify", str(SAMPLES / "recording-v1.sbr"), str(SAMPLES / "recorded.py"))
     assert (report["verdict"], report["not_observed"]) == ("reproducible", [])
@@ -99,7 +99,7 @@ def test_a_file_past_the_limit_is_refused_unread(opened):
     path = opened(SAMPLE).path
     os.truncate(path, layout.MOST_BYTES + 1)
     with pytest.raises(SamebitsError, match="past the size limit"):
-        Tape(path)
+        SbrRecording(path)
 
 
 VALUES = st.recursive(
@@ -134,10 +134,10 @@ def test_a_forged_file_with_good_checksums_gives_a_report_or_a_clear_error(opene
         text = json.dumps(mutated(data, json.loads(payload[start : start + size]))).encode()
         payload = layout.RESULTS_HEAD.pack(*head, len(text)) + text + payload[start + size :]
     frames[at] = kind, payload
-    other = Tape(str(SAMPLES / "recording-v1-changed.sbr"))
+    other = SbrRecording(str(SAMPLES / "recording-v1-changed.sbr"))
     try:
-        tapes = data.draw(st.permutations([opened(sealed(frames)), other]))
-        outcome = diff(*tapes, steps=None, ignore_readouts=False, exhibits=True)
+        recordings = data.draw(st.permutations([opened(sealed(frames)), other]))
+        outcome = diff(*recordings, steps=None, ignore_readouts=False, details=True)
     except SamebitsError:
         return
     finally:

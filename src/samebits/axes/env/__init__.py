@@ -1,0 +1,1 @@
+"""An environment variable with another value."""

@@ -1,0 +1,1 @@
+"""A processor with fewer vector instructions."""

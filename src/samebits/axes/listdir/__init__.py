@@ -1,0 +1,1 @@
+"""Listings of folders in another order."""

@@ -1,0 +1,1 @@
+"""Other numbers of threads and of cores."""

@@ -1,0 +1,81 @@
+"""Puts the probe on the results and ops of a process. It imports neither torch nor NumPy before the program does."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from samebits import marks
+from samebits.runtime import patching
+from samebits.runtime.faults import guarded
+from samebits.runtime.imports import when_imported
+from samebits.runtime.session import Session
+
+
+def observe_results(session: Session) -> None:
+    """Find them from now on, and hand them to the session's sink."""
+    from samebits.probe.results import saves
+
+    with session.probe.part("the results"):
+        saves.observe(session)
+        _connect_marks_to_torch()
+        when_imported("torch", lambda _: _observe_torch(session))
+    patching.on_undo(session.probe.switch_off)  # The finalizers of arrays may outlive a check in process.
+
+
+def _connect_marks_to_torch() -> None:
+    """A program may declare results without ever importing torch, which digesting them needs."""
+
+    def watch(name: str, value: object) -> None:
+        __import__("torch")
+        marks.watch(name, value)
+
+    def step() -> None:
+        __import__("torch")
+        marks.step()
+
+    patching.replace(marks, "on_watch", guarded(watch))
+    patching.replace(marks, "on_step", guarded(step))
+
+
+def _observe_torch(session: Session) -> None:
+    from samebits.probe.ops import recorder
+    from samebits.probe.results import collector, models, readouts
+
+    results = session.shared["results"] = collector.Results(session)
+    models.observe(session, results)
+    for name in ("on_watch", "on_step"):
+        patching.replace(marks, name, guarded(getattr(marks, name)))
+    readouts.observe(session, results)
+    recorder.observe(session)
+
+
+def hide_from_compiler(torch: Any) -> None:
+    """Keep `torch.compile` from tracing our code, so that its graphs are those of a plain run."""
+    from samebits import torch_internals
+
+    patching.traced = torch.compiler.is_dynamo_compiling
+    for code in _our_code():
+        torch_internals.hide_from_compiler(code, callees_too=code not in patching.transparent_code)
+
+
+def _our_code() -> Iterator[CodeType]:
+    pending: list[Any] = []
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "samebits":
+            pending += [value for value in vars(module).values() if getattr(value, "__module__", None) == name]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, CodeType):
+            yield value
+            pending += value.co_consts
+        elif isinstance(value, FunctionType):
+            pending.append(value.__code__)
+        elif isinstance(value, property):
+            pending += [value.fget, value.fset]
+        elif isinstance(value, type):
+            pending += [member for member in vars(value).values() if not isinstance(member, type)]
+        elif isinstance(value, staticmethod | classmethod):
+            pending.append(value.__func__)
