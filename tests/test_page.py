@@ -81,3 +81,26 @@ def test_the_pages_of_checkpoints_and_of_errors(project, browse):
     assert HOSTILE in browse(project.folder / "page.html").inner_text("#tensors")
     project.report("diff", "--html", "page.html", "a.npz", "gone")
     assert browse(project.folder / "page.html").inner_text("h1") == "inconclusive: there is no file gone"
+
+
+def test_the_timeline_of_a_check_follows_the_rules_of_its_verdict(project, browse):
+    project.write(
+        "train.py",
+        """
+        import random, time, torch
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        for step in range(6):
+            start = time.perf_counter()
+            model(torch.ones(2)).sum().backward()
+            if step == 1:
+                torch.save(torch.tensor(time.perf_counter() - start), "seconds.pt")
+            if step == 3:
+                print(torch.tensor(random.random()).item())
+        """,
+    )
+    [finding] = project.check("--html", "page.html", "train.py")["findings"]
+    assert (finding["cause"], finding["first_difference"]["step"]) == ("unseeded-rng", 4)
+    # The save that was shown to be a timing is no difference there, and the value that is read out is one.
+    titles = browse(project.folder / "page.html").locator("#timeline rect title").all_text_contents()
+    assert titles == ["steps 0 to 3: same", "steps 4 to 4: differs", "steps 5 to 6: same"]
