@@ -128,6 +128,14 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
     return None
 
 
+def local_shards(tensor: Any, name: str) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
+    """The parts of a DTensor that this rank holds, each with its offsets in the whole."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    for number, chunk in enumerate(tensor.__create_chunk_list__()):
+        yield tuple(chunk.offsets), tensor.__get_tensor_shard__(MetadataIndex(name, chunk.offsets, number))
+
+
 def module_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters and buffers. Unlike `state_dict` and `named_parameters`, it runs no hook and no override."""
     for path, each in torch.nn.Module.named_modules(module):

@@ -19,7 +19,8 @@ from worlds import agreed, on_ranks, rank
 import samebits
 from samebits import CheckpointError, fingerprint, load_checkpoint, save_checkpoint
 from samebits.checkpoints.compare import compare
-from samebits.training import shelf
+from samebits.training import directory
+from samebits.training.reader import Reader
 
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-v1"
 VALUES = {
@@ -151,8 +152,8 @@ def test_a_damaged_one_is_named_and_the_one_before_is_used(tmp_path, name, harm)
 
 def rewrite(checkpoint, name, data):
     (checkpoint / name).write_bytes(data)
-    names = sorted(set(os.listdir(checkpoint)) - {shelf.SUMS})
-    (checkpoint / shelf.SUMS).write_text("".join(f"{shelf.sum_of(checkpoint / n)}  {n}\n" for n in names))
+    names = sorted(set(os.listdir(checkpoint)) - {directory.SUMS})
+    (checkpoint / directory.SUMS).write_text("".join(f"{directory.sum_of(checkpoint / n)}  {n}\n" for n in names))
 
 
 class Planted:
@@ -254,6 +255,17 @@ def sharded(folder, is_saving):
 
 def test_sharded_state_loads_on_another_number_of_ranks(tmp_path):
     assert agreed(2, sharded, tmp_path, True) == agreed(3, sharded, tmp_path, False) == agreed(0, sharded, tmp_path, 0)
+
+
+def test_a_block_is_read_from_only_the_shards_that_hold_it(tmp_path):
+    agreed(2, sharded, tmp_path, True)
+    [checkpoint] = tmp_path.iterdir()
+    whole = (reader := Reader(checkpoint)).tensor("model.0.weight")
+    (checkpoint / "__0_0.distcp").unlink()
+    reader.fill(block := torch.empty(2, 3), "model.0.weight", (5, 1))
+    assert block.any() and torch.equal(block, whole[5:, 1:4])
+    with pytest.raises(ValueError, match="do not cover"):
+        reader.fill(block, "model.0.weight", (6, 1))
 
 
 def test_another_thread_count_is_reported(tmp_path):

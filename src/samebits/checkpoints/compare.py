@@ -17,9 +17,10 @@ from samebits.checkpoints.entries import Entries
 from samebits.checkpoints.equality import Described
 from samebits.checkpoints.folders import Item, Pair, pairs
 from samebits.checkpoints.rows import row_of
-from samebits.checkpoints.unpickling import StoredTensor
 from samebits.errors import SamebitsError
 from samebits.recording.sbr.shapes import printable
+from samebits.training.archives import Unsupported
+from samebits.training.unpickling import StoredTensor
 
 _NO_DATA = "tensors on the meta device, which hold no data"
 _UNKNOWN = "is neither a samebits recording nor a checkpoint (.pt, .safetensors, .npz, torch.distributed.checkpoint)"
@@ -63,7 +64,7 @@ class _Comparison:
             self._add_contents(pair, a, b)
         except SamebitsError as error:
             # A checkpoint that is named by itself should be whole, even if its copy is damaged alike.
-            is_damaged = is_alone and _is_of_tensors(a) and not isinstance(error, readers.Unsupported)
+            is_damaged = is_alone and _is_of_tensors(a) and not isinstance(error, Unsupported)
             if not is_damaged and a.has_bytes_of(b):
                 self._by_bytes(name, is_same=True)
                 self.outcome.notes.append(printable(f"{name} was compared by its bytes, which are the same ({error})"))
@@ -101,8 +102,10 @@ class _Comparison:
                 )
                 continue
             ours, theirs = (a, b) if name in sides[0] else (b, a)
-            if twin := _tied_to(name, ours, theirs):
-                self.outcome.notes.append(printable(f"{prefix}{name} is tied to {twin}, so safetensors leaves it out"))
+            if other_name := _tied_to(name, ours, theirs):
+                self.outcome.notes.append(
+                    printable(f"{prefix}{name} is tied to {other_name}, so safetensors leaves it out")
+                )
             else:
                 self._only_in(prefix + name, is_in_a=ours is a)
                 if self._first_names is None:

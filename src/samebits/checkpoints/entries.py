@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from samebits.checkpoints.equality import Described, exact
-from samebits.checkpoints.unpickling import Annotated, Inert, meaning
+from samebits.training.unpickling import Annotated, Inert, meaning
 
 #: In the place of a tensor that is listed by other means.
 LISTED = object()

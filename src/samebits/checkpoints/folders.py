@@ -19,7 +19,7 @@ from samebits.checkpoints import distributed, readers
 from samebits.checkpoints.entries import Entries
 from samebits.errors import SamebitsError
 from samebits.recording.sbr.shapes import printable
-from samebits.training import shelf
+from samebits.training import directory
 
 _WEIGHTS = re.compile(r".*\.safetensors|.*(model(\.\w+)?|\d+-of-\d+(\.\w+)?)\.bin")
 _INDEX = re.compile(r".*\.(safetensors|bin)\.index(\.\w+)?\.json")
@@ -78,9 +78,10 @@ def pairs(a: Path, b: Path, ignored: Ignored, passed_over: list[str]) -> Iterato
     """Every file of either is in one pair, unless it is ignored, or is named in `passed_over`."""
     sides = [list(_argument(path, ignored, passed_over)) for path in (a, b)]
     for path, others in ((a, sides[1]), (b, sides[0])):
-        for item in others if path.is_file() and all(each.name for each in others) else ():
-            if item.name == path.name and not item.is_model:  # A file, and a folder that has one of its name.
-                item.name = ""
+        if path.is_file() and all(each.name for each in others):
+            for item in others:
+                if item.name == path.name and not item.is_model:  # A file, and a folder that has one of its name.
+                    item.name = ""
     models: dict[str, tuple[list[Item], list[Item]]] = defaultdict(lambda: ([], []))
     files: dict[str, list[Item | None]] = defaultdict(lambda: [None, None])
     for side, items in enumerate(sides):
@@ -126,7 +127,9 @@ def _argument(path: Path, ignored: Ignored, passed_over: list[str]) -> Iterator[
         yield Item([path])
         return
     with readers.reading(path):
-        numbered = [each for each in shelf.newest_first(path) if each / shelf.SUMS in distributed.own_files(each)]
+        numbered = [
+            each for each in directory.newest_first(path) if each / directory.SUMS in distributed.own_files(each)
+        ]
         if distributed.own_files(path):
             numbered = []
     if numbered:  # The folder that was given to `save_checkpoint` stands for its newest.

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import json
-import struct
 import warnings
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from samebits.checkpoints.entries import Entries, entries_of
-from samebits.checkpoints.unpickling import LEGACY_MAGIC, unpickled, unpickled_legacy
 from samebits.errors import SamebitsError
+from samebits.training.archives import Unsupported, read_archive, read_array
+from samebits.training.unpickling import LEGACY_MAGIC, unpickled, unpickled_legacy
 
 ARCHIVE, LEGACY, SAFETENSORS, NPY = "archive", "legacy", "safetensors", "npy"
 PICKLE, JSON, PACKED, BYTES = "pickle", "json", "packed", "bytes"
@@ -26,14 +24,6 @@ OF_TENSORS = (ARCHIVE, LEGACY, SAFETENSORS, NPY)
 
 #: gzip, bzip2, xz, Zstandard, LZ4 and HDF5. Like tar, they can hold the same data in other bytes.
 _PACKED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\x89HDF")
-#: Of the members of an archive of PyTorch's, those that say only how it was written.
-_BOOKKEEPING = ("version", "byteorder", ".format_version", ".storage_alignment", ".data/serialization_id")
-#: The part of a member's own header that ends with the lengths of its name and its extra field.
-_ZIP_HEADER = struct.Struct("<26xHH")
-
-
-class Unsupported(SamebitsError):
-    """The file cannot be read, though nothing may be wrong with it."""
 
 
 @contextlib.contextmanager
@@ -94,10 +84,10 @@ def read_file(path: Path) -> Entries | None:
                 return None
         read = functools.partial(_mapped, path)
         if kind == ARCHIVE:
-            return entries_of(_archive(file, read))
+            return entries_of(read_archive(file, read))
         if kind == PICKLE and b"joblib.numpy_pickle" in _mapped(path, 0, min(path.stat().st_size, 1 << 20)).tobytes():
             raise Unsupported(f"cannot read {path}: it is in joblib's format, which samebits does not open")
-        reader = unpickled_legacy if kind == LEGACY else _array
+        reader = unpickled_legacy if kind == LEGACY else read_array
         values = []
         while file.peek(1):  # A program may save to one open file again and again.
             values.append(unpickled(file) if kind == PICKLE else reader(file, read))
@@ -106,69 +96,10 @@ def read_file(path: Path) -> Entries | None:
         return entries_of(values if values[1:] else values[0])
 
 
-def loaded(data: bytes) -> Any:
-    """What `torch.save` wrote into these bytes, as the unpickler gives it."""
-    reader = _archive if _kind(data[:512]) == ARCHIVE else unpickled_legacy
-    return reader(io.BytesIO(data), lambda start, size: bytearray(data[start : start + size]))
-
-
 def _mapped(path: Path, start: int, size: int) -> Any:
     if start + size > path.stat().st_size:
         raise ValueError("it ends within its data")
     return np.memmap(path, np.uint8, "c", start, size) if size else bytearray()
-
-
-def _array(file: IO[bytes], read: Callable[[int, int], Any]) -> Any:
-    """The next array of a .npy file. NumPy's own reader would unpickle one of objects."""
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(file)
-    if dtype.hasobject:
-        return unpickled(file)
-    start, size = file.tell(), int(np.prod(shape, dtype=object)) * dtype.itemsize
-    if not isinstance(file, zipfile.ZipExtFile):
-        file.seek(size, io.SEEK_CUR)
-    return lambda: np.ndarray(shape, dtype, read(start, size), order="F" if is_fortran else "C")
-
-
-def _archive(file: IO[bytes], read: Callable[[int, int], Any]) -> Any:
-    archive = zipfile.ZipFile(file)
-    members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
-
-    def content(name: str, start: int = 0, size: int | None = None) -> Any:
-        return _member(members[name], read)[start:][:size]
-
-    if all(name.endswith(".npy") for name in members):
-        arrays = {}
-        for name in members:
-            with archive.open(name) as member:
-                arrays[name.removesuffix(".npy")] = _array(member, functools.partial(content, name))
-        return arrays
-    top = next(iter(members)).partition("/")[0]
-    if f"{top}/data.pkl" not in members:
-        raise Unsupported(f"cannot read {getattr(file, 'name', 'it')}: it is an archive of neither PyTorch nor NumPy")
-    if f"{top}/byteorder" in members and bytes(content(f"{top}/byteorder")) != b"little":
-        raise ValueError("it was written on a big-endian machine")
-
-    def pickled(name: str) -> Any:
-        return unpickled(io.BytesIO(content(f"{top}/{name}.pkl")), lambda key: content(f"{top}/{name}/{key}"))
-
-    rest: dict[str, Any] = {}
-    for name in (name.removeprefix(f"{top}/") for name in members):
-        if name == "constants.pkl":  # A TorchScript program, whose code is among the rest.
-            rest["constants"] = pickled("constants")
-        elif not (name in _BOOKKEEPING or name.startswith(("data.pkl", "data/", "constants/")) or "debug_pkl" in name):
-            rest[name] = bytes(content(f"{top}/{name}"))
-    return {"module": pickled("data"), **rest} if rest else pickled("data")
-
-
-def _member(member: zipfile.ZipInfo, read: Callable[[int, int], Any]) -> Any:
-    """A member that is not compressed is mapped, which `zipfile` cannot do."""
-    lengths = _ZIP_HEADER.unpack(read(member.header_offset, _ZIP_HEADER.size))
-    data = read(member.header_offset + _ZIP_HEADER.size + sum(lengths), member.compress_size)
-    if member.compress_type == zipfile.ZIP_STORED:
-        return data
-    return bytearray(zipfile.ZipExtFile(io.BytesIO(data), "r", member).read())
 
 
 def _safetensors(path: Path) -> Entries:

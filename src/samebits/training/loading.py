@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import warnings
@@ -13,13 +12,15 @@ from typing import Any
 
 import torch
 
+from samebits import torch_internals
 from samebits.errors import CheckpointError, ReproducibilityWarning
 from samebits.recording import generators
-from samebits.training import saving, shelf, streams, tensors, values
+from samebits.training import directory, saving, streams, values
+from samebits.training.directory import METADATA, VALUES
 from samebits.training.filling import Filling
 from samebits.training.ranks import from_each, from_first, meet, world
+from samebits.training.reader import Reader
 from samebits.training.saving import FORMAT_VERSION, GENERATORS
-from samebits.training.shelf import VALUES
 
 
 def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
@@ -34,7 +35,7 @@ def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, A
     for checkpoint in from_first(lambda: _candidates(Path(folder).absolute())):
         try:
             loaded = _read(checkpoint, state)
-        except shelf.Damaged as problem:
+        except directory.Damaged as problem:
             saving.damaged.add(checkpoint)
             problems.append(f"{checkpoint} is damaged: {problem}")
             continue
@@ -51,10 +52,10 @@ def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, A
 def _candidates(folder: Path) -> list[Path]:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file, and not a folder that save_checkpoint wrote")
-    if shelf.NAME.fullmatch(folder.name) and not folder.exists():
+    if directory.NAME.fullmatch(folder.name) and not folder.exists():
         raise CheckpointError(f"there is no checkpoint {folder}; for the newest, name the folder above it")
-    if not (found := shelf.newest_first(folder)) and (folder / tensors.METADATA).exists():
-        if not any((folder / name).exists() for name in (VALUES, shelf.SUMS)):
+    if not (found := directory.newest_first(folder)) and (folder / METADATA).exists():
+        if not any((folder / name).exists() for name in (VALUES, directory.SUMS)):
             raise CheckpointError(f"{folder} was written by torch.distributed.checkpoint, and not by save_checkpoint")
         return [folder]
     return found
@@ -89,6 +90,7 @@ class _Loaded:
         return found
 
     def restore(self, state: MutableMapping[str, Any]) -> None:
+        """Put the entries into `state`, and set the global generators."""
         states = self.entries.pop(GENERATORS)
         filling = Filling(state)
         for name, saved in self.entries.items():
@@ -109,30 +111,24 @@ class _Loaded:
 def _read(checkpoint: Path, state: Mapping[str, Any]) -> _Loaded:
     """Nothing of the program's is changed before all of it has been read."""
     rank, ranks = world()
-    sums = from_first(lambda: shelf.listed_sums(checkpoint))
-    if missing := {VALUES, tensors.METADATA} - sums.keys():
-        raise shelf.Damaged(f"{min(missing)} has no checksum")
-    from_each(lambda: shelf.verify(checkpoint, sorted(sums.items())[rank::ranks]))
+    sums = from_first(lambda: directory.listed_sums(checkpoint))
+    if missing := {VALUES, METADATA} - sums.keys():
+        raise directory.Damaged(f"{min(missing)} has no checksum")
+    from_each(lambda: directory.verify(checkpoint, sorted(sums.items())[rank::ranks]))
     # These may wait for other ranks, so every rank asks, in one order.
     forms = {path: form for name, value in state.items() for path, form in _sharded(value, name)}
     box = []
 
     def read() -> None:
-        with _explained(checkpoint):
+        try:
             box.append(_read_entries(checkpoint, set(sums), state, forms))
+        except (CheckpointError, directory.Damaged, MemoryError):
+            raise
+        except Exception as error:  # Its checksums are right, so nothing suggests that an older one would do better.
+            raise CheckpointError(f"cannot read {checkpoint}: {type(error).__name__}: {error}") from error
 
     from_each(read)
     return box[0]
-
-
-@contextlib.contextmanager
-def _explained(checkpoint: Path) -> Iterator[None]:
-    try:
-        yield
-    except (CheckpointError, shelf.Damaged, MemoryError):
-        raise
-    except Exception as error:  # Its checksums are right, so nothing suggests that an older one would do better.
-        raise CheckpointError(f"cannot read {checkpoint}: {type(error).__name__}: {error}") from error
 
 
 def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], forms: dict[str, Any]) -> _Loaded:
@@ -146,23 +142,23 @@ def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], f
     if missing := [name for name in state if name not in nodes]:
         saved = ", ".join(name for name in nodes if name != GENERATORS)
         raise CheckpointError(f"{checkpoint} has no {missing[0]!r}; it has {saved or 'nothing'}")
-    metadata = tensors.read_metadata(checkpoint, files)
-    into: dict[str, torch.Tensor] = {}
+    reader = Reader(checkpoint)
+    if unchecked := reader.files() - files:
+        raise directory.Damaged(f"{min(unchecked)} has no checksum")
 
-    def make(node: dict[str, Any]) -> torch.Tensor:
-        saved = metadata.state_dict_metadata[key := node["key"]]
-        shape, dtype = saved.size, saved.properties.dtype
+    def tensor_of(node: dict[str, Any]) -> torch.Tensor:
+        key = node["key"]
         # An optimizer makes its state at the first step, sharded like the parameter.
         form = forms.get(key, forms.get(key.rpartition(".")[0]))
-        if form is not None and form.shape == shape:
-            into[key] = torch.zeros_like(form, dtype=dtype, requires_grad=False)
-        else:
-            strides = node.get("strides") or torch.empty(shape, device="meta").stride()
-            into[key] = torch.empty_strided(shape, strides, dtype=dtype, device="cpu").zero_()
-        return into[key]
+        if form is None or form.shape != reader.form(key).shape:
+            return reader.tensor(key, node.get("strides"))
+        sharded = torch.zeros_like(form, dtype=reader.form(key).dtype, requires_grad=False)
+        for corner, part in torch_internals.local_shards(sharded, key):
+            reader.fill(part, key, corner)
+        return sharded
 
-    wanted = {name: node for name, node in nodes.items() if name in state or not values.holds_object(node)}
-    entries = values.decoded(wanted, make, lambda: tensors.read(checkpoint, metadata, into))
+    decode = values.Decoder(tensor_of).decode
+    entries = {name: decode(node) for name, node in nodes.items() if name in state or not values.holds_object(node)}
     return _Loaded(checkpoint, head, entries)
 
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import operator
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 from samebits.errors import CheckpointError
 from samebits.recording import generators
 from samebits.recording.digest import digest_tensor
 from samebits.runtime.portability import is_portable
-from samebits.training import shelf, tensors, values
+from samebits.training import directory, values
 from samebits.training.ranks import from_each, from_first, meet, world
 
 FORMAT_VERSION = 1
@@ -39,29 +42,32 @@ def save_checkpoint(folder: str | os.PathLike[str], state: Mapping[str, Any], *,
     contents.set_apart(from_first(contents.digests))
     staging = None
     try:
-        staging = from_first(lambda: shelf.begin(folder))
+        staging = from_first(lambda: directory.begin(folder))
         _write(staging, contents)
     except BaseException as error:
         if staging is not None and world()[0] == 0:
-            shelf.discard(staging)
+            directory.discard(staging)
         if isinstance(error, OSError):
             message = f"cannot save a checkpoint, and the earlier ones are untouched: {error.strerror or error}"
             raise OSError(error.errno, message, str(folder)) from error
         raise
     if keep is not None:
-        from_first(lambda: shelf.prune(folder, keep, damaged))
+        from_first(lambda: directory.prune(folder, keep, damaged))
 
 
 def check_names(state: Any) -> None:
+    """Raises TypeError unless the state is a mapping whose keys can name entries."""
     if not isinstance(state, Mapping) or not all(isinstance(name, str) and name != GENERATORS for name in state):
         raise TypeError(f'the state must be a dict by names, such as {{"model": model}}, not {state!r:.60}')
 
 
 def conditions() -> dict[str, Any]:
+    """The settings on which the bits of a resumed run depend."""
     return {"threads": torch.get_num_threads(), "portable": is_portable()}
 
 
 def is_sharded(tensor: Any) -> bool:
+    """Whether it is a DTensor."""
     return hasattr(tensor, "placements")
 
 
@@ -74,6 +80,7 @@ class _Contents:
         self._nodes: dict[str, dict[str, Any]] = {}
 
     def take(self, state: Mapping[str, Any]) -> None:
+        """Encode the state and the global generators."""
         states = {name: generators.state_of(each) for name, each in generators.global_ones().items()}
         for name, value in {**state, GENERATORS: states}.items():
             self.entries[name] = values.encode(value, name, self._keep)
@@ -91,13 +98,16 @@ class _Contents:
         return node
 
     def digests(self) -> dict[str, str | None]:
+        """Those of the plain tensors, if there are other ranks to compare them with."""
         plain = {key: tensor for key, tensor in self.tensors.items() if world()[1] > 1 and not is_sharded(tensor)}
         return {key: (found := digest_tensor(tensor)) and found[1] for key, tensor in plain.items()}
 
     def set_apart(self, of_first: dict[str, str | None]) -> None:
         """PyTorch would take tensors of one name for copies, and keep any one of them."""
         rank = world()[0]
-        for key, digest in self.digests().items() if rank else ():
+        if rank == 0:
+            return
+        for key, digest in self.digests().items():
             if digest != of_first.get(key):
                 self._nodes[key]["key"] = own = f"{key}@{rank}"
                 self.tensors[own] = self.tensors.pop(key)
@@ -115,13 +125,34 @@ def _write(staging: Path, contents: _Contents) -> None:
         return {name: node for name, node in contents.entries.items() if json.dumps(node) != json.dumps(shared[name])}
 
     own = from_each(own_entries)
-    tensors.write(staging, contents.tensors)
+    _write_tensors(staging, contents.tensors)
 
     def write_values() -> list[str]:
         head = {"format": FORMAT_VERSION, **conditions()}
-        shelf.write(staging / shelf.VALUES, json.dumps({**head, "entries": shared, "ranks": own}))
+        directory.write(staging / directory.VALUES, json.dumps({**head, "entries": shared, "ranks": own}))
         return sorted(os.listdir(staging))
 
     names = from_first(write_values)[rank::ranks]
-    sums = from_each(lambda: {name: shelf.sum_of(staging / name) for name in names})
-    from_first(lambda: shelf.commit(staging, {name: digest for each in sums for name, digest in each.items()}))
+    sums = from_each(lambda: {name: directory.sum_of(staging / name) for name in names})
+    from_first(lambda: directory.commit(staging, {name: digest for each in sums for name, digest in each.items()}))
+
+
+def _write_tensors(staging: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """All ranks call it. Those that have a plain tensor under one name share the work of writing."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging), no_dist=world()[1] == 1)  # type: ignore[attr-defined]
+    except dcp.CheckpointException as bundle:  # type: ignore[attr-defined]
+        # The failure itself, in place of PyTorch's bundle of tracebacks, which is no `Exception`.
+        raise _root_of(next(iter(bundle.failures.values()))[0]) from None
+
+
+def _root_of(error: BaseException) -> BaseException:
+    """`torch.save` hides a failed write behind an error of its own, and only that one reaches the other ranks."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__context__
+    if cause is None and "unexpected pos" in str(error):
+        return OSError(errno.EIO, f"{os.strerror(errno.EIO)}; the disk may be full")
+    return cause or error

@@ -28,12 +28,12 @@ def words(name: tuple[object, ...], size: int) -> bytes:
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Inside, streams may be entered. Afterwards the global generators are as they were."""
-    borrowers.append(loan := object())
+    borrowers.append(token := object())
     try:
         with generators.restored():
             yield
     finally:
-        borrowers.remove(loan)
+        borrowers.remove(token)
 
 
 def enter(*name: object, devices: bool = False) -> None:

@@ -13,7 +13,7 @@ import math
 import random
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -47,6 +47,7 @@ class Stateful:
 
 
 def has_state(value: Any) -> bool:
+    """Whether it is an object with a `state_dict` that can be loaded."""
     return not isinstance(value, type) and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
@@ -67,6 +68,7 @@ def parsed(data: bytes) -> Any:
 
 
 def holds_object(node: Any) -> bool:
+    """Whether the state of an object lies anywhere in an encoded value."""
     if isinstance(node, dict):
         return node["is"] == "object" or holds_object(node.get("of"))
     return isinstance(node, list) and any(map(holds_object, node))
@@ -130,48 +132,40 @@ def _encode_leaf(value: Any, path: str, keep: Callable[[str, torch.Tensor], Any]
     raise TypeError(f"cannot save {path}, which is a {kind.__name__}: {_ADVICE}, since loading it runs no code")
 
 
-def decoded(
-    nodes: dict[str, Any], make: Callable[[dict[str, Any]], torch.Tensor], fill: Callable[[], None]
-) -> dict[str, Any]:
-    """`make` gives room for a tensor, and `fill` reads all of them at once."""
-    made = {node["key"]: make(node) for node in _tensor_nodes(list(nodes.values()))}
-    fill()
-    return {name: _decode(node, lambda each: made[each["key"]]) for name, node in nodes.items()}
+class Decoder:
+    """Undoes `encode`. `tensor_of` reads the tensor that a node stands for."""
 
+    def __init__(self, tensor_of: Callable[[dict[str, Any]], torch.Tensor]) -> None:
+        self._tensor_of = tensor_of
 
-def _tensor_nodes(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict) and node["is"] == "tensor":
-        yield node
-    elif isinstance(node, dict | list):
-        for each in node.values() if isinstance(node, dict) else node:
-            yield from _tensor_nodes(each)
-
-
-def _decode(node: Any, tensor_of: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
-    if isinstance(node, list):
-        return [_decode(each, tensor_of) for each in node]
-    if not isinstance(node, dict):
-        return node
-    kind, of = node["is"], _decode(node.get("of"), tensor_of)
-    if kind == "tensor":
-        return tensor_of(node)
-    if kind == "object":
-        return Stateful(_decode(node["state"], tensor_of))
-    if kind in _MAPPINGS or kind == "defaultdict":
-        found: Any = _MAPPINGS[kind](dict(of)) if kind in _MAPPINGS else defaultdict(_DEFAULTS[node["default"]], of)
-        if "versions" in node:
-            found._metadata = _decode(node["versions"], tensor_of)
-        return found
-    if kind == "array":
-        raw = bytearray(of) if isinstance(of, bytes) else of.numpy()
-        array = np.ndarray(node["shape"] or (), _without_objects(np.dtype(node["dtype"])), raw)
-        return array[()] if node["shape"] is None else array
-    if kind == "generator":
-        generators.set_state(generator := _new_generator(node, of), of)
-        return generator
-    if kind == "deque":
-        return deque(of, node["most"])
-    return (_SEQUENCES | _LEAVES)[kind](of)
+    def decode(self, node: Any) -> Any:
+        """The value, with a `Stateful` for each object."""
+        if isinstance(node, list):
+            return [self.decode(each) for each in node]
+        if not isinstance(node, dict):
+            return node
+        kind = node["is"]
+        if kind == "tensor":
+            return self._tensor_of(node)
+        if kind == "object":
+            return Stateful(self.decode(node["state"]))
+        if kind == "array":
+            raw = Decoder(self._tensor_of).decode(node["of"])  # A subclass that leaves tensors out still needs these.
+            buffer: Any = bytearray(raw) if isinstance(raw, bytes) else raw.numpy()
+            array = np.ndarray(node["shape"] or (), _without_objects(np.dtype(node["dtype"])), buffer)
+            return array[()] if node["shape"] is None else array
+        of = self.decode(node["of"])
+        if kind in _MAPPINGS or kind == "defaultdict":
+            found: Any = _MAPPINGS[kind](dict(of)) if kind in _MAPPINGS else defaultdict(_DEFAULTS[node["default"]], of)
+            if "versions" in node:
+                found._metadata = self.decode(node["versions"])
+            return found
+        if kind == "generator":
+            generators.set_state(generator := _new_generator(node, of), of)
+            return generator
+        if kind == "deque":
+            return deque(of, node["most"])
+        return (_SEQUENCES | _LEAVES)[kind](of)
 
 
 def _new_generator(node: dict[str, Any], state: Any) -> Any:

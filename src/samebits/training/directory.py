@@ -14,7 +14,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-SUMS, VALUES = "SHA256SUMS", "values.json"
+SUMS, VALUES, METADATA = "SHA256SUMS", "values.json", ".metadata"
 NAME = re.compile(r"checkpoint-(\d{8,})")
 _HIDDEN = ".samebits-partial-"
 _SUM_LINE = re.compile(r"([0-9a-f]{64}) [ *]([^/]+)")
@@ -26,6 +26,7 @@ class Damaged(Exception):
 
 
 def newest_first(folder: Path) -> list[Path]:
+    """The numbered checkpoints in a folder, whole or not."""
     try:
         numbered = [(int(found[1]), name) for name in os.listdir(folder) if (found := NAME.fullmatch(name))]
     except FileNotFoundError:
@@ -44,10 +45,12 @@ def begin(folder: Path) -> Path:
 
 
 def discard(path: Path) -> None:
+    """Remove a folder, as far as that can be done."""
     shutil.rmtree(path, ignore_errors=True)
 
 
 def commit(staging: Path, sums: dict[str, str]) -> Path:
+    """Add the sums, and give the folder the next number."""
     write(staging / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
     _sync(staging)
     newest = newest_first(staging.parent)[:1]
@@ -70,6 +73,7 @@ def prune(folder: Path, keep: int, damaged: set[Path]) -> None:
 
 
 def write(path: Path, text: str) -> None:
+    """Returns once the text is on the disk."""
     with open(path, "w", encoding="ascii") as file:
         file.write(text)
         file.flush()
@@ -86,6 +90,7 @@ def _sync(folder: Path) -> None:
 
 
 def sum_of(path: Path) -> str:
+    """The SHA-256 digest of a file."""
     state = hashlib.sha256()
     with open(path, "rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
@@ -94,6 +99,7 @@ def sum_of(path: Path) -> str:
 
 
 def listed_sums(checkpoint: Path) -> dict[str, str]:
+    """By the name of the file. Raises Damaged."""
     try:
         lines = (checkpoint / SUMS).read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
@@ -105,6 +111,7 @@ def listed_sums(checkpoint: Path) -> dict[str, str]:
 
 
 def verify(checkpoint: Path, sums: list[tuple[str, str]]) -> None:
+    """Raises Damaged unless each of these files has its sum."""
     for name, digest in sums:
         try:
             is_whole = sum_of(checkpoint / name) == digest

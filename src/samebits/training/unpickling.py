@@ -17,9 +17,13 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+#: Takes an offset and a size, and gives those bytes of a file in a buffer that can be written to.
+Read = Callable[[int, int], Any]
+
 #: The number with which `torch.save` began a file before it wrote archives, as protocol 2 and later spell it.
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
+_PATHS = ("pathlib.Path", "pathlib.PosixPath", "pathlib.PurePosixPath")
 _STORAGES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -146,8 +150,8 @@ def unpickled(file: IO[bytes], read_storage: Callable[[str], Any] = _no_storage)
     return _Unpickler(file, read_storage, {}).load()
 
 
-def unpickled_legacy(file: IO[bytes], read: Callable[[int, int], Any]) -> Any:
-    """What `torch.save` wrote in its format from before archives. `read` gives so many bytes from an offset."""
+def unpickled_legacy(file: IO[bytes], read: Read) -> Any:
+    """What `torch.save` wrote in its format from before archives."""
     storages: dict[str, Storage] = {}
     places: dict[str, tuple[int, int]] = {}
     _, _, system = (unpickled(file) for _ in range(3))
@@ -159,6 +163,12 @@ def unpickled_legacy(file: IO[bytes], read: Callable[[int, int], Any]) -> Any:
         places[key] = file.tell(), size
         file.seek(size, io.SEEK_CUR)
     return value
+
+
+def in_memory(data: bytes | bytearray) -> tuple[IO[bytes], Read]:
+    """The two arguments with which a reader takes these bytes for a file."""
+    view = memoryview(bytearray(data))
+    return io.BytesIO(data), lambda start, size: view[start : start + size]
 
 
 def meaning(value: Any) -> Any:
@@ -179,8 +189,7 @@ def meaning(value: Any) -> Any:
 
 def _inline_storage(record: Any) -> Any:
     """Outside `torch.save`, a storage is a little file of its own."""
-    data = _bytes(record)
-    return unpickled_legacy(io.BytesIO(data), lambda start, size: bytearray(data[start : start + size]))
+    return unpickled_legacy(*in_memory(_bytes(record)))
 
 
 def _tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any, flags: Any) -> StoredTensor:
@@ -251,9 +260,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "collections.Counter": _dict,
     "collections.OrderedDict": _dict,
     "collections.defaultdict": lambda record, *factory: _dict(record),
-    "pathlib.Path": lambda _, *parts: PurePosixPath(*parts),
-    "pathlib.PosixPath": lambda _, *parts: PurePosixPath(*parts),
-    "pathlib.PurePosixPath": lambda _, *parts: PurePosixPath(*parts),
+    **dict.fromkeys(_PATHS, lambda _, *parts: PurePosixPath(*parts)),
     "numpy.dtype": _dtype,
     "_reconstruct": _reconstructed,
     "_frombuffer": _array,
