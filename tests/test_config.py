@@ -47,6 +47,12 @@ def test_a_mistake_is_named(project, text, message):
     assert project.samebits("run", "--help").returncode == 0
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_projects_file_may_have_any_encoding(project, encoding):
+    (project.folder / "pyproject.toml").write_bytes("[project]\n# Grüße\n".encode(encoding))
+    assert pins(project) == Pins()
+
+
 def test_another_encoding_is_not_passed_over(project):
     (project.folder / "pyproject.toml").write_bytes(CONFIG.encode("utf-16"))
     assert "not UTF-8" in project.samebits("run", "--", "true").stderr

@@ -54,6 +54,12 @@ def test_the_metrics(llm):
 SAVED_AS = {
     "bom.csv": as_csv().encode("utf-8-sig"),
     "unicode.txt": as_csv(delimiter="\t").encode("utf-16"),
+    "big-endian.csv": ("\ufeff" + as_csv()).encode("utf-16-be"),
+    "unmarked.csv": as_csv().encode("utf-16-le"),
+    "wide.csv": as_csv().encode("utf-32"),
+    "comma in a name.csv": as_csv([[*row, "1"] for row in ROWS], [*HEADER, "cost, in cents"], delimiter=";"),
+    "spaced.csv": "id, run, response, expected\n"
+    + as_csv(quoting=csv.QUOTE_ALL).partition("\n")[2].replace('","', '", "'),
     "ansi.csv": as_csv(delimiter=";").encode("cp1252"),
     "mac.csv": as_csv(lineterminator="\r", quoting=csv.QUOTE_ALL),
     "title.csv": "sep=;\nMy results;;;\n\n" + as_csv(delimiter=";") + ";;;\n\n",
@@ -96,6 +102,7 @@ def test_each_file_may_be_a_run_and_numbers_stay_as_written(llm):
         ("id,run,response\n", "no rows"),
         ("id,run,response\n1,1,\n1,2,\n", "every response of r.csv is empty"),
         ("", "is empty"),
+        ("\ufeff", "is empty"),
         (b"PK\3\4", "workbook"),
     ],
 )
@@ -122,6 +129,15 @@ def test_prompts(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
     prompts = read_prompts(str(tmp_path / name), Columns(), [])
     assert [(each.id, each.text) for each in prompts] == [("1", '{"a"}, b'), ("2", " NA\u2028x")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "café", "Grüße", "£", "½ °C", "Dear Sir,", "'tis, 'twas; a|b\tc"])
+def test_a_short_file_is_not_misread(tmp_path, encoding, text):
+    for name, header in (("p.txt", ""), ("p.csv", "prompt\n")):
+        (tmp_path / name).write_bytes(f"{header}{text}\n".encode(encoding))
+        [prompt] = read_prompts(str(tmp_path / name), Columns(), notes := [])
+        assert (prompt.text, len(notes)) == (text, encoding == "cp1252" and not text.isascii())
 
 
 def test_the_table_the_page_and_the_status(project):

@@ -15,11 +15,16 @@ _NEVER_DEFAULTS = ("--json", "--bisect", "--output", "--force", "--html", "--cer
 
 
 class ConfigError(click.ClickException):
+    """A mistake in the file."""
+
     exit_code = 2
 
 
 class ConfiguredCommand(click.Command):
+    """A command whose options take their defaults from the file."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Asking for help works even if the file is broken."""
         if not ctx.resilient_parsing and not set(ctx.help_option_names) & set(args):
             ctx.default_map = _defaults(ctx)
         return super().parse_args(ctx, args)
@@ -59,6 +64,7 @@ def _learn_secrets(key: str, value: Any) -> None:
 
 
 def hint(word: str, known: list[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or else all."""
     import difflib
 
     near = difflib.get_close_matches(word.lower(), known, n=1)
@@ -77,23 +83,27 @@ def _nearest() -> tuple[str, dict[str, Any]]:
 
 
 def _read(path: str) -> dict[str, Any] | None:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
         with open(path, "rb") as file:
             data = file.read()
-        # A project that does not use us is no concern of ours, even if its file is broken. Zeros are UTF-16's.
-        if b"samebits" not in data.replace(b"\0", b""):
-            return None
-        if sys.version_info >= (3, 11):
-            import tomllib
-        else:
-            import tomli as tomllib
-        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
-    except UnicodeError as error:
-        raise ConfigError(f"{path} is not UTF-8, as TOML must be; save it in that encoding") from error
-    except RecursionError as error:
-        raise ConfigError(f"cannot read {path}: it is nested too deeply") from error
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise ConfigError(f"cannot read {path}: {error}") from error
+    try:
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
+    except (ValueError, RecursionError) as error:
+        from samebits.files.text import decoded
+
+        # A project that does not use us is no concern of ours, even if its file is broken.
+        if "samebits" not in decoded(data)[0]:
+            return None
+        if isinstance(error, UnicodeError):
+            raise ConfigError(f"{path} is not UTF-8, as TOML must be; save it in that encoding") from error
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ConfigError(f"cannot read {path}: {why}") from error
     table = tools.get("samebits") if isinstance(tools, dict) else None
     if not isinstance(table, dict | None):
         raise ConfigError(f"{path}: tool.samebits must be a table, written [tool.samebits]")

@@ -24,12 +24,15 @@ class Columns:
     expected: str | None = None
 
     def name(self, field: str) -> str:
+        """That of the column which holds a field."""
         return getattr(self, field) or field
 
     def has(self, row: Row, field: str) -> bool:
+        """Whether the row has a cell for the field."""
         return tables.column_key(self.name(field)) in row.cells
 
     def required(self, row: Row, field: str) -> str | None:
+        """The cell as it was written. Raises SamebitsError if the row has none."""
         if not self.has(row, field):
             if tables.column_key(self.name(field)) in row.header:
                 raise SamebitsError(f"{row.place}, ends before the column {self.name(field)!r}")
@@ -37,21 +40,25 @@ class Columns:
         return row.cells[tables.column_key(self.name(field))]
 
     def label(self, row: Row, field: str) -> str:
+        """The cell without the space around it. Raises SamebitsError if that leaves nothing."""
         if not (label := (self.required(row, field) or "").strip()):
             raise SamebitsError(f"{row.place}, has nothing in the column {self.name(field)!r}")
         return label
 
     def optional(self, row: Row, field: str) -> str | None:
+        """Likewise, or None if it is empty or missing."""
         return (self.required(row, field) or "").strip() or None if self.has(row, field) else None
 
     def table(self, path: str, text: str, field: str) -> list[Row]:
-        rows = tables.rows(path, text, [self.name(field)], f"--{field}-column")
+        """The rows of a file that must have the field's column."""
+        rows = tables.rows(path, text, self.name(field), f"--{field}-column")
         if self.expected and not any(self.has(row, "expected") for row in rows):
             self.required(rows[0], "expected")
         return rows
 
 
 def read_prompts(path: str, columns: Columns, notes: list[str]) -> list[Prompt]:
+    """From a table, or from text with one prompt a line."""
     text = tables.read_text(path, notes)
     if not (tables.is_table(path, text, "prompt") or columns.prompt):
         lines = [line.rstrip("\n") for line in io.StringIO(text, newline=None) if line.strip().strip("\x1a")]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -13,8 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import SamebitsError
+from samebits.files.text import decoded
 
 _JSON, _CSV = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_DELIMITERS = ",;\t|"
+#: For a table of one column, in which those are text like any other.
+_NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS, _MOST_STRAY_ZEROS = 30, 20
 
 
@@ -28,22 +31,21 @@ class Row:
 
 
 def column_key(name: str) -> str:
+    """The same for names that differ only in case, or in how their words are joined."""
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff").strip()).casefold()
 
 
 def read_text(path: str, notes: list[str]) -> str:
+    """Raises SamebitsError unless the file holds some text. A guess at its encoding is added to `notes`."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise SamebitsError(f"cannot read {path}: {error.strerror}") from error
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise SamebitsError(f"{path} is a workbook, an archive or a Parquet file; save it as CSV or JSON Lines")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
+    text, is_unicode = decoded(data)
+    if not is_unicode:
         notes.append(f"{path} is not Unicode, and was read as Windows-1252")
-        text = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
-        text = data.decode("latin-1").translate(text)
     if not text.strip() or text[:1000].count("\0") > _MOST_STRAY_ZEROS:
         raise SamebitsError(f"{path} is {'not text' if text.strip() else 'empty'}")
     return text
@@ -56,17 +58,18 @@ def is_table(path: str, text: str, column: str) -> bool:
     return suffix in _JSON + _CSV or has_header or (suffix != ".txt" and first_line.startswith('{"'))
 
 
-def rows(path: str, text: str, wanted: Sequence[str], option: str) -> list[Row]:
-    """`wanted` are the names of the column that the table must have, which `option` sets."""
+def rows(path: str, text: str, wanted: str, option: str) -> list[Row]:
+    """`wanted` is the name of the column that the table must have, which `option` sets."""
     suffix = Path(path).suffix.lower()
     is_json = suffix in _JSON or text.lstrip().startswith('{"' if suffix in _CSV else ("{", "["))
-    found = list(_json_rows(path, text, wanted[0])) if is_json else _csv_rows(path, text, wanted, option)
+    found = list(_json_rows(path, text, wanted)) if is_json else _csv_rows(path, text, wanted, option)
     if not found:
         raise SamebitsError(f"{path} has no rows")
     return found
 
 
 def lacks_column(place: str, name: str, columns: Sequence[str], option: str) -> SamebitsError:
+    """The error for a table that has only these other columns."""
     known = ", ".join(repr(each[:30]) for each in columns[:20])
     return SamebitsError(f"{place} has no column {name!r}, only {known}; name it with {option}")
 
@@ -111,34 +114,33 @@ def _as_json(value: Any) -> str:
     return str(value) if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
 
 
-def _csv_rows(path: str, text: str, wanted: Sequence[str], option: str) -> list[Row]:
-    """The header is the first line that has the wanted column, with whichever delimiter that takes."""
+def _csv_rows(path: str, text: str, wanted: str, option: str) -> list[Row]:
+    """The header is the first line that has the wanted column."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines, keys = list(io.StringIO(text, newline="")), set(map(column_key, wanted))
-    headers = [
-        (at, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-        for (at, line), delimiter in itertools.product(enumerate(lines[:_MOST_TITLE_ROWS]), ",;\t|")
-    ]
-    fitting = [header for header in headers if keys & set(map(column_key, header[2]))]
-    if not fitting:
-        widest = max((cells for _, _, cells in headers), key=lambda cells: sum(map(bool, cells)))
-        raise lacks_column(path, wanted[0], widest, option)
-    problem = None
-    for at, delimiter, cells in sorted(fitting, key=lambda header: (header[0], -len(header[2]))):
-        if at == fitting[0][0]:  # With one column, any delimiter fits the header, and only the rows can tell.
-            try:
-                return list(_body(path, lines, at, delimiter, list(map(column_key, cells))))
-            except SamebitsError as error:
-                problem = problem or error
-    raise problem or AssertionError
+    lines, seen = list(io.StringIO(text, newline="")), list[list[str]]()
+    for at, line in enumerate(lines[:_MOST_TITLE_ROWS]):
+        cells = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True), []) for each in _DELIMITERS}
+        if fitting := "".join(each for each in cells if column_key(wanted) in map(column_key, cells[each])):
+            return list(_body(path, lines, at, _dialect(line, fitting)))
+        seen += cells.values()
+    raise lacks_column(path, wanted, max(seen, key=lambda names: sum(map(bool, names))), option)
 
 
-def _body(path: str, lines: list[str], at: int, delimiter: str, header: list[str]) -> Iterator[Row]:
+def _dialect(header: str, delimiters: str) -> dict[str, Any]:
+    """Only the header is sniffed, and not for its quoting: the apostrophes in prose pass for quotation marks."""
+    try:
+        found = csv.Sniffer().sniff(header, delimiters)
+    except csv.Error:
+        return {"delimiter": _NO_DELIMITER}
+    return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+
+
+def _body(path: str, lines: list[str], at: int, dialect: dict[str, Any]) -> Iterator[Row]:
+    header = list(map(column_key, next(csv.reader([lines[at]], delimiter=dialect["delimiter"], skipinitialspace=True))))
     if twice := next((name for name in header if name and header.count(name) > 1), None):
         raise SamebitsError(f"{path} has two columns named {twice!r}")
-    is_spaced = 0 < lines[at].count(f"{delimiter} ") == lines[at].count(delimiter)
     width = max(number for number, name in enumerate(header, 1) if name)
-    reader = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    reader, delimiter = csv.reader(lines[at + 1 :], strict=True, **dialect), dialect["delimiter"]
     while True:
         place = f"{path}, line {at + reader.line_num + 2}"
         try:
