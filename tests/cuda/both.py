@@ -3,9 +3,9 @@
 import pytest
 import torch
 from bits import same, with_gradients
+from simulation import on_the_cpu
 
 import samebits
-from samebits import devices
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU")
@@ -26,7 +26,7 @@ def results(function, inputs, backward):
 def on_both(function, *inputs, backward=True):
     """The results and gradients from Triton, and those from the CPU."""
     with samebits.portable():
-        with devices.really_on_the_cpu():
+        with on_the_cpu():
             expected = results(function, inputs, backward)
         return results(function, list(map(moved, inputs)), backward), expected
 

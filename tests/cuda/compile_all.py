@@ -3,16 +3,18 @@
 Usage: compile_all.py ARCHITECTURE DTYPE [CALL ...]. Nothing is launched: the results come from the CPU's kernels.
 """
 
+# ruff: noqa: E402
 import contextlib
 import json
 import os
 import sys
 import types
 
-os.environ.update(TRITON_INTERPRET="1", SAMEBITS_TRITON_ON_CPU="1")
-from samebits import devices
+os.environ.pop("TRITON_INTERPRET", None)  # So Triton compiles.
+sys.path.insert(0, os.path.join(os.path.dirname(__file__), "startup"))
+from simulation import install, on_the_cpu
 
-del os.environ["TRITON_INTERPRET"]  # So CPU tensors go to Triton, and Triton compiles.
+install()
 
 import calls
 import torch
@@ -21,11 +23,12 @@ from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 import samebits
+from samebits import devices
 from samebits.kernels.cuda import selfcheck
 from samebits.recording.device import streams
 
 architecture, dtype, names = int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3:]
-kernels, twins = {}, set()
+kernels, reached = {}, set()
 
 
 def compile_only(kernel, device, programs, *arguments, **constants):
@@ -36,12 +39,12 @@ def compile_only(kernel, device, programs, *arguments, **constants):
 
 
 def run_both(on_cpu, device, args, kwargs):
-    name, twin = selfcheck.twin_of(on_cpu)
-    twins.add(name)
+    name, kernel = selfcheck.triton_version(on_cpu)
+    reached.add(name)
     own_args, own_kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
     with contextlib.suppress(IndexError):  # The host may check what a kernel has not written.
-        twin(*own_args, **own_kwargs)
-    with devices.really_on_the_cpu():
+        kernel(*own_args, **own_kwargs)
+    with on_the_cpu():
         return on_cpu(*args, **kwargs)
 
 
@@ -58,4 +61,4 @@ with samebits.portable():
                 result.backward(torch.ones_like(result))
     for name in [] if names else calls.UNARY + calls.BINARY:
         getattr(torch, name)(*calls.inputs_of([(33,)] * (1 + (name in calls.BINARY)), dtype))
-json.dump({"kernels": list(kernels.values()), "twins": sorted(twins)}, sys.stdout)
+json.dump({"kernels": list(kernels.values()), "reached": sorted(reached)}, sys.stdout)

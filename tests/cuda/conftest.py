@@ -11,14 +11,16 @@ import pytest
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "kernels"))
+sys.path.insert(0, str(Path(__file__).with_name("startup")))
 pytest.register_assert_rewrite("both")
 if not torch.cuda.is_available():
-    assert "samebits.devices" not in sys.modules, "run tests/cuda by itself"
-    os.environ.update(TRITON_INTERPRET="1", SAMEBITS_TRITON_ON_CPU="1")
+    os.environ["TRITON_INTERPRET"] = "1"
     pytest.importorskip("triton")
     import chained_dot
+    import simulation
 
     chained_dot.install()
+    simulation.install()
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ from calls import PRODUCTS
 
 from samebits.kernels.cuda.probes import PROBES
 
-#: The shared memory that a program may have. For sm_80 it is that of the smallest device of the family.
+#: The shared memory that a program may have. For sm_80 it is that of the smallest device that runs its code.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 #: Atomics, approximations (`div.full` is one), flushing of denormal numbers, and the tensor cores.
 LOOSE = re.compile(r"^(atom|red|mma|wgmma)\.|\.(approx|full|ftz|tf32)\b")
@@ -46,7 +46,7 @@ def test_the_search_finds_what_it_looks_for():
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.sweep)])
 def test_every_kernel_compiles_to_exact_instructions(architecture, dtype):
     found = compiled(architecture, dtype)
-    assert set(found["twins"]) == set(PROBES)
+    assert set(found["reached"]) == set(PROBES)
     assert {each["name"].rpartition(".")[2] for each in found["kernels"]} >= {"sum_blocks", "finish"}
     assert [(each["name"], loose) for each in found["kernels"] if (loose := loose_in(each["ptx"]))] == []
     products = [each["ptx"] for each in found["kernels"] if "gemm" in each["name"]]

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from bits import restrided, same, transposed
 from both import DEVICE, check_same, moved, needs_interpreter, on_both
 from calls import BINARY, CALLS, DIFFERENTIABLE, FORWARD, PRODUCTS, SDPA, UNARY, any_numbers, inputs_of
+from simulation import on_the_cpu
 
 import samebits
-from samebits import devices
 
 
 def long(value):
@@ -90,7 +90,7 @@ def trained(name, device):
 @pytest.mark.parametrize("name", ["small_gpt", long("small_cnn"), long("encoder")])
 def test_a_training_step_gives_the_cpus_weights(name, launches):
     with samebits.portable():
-        with devices.really_on_the_cpu():
+        with on_the_cpu():
             expected, before = trained(name, "cpu"), list(programs.build(name)[0].state_dict().values())
         assert not launches
         found = trained(name, DEVICE)
@@ -105,6 +105,6 @@ def test_a_training_step_gives_the_cpus_weights(name, launches):
 def test_the_benchmark_runs(monkeypatch, capsys):
     folder = Path(__file__).parents[2] / "benchmarks"
     monkeypatch.syspath_prepend(folder)
-    with pytest.raises(SystemExit, match="False"):
-        runpy.run_path(str(folder / "gpu_speed.py"), run_name="__main__")
+    benchmark = runpy.run_path(str(folder / "gpu_speed.py"))
+    assert benchmark["compare"]("cpu", sizes=(16,), turns=3, calls=1, width=8)
     assert "is the CPU's digest" in capsys.readouterr().out

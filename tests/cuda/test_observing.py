@@ -1,9 +1,12 @@
 """Whole commands, on programs whose tensors take the path of CUDA tensors."""
 
+import os
+from pathlib import Path
+
 import pytest
 from both import DEVICE, needs_gpu
 
-ON_THE_CPU = {"SAMEBITS_TRITON_ON_CPU": "0", "DEVICE": "cpu"}
+ON_THE_CPU = {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "DEVICE": "cpu"}
 #: Its arithmetic is exact, so that it has the same bits on any device. It prints how often it waited in each step.
 TRAIN = f"""
     import os, torch, samebits
@@ -28,6 +31,13 @@ TRAIN = f"""
         optimizer.step()
         print(len(reads) - before)
 """
+
+
+@pytest.fixture(autouse=True)
+def simulated(project):
+    if DEVICE == "cpu":
+        folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+        project.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.mark.parametrize("detail", [(), ("--detail", "ops", "--op-steps", "1:3")], ids=["steps", "ops"])

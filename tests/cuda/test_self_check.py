@@ -12,9 +12,9 @@ from samebits.kernels.cuda import gemm, selfcheck, softmax
 @pytest.fixture(autouse=True)
 def first_use(monkeypatch):
     monkeypatch.setattr(selfcheck, "_verdicts", {})
-    selfcheck.twin_of.cache_clear()
+    selfcheck.triton_version.cache_clear()
     yield
-    selfcheck.twin_of.cache_clear()
+    selfcheck.triton_version.cache_clear()
 
 
 def refused(kernel, why):

@@ -22,6 +22,7 @@ _changes = contextlib.ExitStack()
 
 
 def require_llvmlite() -> None:
+    """Raises SamebitsError, which names the extra to install, if it is missing."""
     if importlib.util.find_spec("llvmlite") is None:
         raise SamebitsError("the portable kernels need llvmlite: install samebits with its 'portable' extra")
 
@@ -84,9 +85,9 @@ class portable:
 def add_deterministic_ops(torch: Any) -> None:
     """Supply deterministic versions of the CUDA ops that have none, for the rest of the program."""
     if torch.version.cuda is not None:
-        from samebits.kernels import gaps
+        from samebits.kernels import deterministic
 
-        gaps.fill_for_good()
+        deterministic.acquire_for_good()
 
 
 def enter_for_good(*, strict: bool) -> None:
@@ -110,10 +111,11 @@ def enter_for_good(*, strict: bool) -> None:
 
 def _open() -> None:
     require_llvmlite()
-    from samebits.kernels import dispatch, gaps, late_backward, switches
+    from samebits.kernels import deterministic, dispatch, late_backward, switches
 
     refusal.forget_warnings()
-    _changes.enter_context(gaps.filled())  # So that they lie beneath ours, even if a seed is set inside the context.
+    deterministic.acquire()  # So that they lie beneath ours, even if a seed is set inside the context.
+    _changes.callback(deterministic.release)
     switches.close(_changes)
     _changes.enter_context(dispatch.overridden())
     _changes.enter_context(late_backward.noticed())

@@ -8,12 +8,11 @@ kernel is exact (integers, say), and raises `Unsupported` for those that nothing
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-
-from samebits import devices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +30,8 @@ class Entry(NamedTuple):
 
 
 ENTRIES: dict[str, Entry] = {}
-_ON_CUDA: dict[str, Entry] = {}
+#: For the ops whose stock kernel is portable on the CPU, and gives other bits on a GPU.
+ON_CUDA: dict[str, Entry] = {}
 
 #: PyTorch wraps a number in a tensor of this dtype, but a kernel in Python gets the number.
 WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -45,39 +45,20 @@ def stock(name: str, x: torch.Tensor) -> Callable[..., Any]:
     return replaced[name, "CUDA" if x.is_cuda else "CPU"]
 
 
-def entries(key: str) -> dict[str, Entry]:
-    return _ON_CUDA if key.endswith("CUDA") or devices.IS_INTERPRETING else ENTRIES
+def entries(key: str) -> Mapping[str, Entry]:
+    """Those for a dispatch key."""
+    return ChainMap(ON_CUDA, ENTRIES) if key.endswith("CUDA") else ENTRIES
 
 
-def op(*names: str, **options: bool) -> Callable[[Function], Function]:
+def _registering(table: dict[str, Entry], *names: str, **options: bool) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        ENTRIES.update(dict.fromkeys(names, Entry(function, **options)))
-        for name in names:
-            _ON_CUDA.setdefault(name, ENTRIES[name])
+        table.update(dict.fromkeys(names, Entry(function, **options)))
         return function
 
     return register
 
 
-def on_cuda(*names: str, **options: bool) -> Callable[[Function], Function]:
-    """For an op whose stock kernel is portable on the CPU, and gives other bits on a GPU."""
-
-    def unless_on_the_cpu(function: Function, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if not devices.is_really_on_the_cpu():
-            return function(*args, **kwargs)
-        return ENTRIES[name].function(*args, **kwargs) if name in ENTRIES else NotImplemented
-
-    def register(function: Function) -> Function:
-        for name in names:
-            _ON_CUDA[name] = Entry(functools.partial(unless_on_the_cpu, function, name), **options)
-        return function
-
-    return register
-
-
-def decomposed(*names: str) -> Callable[[Function], Function]:
-    return op(*names, decomposed=True)
-
-
-def composite(*names: str) -> Callable[[Function], Function]:
-    return op(*names, decomposed=True, composite=True)
+#: Decorators, which take the names of ops and the fields of `Entry`.
+op, on_cuda = functools.partial(_registering, ENTRIES), functools.partial(_registering, ON_CUDA)
+decomposed = functools.partial(op, decomposed=True)
+composite = functools.partial(decomposed, composite=True)

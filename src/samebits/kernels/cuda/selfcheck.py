@@ -31,7 +31,8 @@ _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
 @functools.cache
-def twin_of(on_cpu: Kernel) -> tuple[str, Kernel]:
+def triton_version(on_cpu: Kernel) -> tuple[str, Kernel]:
+    """The name of a kernel of the CPU's, and the Triton kernel that stands for it."""
     module = on_cpu.__module__.rpartition(".")[2]
     return f"{module}.{on_cpu.__name__}", getattr(importlib.import_module(f"{__package__}.{module}"), on_cpu.__name__)
 
@@ -58,7 +59,8 @@ def _on(device: torch.device, argument: Any, is_written: bool = False) -> Any:
 
 
 def run_checked(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name, kernel = twin_of(on_cpu)
+    """Run the Triton version of `on_cpu`. Raises Unsupported if it has failed its check."""
+    name, kernel = triton_version(on_cpu)
     args, kwargs = tuple(_on(device, each) for each in args), {k: _on(device, v, True) for k, v in kwargs.items()}
     key = name, device, torch.get_default_dtype(), *kwargs, *map(variant_of, (*args, *kwargs.values()))
     if key not in _verdicts:
@@ -71,7 +73,7 @@ def run_checked(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwa
 
 
 def _fault_of(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    name, kernel = twin_of(on_cpu)
+    name, kernel = triton_version(on_cpu)
     if devices.capability(device) < (8, 0):
         return "it needs a compute capability of 8.0 or more"
     is_exact = name not in _ON_TENSOR_CORES or args[0].dtype.itemsize > 2
@@ -81,8 +83,7 @@ def _fault_of(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwarg
     def trial(run: Kernel, samples: Samples) -> list[Tensor]:
         return [each.cpu() for each in PROBES[name](run, samples, *args, **kwargs)]
 
-    with devices.really_on_the_cpu():
-        expected = trial(on_cpu, Samples(_CPU, widened=not is_exact))
+    expected = trial(on_cpu, Samples(_CPU, widened=not is_exact))
     try:
         whole, alone = trial(kernel, Samples(device)), trial(kernel, Samples(device, row))
     except torch.OutOfMemoryError:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits import torch_internals
-from samebits.kernels.gaps import grid_sampling
+from samebits.kernels.deterministic import grid_sampling
 from samebits.kernels.ops.arguments import check_range, reduced_loss
 from samebits.kernels.table import composite, decomposed
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import devices
 from samebits.kernels import table
-from samebits.kernels.gaps import counting, pooling
+from samebits.kernels.deterministic import counting, pooling
 from samebits.kernels.ops import indexing
 from samebits.kernels.ops.arguments import axis, check, check_range
 from samebits.kernels.ops.sampling import Generator, draw_key
@@ -21,9 +20,8 @@ for _name, _kernel in {**pooling.ALL, "bincount": counting.bincount}.items():
 
 
 def _by_way_of_the_cpu(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    with devices.really_on_the_cpu():
-        moved = (each.cpu() if isinstance(each, Tensor) else each for each in (x, *args))
-        result = getattr(torch.ops.aten, name)(*moved, **kwargs)
+    moved = (each.cpu() if isinstance(each, Tensor) else each for each in (x, *args))
+    result = getattr(torch.ops.aten, name)(*moved, **kwargs)
     return result.to(x.device) if isinstance(result, Tensor) else tuple(each.to(x.device) for each in result)
 
 
@@ -40,14 +38,12 @@ def _for_the_cpu(generator: Generator) -> Generator:
 
 @on_cuda("random_")
 def random_integers(x: Tensor, *bounds: int, generator: Generator = None) -> Tensor:
-    with devices.really_on_the_cpu():
-        return x.copy_(x.new_empty(x.shape, device="cpu").random_(*bounds, generator=_for_the_cpu(generator)))
+    return x.copy_(x.new_empty(x.shape, device="cpu").random_(*bounds, generator=_for_the_cpu(generator)))
 
 
 @on_cuda("randperm", needs_dtype=True)
 def permutation(count: int, *, generator: Generator = None, dtype: torch.dtype) -> Tensor:
-    with devices.really_on_the_cpu():
-        return torch.randperm(count, generator=_for_the_cpu(generator), dtype=dtype, device="cpu")
+    return torch.randperm(count, generator=_for_the_cpu(generator), dtype=dtype, device="cpu")
 
 
 @on_cuda("dropout", decomposed=True, composite=True)

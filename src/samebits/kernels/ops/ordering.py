@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels import table
-from samebits.kernels.gaps.counting import histc
+from samebits.kernels.deterministic.counting import histc
 from samebits.kernels.ops.arguments import axis
 from samebits.kernels.table import decomposed
 

@@ -22,6 +22,7 @@ _MOST_COPIED_BYTES = 1 << 30
 
 
 def settled(value: Any) -> Any:
+    """The value itself, once the device has given it."""
     return value() if callable(value) else value
 
 
@@ -79,8 +80,7 @@ def _started(tensor: torch.Tensor) -> Callable[[], bytes] | None:
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % 8:
             if size > _MOST_COPIED_BYTES:
                 return None
-            with devices.really_on_the_cpu():
-                tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
         batch, number = streams.start(tensor.device, tensor.data_ptr(), size)
     except torch.OutOfMemoryError:
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import struct
@@ -71,7 +70,7 @@ class _Stream:
         self._open, self._used = None, 0
 
     def read(self, batch: Batch) -> bytes:
-        with contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream):
             with self._lock:
                 if batch is self._open:
                     self._finish()
@@ -86,7 +85,7 @@ def start(device: torch.device, address: int, size: int) -> tuple[Batch, int]:
 
     Call it within `Quiet`.
     """
-    return _stream_of(device, torch.cuda.current_stream(device) if device.type == "cuda" else None).start(address, size)
+    return _stream_of(device, torch.cuda.current_stream(device)).start(address, size)
 
 
 def hash_in(slot: bytes) -> int:
@@ -95,7 +94,7 @@ def hash_in(slot: bytes) -> int:
 
 
 def fault_on(device: torch.device) -> str | None:
-    """What is wrong with the kernels there, judged by the host's hash."""
+    """What is wrong with the kernels there, going by the host's hash."""
     data = hashlib.shake_128().digest(max(_TRIAL_SIZES))
     there = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
     try:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.gaps.adding import added_at, widened
+from samebits.kernels.deterministic.adding import added_at, widened
 from samebits.kernels.ops.arguments import check, in_format_of
 from samebits.kernels.taps import Taps, filters, pools
 

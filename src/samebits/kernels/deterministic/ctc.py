@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samebits.kernels.gaps.adding import added_at
+from samebits.kernels.deterministic.adding import added_at
 
 
 def _states(targets: Tensor, lengths: Tensor, count: int, blank: int) -> Tensor:

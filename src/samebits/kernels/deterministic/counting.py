@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.gaps.adding import added_at, widened
+from samebits.kernels.deterministic.adding import added_at, widened
 from samebits.kernels.ops.arguments import check
 
 

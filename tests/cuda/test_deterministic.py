@@ -10,8 +10,8 @@ from bits import same, transposed, with_gradients
 from both import DEVICE, moved, needs_gpu, needs_interpreter
 from calls import counted, inputs_of
 
-from samebits import torch_internals
-from samebits.kernels import gaps
+from samebits import devices, torch_internals
+from samebits.kernels import deterministic as versions
 
 p = functools.partial
 LINE, IMAGE, VOLUME = (2, 2, 7), (2, 2, 5, 7), (1, 2, 4, 5, 3)
@@ -91,7 +91,7 @@ def deterministic():
 
 @pytest.fixture
 def used(monkeypatch):
-    """Fills the gaps, and lists those of our versions that gave a result."""
+    """Installs our versions, and lists those that gave a result."""
     found = []
 
     def noted(function, *args, **kwargs):
@@ -99,10 +99,25 @@ def used(monkeypatch):
         found.extend([function] * (result is not NotImplemented))
         return result
 
-    for name, function in gaps.KERNELS.items():
-        monkeypatch.setitem(gaps.KERNELS, name, p(noted, function))
-    with gaps.filled(DEVICE.upper()):
-        yield found
+    for name, function in versions.KERNELS.items():
+        monkeypatch.setitem(versions.KERNELS, name, p(noted, function))
+    overrides = torch_internals.Overrides()
+    overrides.add(versions.kernels_for(DEVICE.upper()))
+    yield found
+    overrides.reset()
+
+
+def test_they_stay_until_the_last_user_is_done(monkeypatch):
+    calls = []
+    monkeypatch.setattr(devices, "HAS_CUDA_BUILD", True)
+    monkeypatch.setattr(versions, "_users", 0)
+    monkeypatch.setattr(versions._overrides, "add", lambda kernels: calls.append("add"))
+    monkeypatch.setattr(versions._overrides, "reset", lambda: calls.append("reset"))
+    for step in (versions.acquire, versions.acquire, versions.release):
+        step()
+    assert calls == ["add"]
+    versions.release()
+    assert calls == ["add", "reset"]
 
 
 def results(name, inputs):
@@ -171,7 +186,7 @@ def test_a_nan_reaches_only_the_samples_that_read_it(name, used):
 def test_the_gradient_that_cudnn_would_compute():
     x, grid, grad = inputs_of([IMAGE, (2, 3, 4, 2), (2, 2, 3, 4)], torch.float64)
     expected = torch.ops.aten.grid_sampler_2d_backward(grad, x, grid, 0, 0, True, [True, True])
-    torch.testing.assert_close(gaps.KERNELS["cudnn_grid_sampler_backward"](x, grid, grad), expected)
+    torch.testing.assert_close(versions.KERNELS["cudnn_grid_sampler_backward"](x, grid, grad), expected)
 
 
 @pytest.mark.parametrize("factors", [(1.1, 1.1), (1.1, 2.0)])

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.gaps.adding import widened
-from samebits.kernels.gaps.grids import BICUBIC, LINEAR, NEAREST, ZEROS, Tap, taps
+from samebits.kernels.deterministic.adding import widened
+from samebits.kernels.deterministic.grids import BICUBIC, LINEAR, NEAREST, ZEROS, Tap, taps
 from samebits.kernels.ops.arguments import check
 
 

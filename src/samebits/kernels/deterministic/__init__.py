@@ -6,7 +6,7 @@ leave the work to PyTorch's kernels.
 
 from __future__ import annotations
 
-import contextlib
+import atexit
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from samebits import devices, torch_internals
-from samebits.kernels.gaps import counting, ctc, grid_sampling, pooling, resizing
+from samebits.kernels.deterministic import counting, ctc, grid_sampling, pooling, resizing
 
 Kernel = Callable[..., Any]
 
@@ -24,43 +24,43 @@ KERNELS: dict[str, Kernel] = resizing.KERNELS | pooling.KERNELS | grid_sampling.
 
 _lock = threading.Lock()
 _overrides = torch_internals.Overrides()
-_holders: list[str] = []
-_for_good = contextlib.ExitStack()
+_users = 0
 
 
-@contextlib.contextmanager
-def filled(key: str | None = None) -> Iterator[None]:
-    """On a CUDA build. Tests give the key "CPU"."""
-    key = key or ("CUDA" if devices.HAS_CUDA_BUILD else "")
+def acquire() -> None:
+    """On a CUDA build, put them in the place of PyTorch's kernels, until each such call has had its `release`."""
+    global _users
     with _lock:
-        if key and key not in _holders:
-            _install(key)
-        _holders.append(key)
-    try:
-        yield
-    finally:
-        with _lock:
-            _holders.remove(key)
-            if not any(_holders):
-                _overrides.reset()
+        if devices.HAS_CUDA_BUILD and not _users:
+            _overrides.add(kernels_for("CUDA"))
+        _users += 1
+
+
+def release() -> None:
+    """Undo one `acquire`."""
+    global _users
+    with _lock:
+        _users -= 1
+        if not _users:
+            _overrides.reset()
 
 
 @functools.cache
-def fill_for_good() -> None:
-    import atexit
+def acquire_for_good() -> None:
+    """For the rest of the program."""
+    acquire()
+    atexit.register(release)
 
-    _for_good.enter_context(filled())
-    atexit.register(_for_good.close)
 
-
-def _install(key: str) -> None:
+def kernels_for(key: str) -> Iterator[tuple[str, str, Kernel]]:
+    """Each overload that has a version here, as `Overrides.add` takes it."""
     for name in torch_internals.ops_with_kernel(key):
         namespace, _, base = name.partition(".")[0].partition("::")
         if namespace == "aten" and base in KERNELS:
-            _add(name, key, KERNELS[base])
+            yield name, key, _kernel(name, key, KERNELS[base])
 
 
-def _add(name: str, key: str, function: Kernel) -> None:
+def _kernel(name: str, key: str, function: Kernel) -> Kernel:
     stock = torch_internals.current_kernel(name, key)
     outs = [each for each, _, is_out in torch_internals.schema_arguments(torch_internals.op_named(name)) if is_out]
 
@@ -73,4 +73,4 @@ def _add(name: str, key: str, function: Kernel) -> None:
         written = tuple(kwargs[out].resize_(each.shape).copy_(each) for out, each in pairs)
         return result if not outs else written if len(outs) > 1 else written[0]
 
-    _overrides.add([(name, key, kernel)])
+    return kernel
