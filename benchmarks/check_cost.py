@@ -21,12 +21,12 @@ TURN_SECONDS = 0.5
 ROUNDS = 2
 
 
-def family(pid):
+def process_tree(pid):
     yield pid
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             for child in children.read_text().split():
-                yield from family(int(child))
+                yield from process_tree(int(child))
 
 
 class Side:
@@ -37,7 +37,7 @@ class Side:
         self.seconds = [0.0, 0.0]
 
     def signal(self, number):
-        for pid in family(self.process.pid):
+        for pid in process_tree(self.process.pid):
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
 
@@ -81,7 +81,7 @@ def memory():
         )
         peaks = {}
         while check.poll() is None:
-            for pid in family(check.pid):
+            for pid in process_tree(check.pid):
                 with contextlib.suppress(OSError, TypeError):
                     peaks[pid] = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
             time.sleep(0.1)

@@ -46,7 +46,7 @@ def long_runs():
             started = time.perf_counter()
             assert subprocess.run([SAMEBITS, "diff", *files], capture_output=True).returncode == status
             seconds.append(time.perf_counter() - started)
-        print(f"diff, {'parting near the end' if status else 'equal'}: {statistics.median(seconds):.2f} s")
+        print(f"diff, {'diverging near the end' if status else 'equal'}: {statistics.median(seconds):.2f} s")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ open("log.txt", "a").write("more")
 open("link.txt", "w").write("through a link")
 open("fresh.txt", "w").write("new")
 os.chmod("data/a.txt", 0o600)
-os.truncate("twin.txt", 1)
+os.truncate("other-name.txt", 1)
 os.rename("data", "moved")
 open("moved/a.txt", "w").write("changed after the move")
 os.makedirs("data/deep")
@@ -42,7 +42,7 @@ def furnish(project):
         project.write(name, f"the user's {name}")
     (project.folder / "link.txt").symlink_to("target.txt")
     (project.folder / "dangling").symlink_to("nowhere")
-    os.link(project.folder / "log.txt", project.folder / "twin.txt")
+    os.link(project.folder / "log.txt", project.folder / "other-name.txt")
 
 
 def processes_in(folder):
@@ -64,7 +64,7 @@ def test_files_are_restored_and_the_new_ones_kept(project, guard):
     report = project.check("train.py", env={"SAMEBITS_FILE_GUARD": guard})
     assert "no result" in report["reason"]
     assert project.snapshot() == before
-    assert (project.folder / "log.txt").samefile(project.folder / "twin.txt")
+    assert (project.folder / "log.txt").samefile(project.folder / "other-name.txt")
     kept = Path(report["kept_files"], "run-1")
     assert (kept / "model.pt").read_text() == "new weights"
     assert (kept / "out/epoch 1/é.bin").read_text() == "result"

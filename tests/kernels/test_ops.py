@@ -1,4 +1,4 @@
-"""Each family of kernels, at sizes that reach its blocks, tails and threads."""
+"""Each kind of kernel, at sizes that reach its blocks, tails and threads."""
 
 import pytest
 import torch

@@ -92,7 +92,7 @@ def test_other_processors(cpu, names):
 @pytest.mark.parametrize(
     "name", [*programs.SMALL, "gcn", *(pytest.param(n, marks=sweep) for n in ("gpt", "cnn", "gpt2", "llama"))]
 )
-def test_the_losses_track_stock(name, monkeypatch):
+def test_the_losses_stay_close_to_stocks(name, monkeypatch):
     """From the same start, and without dropout, whose random numbers differ."""
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *args, **kwargs: x)
 

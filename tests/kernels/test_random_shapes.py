@@ -73,12 +73,12 @@ def broadcasting(rng):
 
 
 @pytest.mark.parametrize(
-    "family", [matmul, convolution, pooling, interpolation, sampling_a_grid, attention, reduction, broadcasting]
+    "make_case", [matmul, convolution, pooling, interpolation, sampling_a_grid, attention, reduction, broadcasting]
 )
-def test_like_stock(family):
+def test_like_stock(make_case):
     rng, cases = random.Random(0), []
     while len(cases) < 80:
-        function, *shapes = family(rng)
+        function, *shapes = make_case(rng)
         inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
         try:
             cases.append((function, inputs, with_gradients(function, *inputs)))

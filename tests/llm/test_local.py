@@ -100,9 +100,14 @@ def test_the_first_token_that_differs_and_its_margin():
     late = response((1, "a", "p", 9), (2, "b", "x", 0.5), (4, "d", "y", 1))
     early = response((1, "a", "z", 9), (5, "e", "x", 0.0))
     found = score(Collection("", [Prompt("1")], list(map(Run, "012")), [[first, late, early]]), re.compile("a"))
-    [parting] = found.unstable
-    assert (parting.position, parting.runs, parting.tokens, parting.distinct) == (1, ("0", "2"), ("b", "e"), 3)
-    assert (parting.logits_agree, parting.margins, found.answers.value) == (False, (0.25, 0.0), 1)
+    [divergence] = found.unstable
+    assert (divergence.position, divergence.runs, divergence.tokens, divergence.distinct) == (
+        1,
+        ("0", "2"),
+        ("b", "e"),
+        3,
+    )
+    assert (divergence.logits_agree, divergence.margins, found.answers.value) == (False, (0.25, 0.0), 1)
 
 
 @pytest.mark.parametrize(

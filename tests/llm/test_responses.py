@@ -42,8 +42,8 @@ def test_the_metrics(llm):
     shares = [report[key] for key in ("prompts", "runs", "tar_raw", "tar_answer", "logits_identical")]
     assert shares == [6, 3, 3 / 6, 2 / 6, None] and report["unparsed_responses"] == 9
     assert report["accuracy"] == {"runs": [3 / 4, 3 / 4, 2 / 4], "best": 3 / 4, "worst": 2 / 4}
-    partings = [(each["id"], each["position"], each["runs"], each["tokens"]) for each in report["unstable"]]
-    assert partings == [
+    divergences = [(each["id"], each["position"], each["runs"], each["tokens"]) for each in report["unstable"]]
+    assert divergences == [
         ("b", 0, ["0", "1"], ["So", "Answer"]),
         ("c", 3, ["0", "2"], ["D", "A"]),
         ("7", 0, ["0", "1"], ["007", "7"]),

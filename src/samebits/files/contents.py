@@ -56,11 +56,11 @@ class Contents:
         return 4096 if self._count < 256 else 64
 
     def has_room_for(self, appended_bytes: int) -> bool:
-        """Whether one more write can be kept track of."""
+        """Whether one more write can be recorded."""
         is_small = self._appended_bytes + appended_bytes <= _MOST_APPENDED_BYTES
         return is_small and self._count < _MOST_WRITES and len(self._writes) < _MOST_PLACES
 
-    def lose_sight(self) -> None:
+    def mark_unseen(self) -> None:
         self.is_unseen = self.is_rewritten = True
 
     def truncate(self) -> None:
@@ -70,7 +70,7 @@ class Contents:
         """`thread` is 0 if the write names its position, and does not take it from the descriptor."""
         other, end = self._last_write
         if thread and other not in (0, thread) and start < end:  # They may share an offset, which moves on meanwhile.
-            self.lose_sight()
+            self.mark_unseen()
         self._writes.setdefault((start, start + size), deque(maxlen=_VERSIONS)).append(sample)
         self.is_rewritten, self._last_write, self._count = True, (thread, start + size), self._count + 1
 

@@ -164,7 +164,7 @@ class History:
             self.is_all_unseen = True
             for history in self.paths.values():
                 for file in history.candidates:
-                    file.lose_sight()
+                    file.mark_unseen()
         else:
             self._add_change(record, self.paths[record.path])
 
@@ -179,9 +179,9 @@ class History:
             if earlier.is_changed and (earlier.is_removed or earlier.links or not is_separable):
                 history.conflicts.append(earlier.found)
         if entry.kind == FILE:
-            twin = self._by_inode.get((entry.device, entry.inode))
-            if twin is not None and twin.found.saved == entry.saved:
-                history.original = twin.original
+            other = self._by_inode.get((entry.device, entry.inode))
+            if other is not None and other.found.saved == entry.saved:
+                history.original = other.original
             else:
                 history.original = Contents(entry.inode, [os.path.join(self.folder, entry.saved)])
                 self._by_inode[entry.device, entry.inode] = history
@@ -218,7 +218,7 @@ def _change_file(change: Change, file: Contents) -> None:
     elif change.action == TRUNCATE:
         file.truncate()
     elif change.action == UNSEEN:
-        file.lose_sight()
+        file.mark_unseen()
     elif change.action == FILL:
         file.copies.append(change.text)
         file.is_rewritten |= bool(change.size)

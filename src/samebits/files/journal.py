@@ -132,8 +132,8 @@ class Journal:
             if history is None or file is None or not file.is_changed:
                 history = self._protect(path, status)
             elif start is not None and start < status.st_size and not file.is_unseen:
-                is_tracked = len(history.conflicts) < _MOST_CONFLICTS
-                if is_tracked and not history.is_explained(start, start + size):
+                is_separable = len(history.conflicts) < _MOST_CONFLICTS
+                if is_separable and not history.is_explained(start, start + size):
                     history = self._save(path, status)
             if history is None or (file := history.file(inode)) is None or file.is_unseen:
                 return
@@ -202,7 +202,7 @@ class Journal:
                     source + inner, target + inner, keeps_source=keeps_source, is_checked=not inner and bool(status)
                 )
 
-    def lose_sight(self) -> None:
+    def mark_unseen(self) -> None:
         """The trial has a way of writing that the guard cannot see."""
         with self.locked():
             if not self.history.is_all_unseen:

@@ -39,7 +39,7 @@ def join(trial: str) -> TextIO:
     return file
 
 
-def is_kept(trial: str, pid: int) -> bool:
+def is_supervised(trial: str, pid: int) -> bool:
     """Whether the process is a supervisor or descends from one."""
     return any(os.path.exists(_path(trial, each)) for each in process_tree.lineage(pid))
 

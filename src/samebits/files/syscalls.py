@@ -147,7 +147,7 @@ class _Paused:
         return self.change_open(UNSEEN if moves_bytes else TRUNCATE, 0)
 
     def write_in_background(self) -> _Told:
-        return "io_uring", self._journal.lose_sight
+        return "io_uring", self._journal.mark_unseen
 
     def execute(self) -> _Told:
         path = self._path((None, 0))
@@ -282,7 +282,7 @@ class SyscallGuard:
             told = self._calls[number].read(_Paused(self._journal, self.launchers, thread, arguments))
         except PermissionError:  # A process that hides its memory.
             self.unseen += 1
-            told = "a hidden process", self._journal.lose_sight
+            told = "a hidden process", self._journal.mark_unseen
         except (OSError, OverflowError, ValueError, struct.error):  # A bad descriptor or address, as the call will say.
             return 0
         if told is None:

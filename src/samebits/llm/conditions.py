@@ -31,7 +31,7 @@ def _alone(engine: Engine, requests: list[Request], turn: int) -> str:
     return "each prompt alone"
 
 
-def _stranger(requests: list[Request], at: int, length: int, most_tokens: int) -> Request:
+def _other_request(requests: list[Request], at: int, length: int, most_tokens: int) -> Request:
     """Another request, with the tokens of the prompts from `at` on, in reverse."""
     tokens = (token for each in itertools.cycle(_from(requests, at)) for token in reversed(each.prompt))
     return Request(list(itertools.islice(tokens, length)), -1 - at, most_tokens)
@@ -44,7 +44,7 @@ def _from(requests: list[Request], at: int) -> list[Request]:
 def _batched(engine: Engine, requests: list[Request], turn: int) -> str:
     size = _BATCHES[turn % len(_BATCHES)]
     for at, request in enumerate(requests):
-        rows = [_stranger(requests, at + row, len(request.prompt), request.most_tokens) for row in range(1, size)]
+        rows = [_other_request(requests, at + row, len(request.prompt), request.most_tokens) for row in range(1, size)]
         rows.insert((at + turn + 1) % size, request)
         Batch(engine, rows).prefill().finish()
     return f"in a batch of {size}, beside prompts of its own length"
@@ -90,13 +90,13 @@ def _insist_on_two_tokens(requests: list[Request]) -> None:
 
 
 def _serve(engine: Engine, requests: list[Request], turn: int, admit: Callable[[deque[Request]], Batch]) -> int:
-    """Continuous batching. Short requests of strangers come and go too, so that even one prompt has company."""
+    """Continuous batching. Other short requests come and go too, so that even a single prompt shares a batch."""
     slots, chance = _BATCHES[turn % len(_BATCHES)] + 1, random.Random(turn)
     waiting: deque[Request] = deque()
     for at, request in enumerate(chance.sample(requests, len(requests))):
         for _ in range(3 if at == 0 else at % 2):
             length = chance.randint(1, min(24, len(request.prompt)))
-            waiting.append(_stranger(requests, at + 1, length, chance.randint(1, request.most_tokens)))
+            waiting.append(_other_request(requests, at + 1, length, chance.randint(1, request.most_tokens)))
         waiting.insert(max(0, len(waiting) - 1), request)
     batch: Batch | None = None
     while not all(request.is_done for request in requests):

@@ -52,7 +52,7 @@ class Journal:
                 ) from error
         if wanted > os.fstat(self._file.fileno()).st_size:
             self._file.write(b"\n")
-        self._file.truncate(wanted)  # Drops the gaps, and a line that a kill or a full disk cut short.
+        self._file.truncate(wanted)  # Drops the nulls, and a line that a kill or a full disk cut short.
 
     def _is_torn(self, line: bytes, *, is_first: bool) -> bool:
         """Whether it is the beginning of a line of ours. A file of somebody else's may lack its last line end too."""
@@ -68,7 +68,7 @@ class Journal:
         return False
 
     def _take(self, row: Any) -> bool:
-        """False for a gap."""
+        """False for a null, which marks a response as missing."""
         if self._requests.get(row["id"], row["request"]) != row["request"]:
             raise SamebitsError(
                 f"{self.path} has responses to prompt {row['id']!r} for another text, server, model or setting; "
@@ -84,7 +84,7 @@ class Journal:
         self._write(prompt, run, text)
         self.saved[prompt.id, run] = text
 
-    def end_with_gaps(self, jobs: Iterable[tuple[Prompt, int]]) -> None:
+    def mark_missing(self, jobs: Iterable[tuple[Prompt, int]]) -> None:
         """A null for each response that is missing, or whoever scores the file would take it for complete."""
         for prompt, run in jobs:
             if (prompt.id, run) not in self.saved:

@@ -26,7 +26,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """Where the responses to one prompt first differ."""
 
     prompt: Prompt
@@ -68,7 +68,7 @@ class Agreement:
     logits: Share | None
     accuracy: Accuracy | None
     effects: list[Effect]
-    unstable: list[Parting]
+    unstable: list[Divergence]
     failures: Counter[str]
 
     @property
@@ -101,7 +101,7 @@ def score(collection: Collection, pattern: re.Pattern[str] | None) -> Agreement:
         logits=_share([len(set(map(_logits, row))) == 1 for row in rows]) if has_logits else None,
         accuracy=_accuracy([prompt for prompt, _ in whole], answers, pattern),
         effects=[_effect(run, at, rows) for at, run in enumerate(collection.runs) if at and has_logits],
-        unstable=[parting for prompt, row in pairs if (parting := _parting(prompt, row, collection.runs))],
+        unstable=[divergence for prompt, row in pairs if (divergence := _divergence(prompt, row, collection.runs))],
         failures=Counter(each.reason for _, row in pairs for each in row if isinstance(each, Failure)),
     )
 
@@ -139,7 +139,7 @@ def _accuracy(
     return Accuracy(by_run, _share(list(map(any, marks))), _share(list(map(all, marks))))
 
 
-def _parting(prompt: Prompt, row: list[Response | Failure], runs: list[Run]) -> Parting | None:
+def _divergence(prompt: Prompt, row: list[Response | Failure], runs: list[Run]) -> Divergence | None:
     given = [(run.name, each) for run, each in zip(runs, row, strict=True) if isinstance(each, Response)]
     if (distinct := len({each.text for _, each in given})) < 2:
         return None
@@ -149,11 +149,11 @@ def _parting(prompt: Prompt, row: list[Response | Failure], runs: list[Run]) -> 
     a, b = (next(iter(_pieces(each)[at:]), None) for each in (first, other))
     place = prompt, distinct, at, (first_run, other_run), "".join(_pieces(first)[:at]), (a, b)
     if first.tokens is None or other.tokens is None:
-        return Parting(*place, (first.text, other.text))
+        return Divergence(*place, (first.text, other.text))
     ours, theirs = (each[at] if at < len(each) else None for each in (first.tokens, other.tokens))
     agree = ours.logits == theirs.logits if ours and theirs else None
     margins = ours.margin if ours else None, theirs.margin if theirs else None
-    return Parting(*place, (first.text, other.text), agree, margins)
+    return Divergence(*place, (first.text, other.text), agree, margins)
 
 
 def _pieces(response: Response) -> list[str]:

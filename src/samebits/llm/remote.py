@@ -80,11 +80,11 @@ def collect(
                 progress(done, len(jobs))
         except (SamebitsError, KeyboardInterrupt):
             if journal.saved:
-                journal.end_with_gaps(jobs)
+                journal.mark_missing(jobs)
             elif journal.is_new:
                 path.resolve().unlink(missing_ok=True)
             raise
-        journal.end_with_gaps(jobs)
+        journal.mark_missing(jobs)
         if not (output or failures):  # The same command must measure anew.
             path = path.rename(path.with_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"))
     notes = [f"{reused:,} of the responses were saved by an earlier job, from {journal.since} on"] * bool(reused)

@@ -137,10 +137,10 @@ def _copied(value: Any, mask: Masker) -> Any:
 
 def _rebuilt(value: Any, visit: Callable[..., Any]) -> Any:
     if dataclasses.is_dataclass(value):
-        twin = copy.copy(value)
+        clone = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(twin, field.name, visit(getattr(value, field.name), field.name))
-        return twin
+            object.__setattr__(clone, field.name, visit(getattr(value, field.name), field.name))
+        return clone
     if isinstance(value, dict):
         members = copy.copy(value)
         members.clear()

@@ -38,7 +38,7 @@ def insist_on_guard(trial: str) -> None:
             "on a cluster, set SAMEBITS_HOME to a shared folder"
         )
     try:
-        if not supervisors.is_kept(trial, os.getpid()):
+        if not supervisors.is_supervised(trial, os.getpid()):
             os.execv(sys.executable, supervisors.command("task_supervisor", sys.executable, *sys.orig_argv[1:]))
         if os.environ.get(variables.GUARD_IN_PYTHON):
             from samebits.files.journal import Journal

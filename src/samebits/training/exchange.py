@@ -61,7 +61,7 @@ def total(partials: list[Partial], count: int, forms: dict[int, tuple[torch.Tens
     for bucket in _buckets(forms, ranks):
         width = -(-bucket.size // ranks)
         options: dict[str, Any] = {"dtype": bucket.dtype, "device": bucket.device}
-        # Zeros in the gaps, since garbage may be slow to add, and would look like a difference between two runs.
+        # Zeros as padding, since garbage may be slow to add, and would look like a difference between two runs.
         sent = torch.zeros(len(partials), ranks * width, **options)
         for partial, flat in zip(partials, sent, strict=True):
             bucket.pack(partial, flat)

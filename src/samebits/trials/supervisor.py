@@ -85,7 +85,7 @@ class _Supervisor:
         self._stopping.set()
         self._child_ended.set()
 
-    def keep(self) -> Report:
+    def supervise(self) -> Report:
         job, report = self._job, self._report
         before = survey.survey(job.project, job.home)
         with contextlib.ExitStack() as stack:
@@ -149,7 +149,7 @@ def stop_tasks(trial: str) -> list[str | None]:
     found: list[str | None] = []
     # Shell scripts first, since one would go on to its next command once its Python is stopped.
     for pid in process_tree.started_with(variables.TRIAL, trial):
-        if not supervisors.is_kept(trial, pid):
+        if not supervisors.is_supervised(trial, pid):
             found.append("")
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -159,6 +159,6 @@ def stop_tasks(trial: str) -> list[str | None]:
 def main() -> None:
     line = sys.stdin.readline()
     if line.endswith("\n"):
-        report = _Supervisor(Job(**json.loads(line))).keep()
+        report = _Supervisor(Job(**json.loads(line))).supervise()
         with contextlib.suppress(BrokenPipeError), open(1, "w") as stdout:
             json.dump(asdict(report), stdout)

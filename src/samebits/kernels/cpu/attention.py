@@ -18,11 +18,11 @@ from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
 from samebits.kernels.cpu.softmax import exponentiate
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
 from samebits.kernels.lang.control import Span, Variable, blocks, cases, loop, spans, subroutine
 from samebits.kernels.lang.memory import Pointer, canonical
-from samebits.kernels.lang.values import F64, Value, at_most, constant, integer, lane_numbers, where
+from samebits.kernels.lang.values import F64, Value, at_most, constant, integer, vector_positions, where
 from samebits.kernels.maths.random import happens
 from samebits.kernels.offsets import offsets
 from samebits.kernels.operands import AttentionOptions
@@ -59,7 +59,7 @@ def _products(
     for j in loop(0, count, tile):
         for i, remaining in blocks(0, height, ROWS):
             for rows in cases(remaining, 1, ROWS):
-                sums = [[Variable(constant(0, out.element, span.lanes)) for span in vectors] for _ in range(rows)]
+                sums = [[Variable(constant(0, out.element, span.width)) for span in vectors] for _ in range(rows)]
                 block, panel = x + i * stride, packed + j * depth
                 run_chains(
                     sums,
@@ -117,7 +117,7 @@ class _Weights:
     """The part that both passes share: from a block of queries to their weights."""
 
     def __init__(self, job: Job, form: _Form) -> None:
-        self.form, self.lanes = form, lanes(form.dtype)
+        self.form, self.width = form, width_of(form.dtype)
         self.q, self.k, self.v = (_Heads(job, form.dtype) for _ in range(3))
         self.mask = None if form.mask is None else _Heads(job, form.mask)
         self.queries, self.keys, self.depth, self.v_depth, self.causal, self.key = job.integers(6)
@@ -142,8 +142,8 @@ class _Weights:
     def exponentiate(self, head: Value, query: Value, row: Pointer, count: Value) -> Value:
         """Turns a row of scores into weights, and returns what to multiply them by."""
         own = self.visible(query + 1)
-        for span in spans(own, self.lanes):
-            whole = Span(span.start, self.lanes)
+        for span in spans(own, self.width):
+            whole = Span(span.start, self.width)
             score = row[whole] * self.scale.to(row.element)
             if self.mask is not None:
                 mask = self.mask.row(head, query)[span]
@@ -154,24 +154,24 @@ class _Weights:
                 )
             row[whole] = score
         denominator = exponentiate(row, row, own)[1]
-        for j in loop((own + (self.lanes - 1)) & -self.lanes, count, self.lanes):
-            row[Span(j, self.lanes)] = 0
+        for j in loop((own + (self.width - 1)) & -self.width, count, self.width):
+            row[Span(j, self.width)] = 0
         return where(denominator == 0, 0, 1 / denominator)
 
     def dropped(self, value: Value, head: Value, query: Value, j: Value) -> Value:
         if not self.form.dropout:
             return value
-        position = lane_numbers(self.lanes) + ((head * self.queries + query) * self.keys + j)
+        position = vector_positions(self.width) + ((head * self.queries + query) * self.keys + j)
         return where(happens(self.key, position, self.kept), value / self.kept, 0)
 
 
 def _clear(x: Pointer, count: Value) -> None:
-    for span in spans(count, lanes(x.dtype)):
+    for span in spans(count, width_of(x.dtype)):
         x[span] = 0
 
 
 def _store(out: Pointer, sums: Pointer, count: Value, factor: Value | float) -> None:
-    for span in spans(count, lanes(out.dtype)):
+    for span in spans(count, width_of(out.dtype)):
         out[span] = canonical((sums[span] * factor).to(out.element) + 0.0)
 
 
@@ -190,8 +190,8 @@ def _forward(job: Job, form: _Form) -> None:
             count = w.score(head, first, height)
             for i in loop(0, height):
                 factors[i] = w.exponentiate(head, first + i, w.e + i * w.stride, count)
-                for j in loop(0, count, w.lanes):
-                    span = Span(i * w.stride + j, w.lanes)
+                for j in loop(0, count, w.width):
+                    span = Span(i * w.stride + j, w.width)
                     wide[span] = w.dropped(w.e[span].to(F64), head, first + i, j)
             _clear(sums, height * w.v_depth)
             _continue_chains(
@@ -220,8 +220,8 @@ def _backward(job: Job, form: _Form, to_scores: bool) -> None:
             _products(to_p, w.stride, grad.row(head, first), grad.stride, packed_v, w.v_depth, height, count)
             for i in loop(0, height):
                 factor = w.exponentiate(head, first + i, w.e + i * w.stride, count)
-                for j in loop(0, count, w.lanes):
-                    span = Span(i * w.stride + j, w.lanes)
+                for j in loop(0, count, w.width):
+                    span = Span(i * w.stride + j, w.width)
                     e = w.e[span].to(F64)
                     p = where(e == 0, 0, e * factor)
                     slope = w.dropped(to_p[span].to(F64), head, first + i, j) - deltas[rows + i]

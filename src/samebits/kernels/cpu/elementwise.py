@@ -15,10 +15,10 @@ from torch import Tensor
 
 from samebits.kernels.broadcasting import Bits, Formula, walk_of
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, loop, spans
 from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
-from samebits.kernels.lang.values import Type, Value, at_most, integer, lane_numbers
+from samebits.kernels.lang.values import Type, Value, at_most, integer, vector_positions
 
 _DIMENSIONS = 5  # What remains after merging those that can be merged. More take a copy.
 _TASK = 4096
@@ -43,9 +43,9 @@ class _Operand:
 
     def read(self, span: Span) -> Value:
         if self._constant is not None:
-            return self._constant.spread(span.lanes)
+            return self._constant.spread(span.width)
         if self.data is None:
-            return (lane_numbers(span.lanes) + span.start) * self.strides[-1] + self._start
+            return (vector_positions(span.width) + span.start) * self.strides[-1] + self._start
         row = self.data + self._start
         return (row[span] if self.step == 1 else row.strided(span, self.strides[-1])).to(self._element)
 
@@ -75,7 +75,7 @@ def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, 
         for row in loop(first_row, at_most(first_row + task_rows, rows)):
             for each in operands:
                 each.go_to([*place, row, column])
-            for span in spans(at_most(length - column, task_length), lanes(working)):
+            for span in spans(at_most(length - column, task_length), width_of(working)):
                 results = formula(*(each.read(span) for each in operands[:-outputs]))
                 for target, result in zip(operands[-outputs:], results if outputs > 1 else [results], strict=True):
                     target.write(span, result)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.cpu.tiles import transposed
 from samebits.kernels.lang.control import Span, Variable, blocks, loop, spans
 from samebits.kernels.lang.memory import Pointer, canonical, stack_array, working_dtype
@@ -24,14 +24,14 @@ _COLUMNS = 1024
 
 
 def _by_columns(totals: list[Pointer], a: list[Pointer], b: Pointer, stride: Value, k: Value, width: Value) -> None:
-    """For a transposed weight. Blocks are transposed in registers, so that each lane follows one column.
+    """For a transposed weight. Blocks are transposed in registers, so that each element of a vector follows one column.
 
     Each term of a chain waits for the one before, so a single row runs several of its chains side by side.
     """
-    count, most = lanes(totals[0].dtype), max(1, 4 - len(a))
+    count, most = width_of(totals[0].dtype), max(1, 4 - len(a))
     line = 64 // b.dtype.itemsize
     for j in loop(0, width, count):
-        columns = [at_most(j + lane, width - 1) * stride for lane in range(count)]
+        columns = [at_most(j + position, width - 1) * stride for position in range(count)]
 
         def run(p0: Value, depth: Value, together: int) -> None:
             chains = [[Variable(constant(0, b.element, count)) for _ in a] for _ in range(together)]
@@ -66,7 +66,7 @@ def _by_columns(totals: list[Pointer], a: list[Pointer], b: Pointer, stride: Val
 
 def _by_rows(totals: list[Pointer], a: list[Pointer], b: Pointer, stride: Value, k: Value, width: Value) -> None:
     """The chains of a row of outputs stay in memory, and take several terms at each visit."""
-    count = lanes(totals[0].dtype)
+    count = width_of(totals[0].dtype)
     chains = [stack_array(totals[0].dtype, _COLUMNS) for _ in a]
     at_once = 8 // len(a)
     for p0, depth in blocks(0, k, CHAIN):
@@ -94,7 +94,7 @@ def _kernel(job: Job, dtype: torch.dtype, m: int, b_runs: str, biased: bool) -> 
     working = working_dtype(dtype)
     a, b, out, bias = job.pointers(working, dtype, dtype, dtype)
     n, k, a_stride, b_stride, a_batch, b_batch, columns, strips = job.integers(8)
-    totals, count = [stack_array(working, _COLUMNS) for _ in range(m)], lanes(working)
+    totals, count = [stack_array(working, _COLUMNS) for _ in range(m)], width_of(working)
     for task in job.tasks():
         batch, j0 = task // strips, task % strips * columns
         width = at_most(n - j0, columns)

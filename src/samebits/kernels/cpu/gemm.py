@@ -18,7 +18,7 @@ from torch import Tensor
 from samebits.kernels.cpu import few_rows
 from samebits.kernels.cpu.few_rows import Product
 from samebits.kernels.cpu.launch import PARALLEL_WORK, Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
 from samebits.kernels.lang.control import Span, Variable, blocks, branches, cases, loop, spans, subroutine, when
 from samebits.kernels.lang.memory import Pointer, canonical, stack_array, working_dtype
@@ -41,7 +41,7 @@ def _strip(
     vectors, tile = tile_spans(c.dtype), tile_width(c.dtype)
     edge = stack_array(c.dtype, ROWS * tile)
     for j, count in blocks(0, width, tile):
-        sums = [[Variable(constant(0, c.element, span.lanes)) for span in vectors] for _ in range(rows)]
+        sums = [[Variable(constant(0, c.element, span.width)) for span in vectors] for _ in range(rows)]
         panel = packed + j * depth
         with when(c_stride >= _WIDE):  # This tile's outputs, and a little of the next rows of a.
             for i, line in itertools.product(range(rows), range(0, tile, 64 // c.dtype.itemsize)):
@@ -70,8 +70,8 @@ def _strip(
 @subroutine
 def _copy(target: Pointer, target_stride: Value, x: Pointer, stride: Value, rows: Value, length: Value) -> None:
     for i in loop(0, rows):
-        for span in spans(length, lanes(target.dtype)):
-            (target + i * target_stride)[Span(span.start, span.lanes)] = (x + i * stride)[span]
+        for span in spans(length, width_of(target.dtype)):
+            (target + i * target_stride)[Span(span.start, span.width)] = (x + i * stride)[span]
 
 
 @subroutine
@@ -145,7 +145,7 @@ def _kernel(job: Job, form: Form) -> None:
 @subroutine
 def _finish(out: Pointer, c: Pointer, stride: Value, bias: Pointer, rows: Value, width: Value, *, kind: str) -> None:
     for i in loop(0, rows):
-        for span in spans(width, lanes(c.dtype)):
+        for span in spans(width, width_of(c.dtype)):
             value = (c + i * stride)[span]
             (out + i * stride)[span] = canonical(value + bias[span if kind == "j" else i] if kind else value)
 

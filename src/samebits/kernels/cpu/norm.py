@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, kernel
 from samebits.kernels.cpu.sums import fold
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, Variable, loop, spans
 from samebits.kernels.lang.memory import canonical, working_dtype
 from samebits.kernels.lang.values import F64, Value, constant, fma, sqrt
@@ -55,7 +55,7 @@ def _forward(job: Job, dtype: torch.dtype, by_row: bool, weighted: bool, biased:
         means[row], rstds[row], variances[row] = canonical(mean), canonical(rstd), canonical(variance)
         for segment in loop(0, layout.segments):
             start = layout.start(segment, row)
-            for span in spans(layout.length, lanes(dtype)):
+            for span in spans(layout.length, width_of(dtype)):
                 own, y = row if by_row else span, ((x + start)[span] - mean) * rstd
                 (out + start)[span] = canonical(fma(y, weight[own] if weighted else 1, bias[own] if biased else -0.0))
 
@@ -84,7 +84,7 @@ def _backward(job: Job, dtype: torch.dtype, by_row: bool, weighted: bool) -> Non
         factor = rstd * weight[row] if weighted and by_row else rstd
         for segment in loop(0, layout.segments):
             start = layout.start(segment, row)
-            for span in spans(layout.length, lanes(dtype)):
+            for span in spans(layout.length, width_of(dtype)):
                 y = normalised(start, span)
                 (out + start)[span] = canonical(fma(y, -aligned, slope(start, span) - plain) * factor)
                 if not by_row:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.sums import fold
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
 from samebits.kernels.lang.memory import canonical, stack_array
 from samebits.kernels.lang.values import F64, at_most, constant
@@ -42,7 +42,7 @@ def _columns(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid,
     """The same order as `_rows`, with the vectors across outputs and one accumulator after another."""
     x, out = job.pointers(source, target)
     parameter, (length, blocks, inner, strips) = job.real(), job.integers(4)
-    width = lanes(torch.float32)
+    width = width_of(torch.float32)
     totals, accumulator = (stack_array(torch.float64, _COLUMNS) for _ in range(2))
     for task in job.tasks():
         column, place = task % strips * _COLUMNS, task // strips
@@ -99,12 +99,12 @@ def _steps(
 def _scan(job: Job, dtype: torch.dtype, monoid: Monoid) -> None:
     x, out = job.pointers(dtype, dtype)
     length, inner, strips = job.integers(3)
-    width = lanes(torch.float32)
+    width = width_of(torch.float32)
     for task in job.tasks():
         column = task % strips * width
         for wide in branches(inner > 1):
             span = Span(column, width, at_most(inner - column, width)) if wide else Span(0, 1)
-            total = Variable(constant(monoid.identity, F64, span.lanes))
+            total = Variable(constant(monoid.identity, F64, span.width))
             for row in loop(0, length):
                 start = (task // strips * length + row) * inner
                 total.set(monoid.combine(total.get(), (x + start)[span].to(F64)))
@@ -116,7 +116,7 @@ def scan(x: Tensor, dim: int, monoid: Monoid) -> Tensor:
     require_float(x.dtype)
     shape = x.shape or (1,)
     outer, inner = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
-    strips = ceil_div(inner, lanes(torch.float32))
+    strips = ceil_div(inner, width_of(torch.float32))
     out = x.new_empty(x.shape)
     _scan(x.dtype, monoid)(outer * strips, 4 * x.numel(), x.contiguous(), out, shape[dim], inner, strips)
     return out

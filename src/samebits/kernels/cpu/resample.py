@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, kernel
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Variable, loop, spans
 from samebits.kernels.lang.memory import canonical, working_dtype
 from samebits.kernels.lang.values import F64, constant, fma
@@ -37,7 +37,7 @@ def along(x: Tensor, dim: int, taps: Taps) -> Tensor:
     outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
     out = x.new_empty((*x.shape[:dim], taps.count, *x.shape[dim + 1 :]), dtype=working_dtype(x.dtype))
     share, parts = (taps.count, 1) if inner == 1 else (1, taps.count)
-    code = _kernel(x.dtype, out.dtype, 1 if inner == 1 else lanes(torch.float32))
+    code = _kernel(x.dtype, out.dtype, 1 if inner == 1 else width_of(torch.float32))
     code(
         outer * parts,
         x.numel() + out.numel(),

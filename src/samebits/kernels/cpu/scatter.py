@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import BAD_INDEX, Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import loop, spans, when
 from samebits.kernels.lang.memory import canonical
 from samebits.kernels.monoids import Monoid
@@ -39,6 +39,6 @@ def accumulate(out: Tensor, dim: int, index: Tensor, source: Tensor, monoid: Mon
     """In place. `out` is contiguous, and `source` has its shape but for `dim`, where it has the index's length."""
     size, outer, inner = out.shape[dim], math.prod(out.shape[:dim]), math.prod(out.shape[dim + 1 :])
     parts = 1 if inner < 8 else threads() // math.gcd(outer, threads())  # Scanning would cost more than it saves.
-    code = _kernel(out.dtype, source.dtype, monoid, 1 if inner < 8 else lanes(out.dtype))
+    code = _kernel(out.dtype, source.dtype, monoid, 1 if inner < 8 else width_of(out.dtype))
     inputs = source.contiguous(), index.long().contiguous()
     code(outer * parts, source.numel(), out, *inputs, size, index.numel(), inner, parts, ceil_div(size, parts))

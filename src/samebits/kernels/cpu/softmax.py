@@ -15,7 +15,7 @@ from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, kernel
 from samebits.kernels.cpu.sums import FixedPointSum, largest, padded
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, spans
 from samebits.kernels.lang.memory import Pointer, canonical, working_dtype
 from samebits.kernels.lang.values import F64, Type, Value, fma, where
@@ -27,7 +27,7 @@ _WORK_PER_ELEMENT = 8
 
 def exponentiate(x: Pointer, e: Pointer | None, length: Value) -> tuple[Value, Value]:
     """Returns the maximum and the float64 denominator, which is 0 if all is masked. `e` is written in whole vectors."""
-    width = lanes(x.dtype)
+    width = width_of(x.dtype)
     top = largest(length, x.__getitem__, x.element, width)
     top = where(top == -math.inf, 0, top)
     denominator = FixedPointSum(x.element, width)
@@ -51,7 +51,7 @@ def _unordered_sum(length: Value, term: Callable[[Span], Value], element: Type, 
 def _forward(job: Job, dtype: torch.dtype, logarithm: bool) -> None:
     xs, outs = job.pointers(dtype, dtype)
     [length] = job.integers(1)
-    width = lanes(dtype)
+    width = width_of(dtype)
     e = None if logarithm else job.scratch(working_dtype(dtype), length + width)
     for row in job.tasks():
         x, out = xs + row * length, outs + row * length
@@ -65,7 +65,7 @@ def _forward(job: Job, dtype: torch.dtype, logarithm: bool) -> None:
 def _backward(job: Job, grad_dtype: torch.dtype, dtype: torch.dtype, logarithm: bool) -> None:
     grads, ys, outs = job.pointers(grad_dtype, dtype, grad_dtype)
     [length] = job.integers(1)
-    width = lanes(dtype)
+    width = width_of(dtype)
     for row in job.tasks():
         grad, y, out = (each + row * length for each in (grads, ys, outs))
 

@@ -14,21 +14,21 @@ import operator
 from collections.abc import Callable
 
 from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
-from samebits.kernels.lang.values import F64, Operand, Type, Value, bits_of, constant, first_lanes, integer, where
+from samebits.kernels.lang.values import F64, Operand, Type, Value, bits_of, constant, integer, mask_below, where
 from samebits.kernels.maths.fixed_point import in_bins
 from samebits.kernels.monoids import ADD, Monoid
 from samebits.kernels.numerics import BINS, SUM_ACCUMULATORS
 
 
 def padded(value: Value, span: Span, filler: float) -> Value:
-    """`value`, with `filler` in the lanes beyond the end of the row."""
-    return value if span.count is None else where(first_lanes(span.count, span.lanes), value, filler)
+    """`value`, with `filler` in the positions beyond the end of the row."""
+    return value if span.count is None else where(mask_below(span.count, span.width), value, filler)
 
 
-def across_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    total = vector.lane(0)
-    for lane in range(1, vector.lanes):
-        total = combine(total, vector.lane(lane))
+def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    total = vector.at(0)
+    for position in range(1, vector.width):
+        total = combine(total, vector.at(position))
     return total
 
 
@@ -42,27 +42,27 @@ def fold(length: Operand, term: Callable[[Span], Value], monoid: Monoid = ADD) -
             accumulators = Variable(constant(monoid.identity, F64, SUM_ACCUMULATORS))
             for span in spans(length, SUM_ACCUMULATORS):
                 accumulators.set(monoid.combine(accumulators.get(), padded(term(span), span, monoid.identity).to(F64)))
-            total.set(across_lanes(accumulators.get(), monoid.combine))
+            total.set(across(accumulators.get(), monoid.combine))
     return total.get()
 
 
-def largest(length: Operand, term: Callable[[Span], Value], element: Type, lanes: int) -> Value:
+def largest(length: Operand, term: Callable[[Span], Value], element: Type, width: int) -> Value:
     """The greatest term that is not NaN, or -inf. Zero is always +0."""
 
     def larger(a: Value, b: Value) -> Value:
         return where(b > a, b, a)
 
-    best = Variable(constant(-math.inf, element, 2 * lanes))
-    for span in spans(length, 2 * lanes):
+    best = Variable(constant(-math.inf, element, 2 * width))
+    for span in spans(length, 2 * width):
         best.set(larger(best.get(), padded(term(span), span, -math.inf)))
-    return across_lanes(best.get(), larger) + 0.0
+    return across(best.get(), larger) + 0.0
 
 
 class FixedPointSum:
     """For up to 2^30 terms between -1 and 1. What lies below the last bin is rounded off each term."""
 
-    def __init__(self, element: Type, lanes: int) -> None:
-        self._bins = [Variable(constant(0, F64, lanes)) for _ in range(BINS[bits_of(element)])]
+    def __init__(self, element: Type, width: int) -> None:
+        self._bins = [Variable(constant(0, F64, width)) for _ in range(BINS[bits_of(element)])]
 
     def add(self, term: Value) -> None:
         for total, part in zip(self._bins, in_bins(term), strict=True):
@@ -71,5 +71,5 @@ class FixedPointSum:
     def total(self) -> Value:
         result = constant(0, F64)
         for each in reversed(self._bins):
-            result = result + across_lanes(each.get(), operator.add)
+            result = result + across(each.get(), operator.add)
         return result

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.sums import across_lanes
-from samebits.kernels.cpu.target import lanes
+from samebits.kernels.cpu.sums import across
+from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, Variable, as_long_as, blocks, branches, loop, spans, subroutine, when
 from samebits.kernels.lang.memory import Pointer, stack_array
 from samebits.kernels.lang.values import (
@@ -26,7 +26,7 @@ from samebits.kernels.lang.values import (
     I64,
     I128,
     Value,
-    any_lane,
+    any_of,
     at_least,
     at_most,
     call,
@@ -99,12 +99,12 @@ def _add_product(limbs: Pointer, a: Value, b: Value, span: _Range) -> None:
 
 
 def _add_block(limbs: Pointer, factors: list[Pointer], count: Value, span: _Range) -> None:
-    width = 4 * lanes(torch.float64)
+    width = 4 * width_of(torch.float64)
     rest, top = stack_array(torch.float64, _BLOCK), Variable(constant(0, F64, width))
     for part in spans(count, width):
         value = rest[Span(part.start, width)] = _term(factors, part)
         top.set(at_least(abs(value), top.get()))  # A NaN may be lost here, but it remains after every slice.
-    exponent = Variable((across_lanes(top.get(), at_least).bits() >> 52) & 0x7FF)
+    exponent = Variable((across(top.get(), at_least).bits() >> 52) & 0x7FF)
     slices, remains, width = Variable(0), Variable(constant(1, BOOL)), width // 2
     with as_long_as(lambda: remains.get() & (slices.get() < _MOST_SLICES) & (exponent.get() < 2000)):
         field = at_least(exponent.get() + (53 - _SLICE_BITS), max(1, 1075 + span.lowest))
@@ -118,8 +118,8 @@ def _add_block(limbs: Pointer, factors: list[Pointer], count: Value, span: _Rang
             total.add(shifted.bits() - shifter.bits())
             rest[Span(start, width)] = value = value - (shifted - shifter)
             left.set(left.get() | value.bits())
-        _deposit(limbs, across_lanes(total.get(), operator.add), field - (1075 + span.lowest))
-        remains.set(any_lane((left.get() << 1) != 0))
+        _deposit(limbs, across(total.get(), operator.add), field - (1075 + span.lowest))
+        remains.set(any_of((left.get() << 1) != 0))
         slices.add(1)
         exponent.add(-_SLICE_BITS)
     with when(remains.get()):

@@ -51,6 +51,6 @@ def target() -> Target:
     return choices[choice]
 
 
-def lanes(dtype: torch.dtype) -> int:
+def width_of(dtype: torch.dtype) -> int:
     """How many values of this dtype a kernel computes at once. Transposing works on groups of four."""
     return max(4, target().vector_bytes // (8 if dtype is torch.float64 else 4))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from samebits.kernels.cpu.target import lanes, target
+from samebits.kernels.cpu.target import target, width_of
 from samebits.kernels.lang.control import Span, Variable, branches, loop, when
 from samebits.kernels.lang.memory import Pointer
 from samebits.kernels.lang.values import Value, at_most, fma, integer, joined, shuffle, where
@@ -22,7 +22,7 @@ def tile_width(dtype: torch.dtype) -> int:
 
 
 def tile_spans(dtype: torch.dtype) -> list[Span]:
-    return [Span(start, lanes(dtype)) for start in range(0, tile_width(dtype), lanes(dtype))]
+    return [Span(start, width_of(dtype)) for start in range(0, tile_width(dtype), width_of(dtype))]
 
 
 def run_chains(
@@ -82,7 +82,7 @@ def transposed(groups: Sequence[Value]) -> list[Value]:
 
 def pack(packed: Pointer, b: Matrix, p0: Value, depth: Value, j0: Value, width: Value) -> None:
     """Copy a block into panels of `tile_width` columns. The last panel is filled up with the last column."""
-    count, tile = lanes(packed.dtype), tile_width(packed.dtype)
+    count, tile = width_of(packed.dtype), tile_width(packed.dtype)
     full = integer(0)
     if b.runs == "j" and b.strided:  # Row by row, as the source lies in memory.
         full = width - width % tile
@@ -92,7 +92,7 @@ def pack(packed: Pointer, b: Matrix, p0: Value, depth: Value, j0: Value, width: 
                     (packed + (j * depth + p * tile))[span] = (b.data + (b.row(p0 + p) + j0 + j))[span]
     for j in loop(full, (width + (tile - 1)) // tile * tile, count):
         panel = packed + (j // tile * tile * depth + j % tile)
-        columns = [b.column(j0 + at_most(j + lane, width - 1)) for lane in range(count)]
+        columns = [b.column(j0 + at_most(j + position, width - 1)) for position in range(count)]
 
         def copy(first: Value | int, last: Value, whole: bool = False) -> None:
             for p in loop(first, last):

@@ -28,23 +28,23 @@ _FOLDS, _SCANS = 16, 128  # For each program.
 def _fold(
     x: tensor, out: tensor, parameter: tl.int64, count: tensor, length: tensor, block: tensor, blocks: tensor,
     inner: tensor, term: constexpr, combine: constexpr, finish: constexpr, identity: constexpr, FOLDS: constexpr,
-    LANES: constexpr,
+    WIDTH: constexpr,
 ) -> None:  # fmt: skip
-    output, lane = tl.program_id(0).to(tl.int64) * FOLDS + tl.arange(0, FOLDS), tl.arange(0, LANES)[None, :]
+    output, slot = tl.program_id(0).to(tl.int64) * FOLDS + tl.arange(0, FOLDS), tl.arange(0, WIDTH)[None, :]
     start = output // inner % blocks * block
     first = x + ((output // inner // blocks * length + start) * inner + output % inner)
     depth = tl.where(output < count, tl.minimum(length - start, block), 0)
-    nothing = tl.full((FOLDS, LANES), identity, tl.int64).to(tl.float64, bitcast=True)
+    nothing = tl.full((FOLDS, WIDTH), identity, tl.int64).to(tl.float64, bitcast=True)
     accumulators = nothing
-    for step in range(0, block, LANES):
-        row = (step + lane).to(tl.int64)
+    for step in range(0, block, WIDTH):
+        row = (step + slot).to(tl.int64)
         inside = row < depth[:, None]
         terms = term(tl.load(first[:, None] + row * inner, inside, 0))
         accumulators = combine(accumulators, tl.where(inside, terms, nothing))
     bits = accumulators.to(tl.int64, bitcast=True)
-    total = tl.sum(tl.where(lane == 0, bits, 0), 1).to(tl.float64, bitcast=True)
-    for number in tl.static_range(1, LANES):
-        total = combine(total, tl.sum(tl.where(lane == number, bits, 0), 1).to(tl.float64, bitcast=True))
+    total = tl.sum(tl.where(slot == 0, bits, 0), 1).to(tl.float64, bitcast=True)
+    for number in tl.static_range(1, WIDTH):
+        total = combine(total, tl.sum(tl.where(slot == number, bits, 0), 1).to(tl.float64, bitcast=True))
     tl.store(out + output, finish(total, tl.cast(parameter, tl.int64)), output < count)
 
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable
 
 from samebits.kernels.lang.control import Variable, as_long_as
-from samebits.kernels.lang.values import F64, Value, any_lane, at_least, floor, fma, where
+from samebits.kernels.lang.values import F64, Value, any_of, at_least, floor, fma, where
 
 _QUOTIENT_BITS = 50
 
 
 def _sign_bit(x: Value) -> int:
-    return -(1 << x.width - 1)
+    return -(1 << x.bit_width - 1)
 
 
 def negated(x: Value) -> Value:
@@ -28,13 +28,13 @@ def _copysign(magnitude: Value, sign: Value) -> Value:
 
 
 def _rint(x: Value) -> Value:
-    whole_from = 2.0 ** (23 if x.width == 32 else 52)
+    whole_from = 2.0 ** (23 if x.bit_width == 32 else 52)
     return where(abs(x) < whole_from, _copysign((abs(x) + whole_from) - whole_from, x), x)
 
 
 def _funnel_shift(high: Value, low: Value, count: Value) -> Value:
     """For a count between 0 and the width, both excluded."""
-    return (high << count) | low.unsigned_shift(high.width - count)
+    return (high << count) | low.unsigned_shift(high.bit_width - count)
 
 
 INTRINSICS: dict[str, Callable[..., Value]] = {
@@ -51,7 +51,7 @@ def fmod(x: Value, y: Value) -> Value:
     a, b = abs(x).to(F64), abs(y).to(F64)
     defined = (a < math.inf) & (b > 0)
     rest, b = Variable(where(defined, a, 0)), where(defined, b, 1)
-    with as_long_as(lambda: any_lane(rest.get() >= b)):
+    with as_long_as(lambda: any_of(rest.get() >= b)):
         r = rest.get()
         step = where(r >= b * 2.0**52, b * 2.0**52, b)  # A denormal's exponent would understate the quotient.
         gap = at_least((r.bits() >> 52) - (step.bits() >> 52) - _QUOTIENT_BITS, 0)

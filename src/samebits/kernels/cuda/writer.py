@@ -123,7 +123,7 @@ class Writer:
         assert self._shape, "this formula has branches or loops, and so can be used only in an elementwise kernel"
         return f"tl.broadcast_to({self.name(x)}, {self._shape})"
 
-    def any_lane(self, condition: Any) -> Register:
+    def any_of(self, condition: Any) -> Register:
         return self.assign(BOOL, f"tl.max({self._block(condition)}.to(tl.int32), 0) != 0")
 
     def on_stack(self, kind: Type) -> Register:
@@ -143,12 +143,12 @@ class Writer:
         self._depth -= 1
 
     def if_then(self, condition: Register, likely: bool | None) -> contextlib.AbstractContextManager[None]:
-        """The condition must come from `any_lane`."""
+        """The condition must come from `any_of`."""
         return self._indented(f"if {condition.name}:")
 
     @contextlib.contextmanager
     def as_long_as(self, condition: Callable[[], Any]) -> Iterator[None]:
-        going = self.any_lane(condition())
+        going = self.any_of(condition())
         with self._indented(f"while {going.name}:"):
             yield
-            self.line(f"{going.name} = {self.any_lane(condition()).name}")
+            self.line(f"{going.name} = {self.any_of(condition()).name}")

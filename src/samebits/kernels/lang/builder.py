@@ -18,8 +18,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     def intrinsic(self, name: str, *values: Any) -> Any:
         return call(f"llvm.{name}.{suffix(values[0].type)}", values[0].type, *values)
 
-    def any_lane(self, condition: Any) -> Any:
-        return (Value(self.bitcast(condition, ir.IntType(Value(condition).lanes))) != 0).ir
+    def any_of(self, condition: Any) -> Any:
+        return (Value(self.bitcast(condition, ir.IntType(Value(condition).width))) != 0).ir
 
     def on_stack(self, kind: Type, count: int = 1) -> Any:
         block = self.block
@@ -46,6 +46,6 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
             array = ir.GlobalVariable(self.module, ir.ArrayType(I8, len(data)), name)
             array.initializer, array.global_constant, array.linkage = array.value_type(data), True, "internal"
             array.type, array.align = ADDRESS, 8
-        lanes = (Value(index).lane(lane).ir for lane in range(Value(index).lanes))
-        addresses = (self.gep(self.module.globals[name], [each], source_etype=F64) for each in lanes)
+        indices = (Value(index).at(position).ir for position in range(Value(index).width))
+        addresses = (self.gep(self.module.globals[name], [each], source_etype=F64) for each in indices)
         return joined([Value(self.load(each, typ=F64, align=8)) for each in addresses]).ir

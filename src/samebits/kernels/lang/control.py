@@ -72,21 +72,21 @@ def blocks(start: Operand, stop: Operand, size: Operand) -> Iterator[tuple[Value
 
 
 class Span:
-    """`lanes` neighbouring positions from `start`. At the end of a row only the first `count` exist."""
+    """`width` neighbouring positions from `start`. At the end of a row only the first `count` exist."""
 
-    def __init__(self, start: Operand, lanes: int, count: Value | None = None) -> None:
-        self.start, self.lanes, self.count = integer(start), lanes, count
+    def __init__(self, start: Operand, width: int, count: Value | None = None) -> None:
+        self.start, self.width, self.count = integer(start), width, count
 
 
-def spans(length: Operand, lanes: int) -> Iterator[Span]:
+def spans(length: Operand, width: int) -> Iterator[Span]:
     """Write the body twice: for the whole vectors of a row, and for the part that remains."""
-    rest = integer(length) % lanes
+    rest = integer(length) % width
     whole = integer(length) - rest
-    for start in loop(0, whole, lanes):
-        yield Span(start, lanes)
-    if lanes > 1:
+    for start in loop(0, whole, width):
+        yield Span(start, width)
+    if width > 1:
         with when(rest != 0):
-            yield Span(whole, lanes, rest)
+            yield Span(whole, width, rest)
 
 
 @contextlib.contextmanager

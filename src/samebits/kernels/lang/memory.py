@@ -25,9 +25,9 @@ from samebits.kernels.lang.values import (
     call,
     constant,
     emit,
-    first_lanes,
     integer,
     joined,
+    mask_below,
     shaped,
     suffix,
     where,
@@ -53,7 +53,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Pointer:
-    """`pointer[i]` is an element and `pointer[span]` a vector, whose missing lanes read as zero."""
+    """`pointer[i]` is an element and `pointer[span]` a vector, whose missing elements read as zero."""
 
     def __init__(self, address: Any, dtype: torch.dtype) -> None:
         self.ir, self.dtype, self._stored = address, dtype, STORED_AS[dtype]
@@ -71,32 +71,32 @@ class Pointer:
     def __setitem__(self, place: Span | Operand, value: Operand) -> None:
         span = place if isinstance(place, Span) else Span(place, 1)
         value = value if isinstance(value, Value) else constant(value, self.element)
-        raw, address = narrowed(self.dtype, value.spread(span.lanes).to(self.element)).ir, (self + span.start).ir
+        raw, address = narrowed(self.dtype, value.spread(span.width).to(self.element)).ir, (self + span.start).ir
         if span.count is None:
             emit().store(raw, address, align=self.dtype.itemsize)
         else:
-            name, mask = f"llvm.masked.store.{suffix(raw.type)}.p0", first_lanes(span.count, span.lanes)
+            name, mask = f"llvm.masked.store.{suffix(raw.type)}.p0", mask_below(span.count, span.width)
             call(name, ir.VoidType(), raw, address, I32(self.dtype.itemsize), mask.ir)
 
     def gather(self, offsets: Sequence[Operand]) -> Value:
         return widened(self.dtype, joined([self._load(Span(offset, 1)) for offset in offsets]))
 
     def strided(self, span: Span, stride: Value) -> Value:
-        lanes = [integer(i) if span.count is None else at_most(span.count - 1, i) for i in range(span.lanes)]
-        return (self + span.start * stride).gather([lane * stride for lane in lanes])
+        positions = [integer(i) if span.count is None else at_most(span.count - 1, i) for i in range(span.width)]
+        return (self + span.start * stride).gather([position * stride for position in positions])
 
     def scatter(self, span: Span, stride: Value, value: Value) -> None:
-        for lane in loop(0, span.lanes if span.count is None else span.count):
-            self[(span.start + lane) * stride] = value.lane(lane)
+        for position in loop(0, span.width if span.count is None else span.count):
+            self[(span.start + position) * stride] = value.at(position)
 
     def prefetch(self, offset: Operand) -> None:
         call("llvm.prefetch.p0", ir.VoidType(), (self + offset).ir, I32(0), I32(3), I32(1))
 
     def _load(self, span: Span) -> Value:
-        kind, address = shaped(self._stored, span.lanes), (self + span.start).ir
+        kind, address = shaped(self._stored, span.width), (self + span.start).ir
         if span.count is None:
             return Value(emit().load(address, typ=kind, align=self.dtype.itemsize))
-        name, mask = f"llvm.masked.load.{suffix(kind)}.p0", first_lanes(span.count, span.lanes)
+        name, mask = f"llvm.masked.load.{suffix(kind)}.p0", mask_below(span.count, span.width)
         return Value(call(name, kind, address, I32(self.dtype.itemsize), mask.ir, kind(None)))
 
 
@@ -130,7 +130,7 @@ def canonical(x: Value) -> Value:
     """
     if not x.is_float:
         return x
-    magnitude = x.bits() & (2 ** (x.width - 1) - 1)
+    magnitude = x.bits() & (2 ** (x.bit_width - 1) - 1)
     return where(magnitude > x.like(math.inf).bits(), x.like(math.nan).bits(), x.bits()).viewed_as(x.element)
 
 

@@ -25,8 +25,8 @@ def emit() -> Any:
     return builders[-1]
 
 
-def shaped(element: Type, lanes: int) -> Type:
-    return element if lanes == 1 else ir.VectorType(element, lanes)
+def shaped(element: Type, width: int) -> Type:
+    return element if width == 1 else ir.VectorType(element, width)
 
 
 def bits_of(element: Type) -> int:
@@ -56,7 +56,7 @@ class Value:
     def __init__(self, instruction: Any) -> None:
         self.ir = instruction
         vector = isinstance(instruction.type, ir.VectorType)
-        self.lanes: int = instruction.type.count if vector else 1
+        self.width: int = instruction.type.count if vector else 1
         self.element: Type = instruction.type.element if vector else instruction.type
         self.is_float = self.element in (F32, F64)
 
@@ -85,49 +85,49 @@ class Value:
         return intrinsic("fabs", self) if self.is_float else where(self < 0, -self, self)
 
     @property
-    def width(self) -> int:
+    def bit_width(self) -> int:
         return bits_of(self.element)
 
     def like(self, number: float) -> Value:
-        return constant(number, self.element, self.lanes)
+        return constant(number, self.element, self.width)
 
     def to(self, element: Type) -> Value:
         """The same number in another type. A float must be within the range of an integer type."""
         if element == self.element:
             return self
-        wider, to_float = bits_of(element) > self.width, element in (F32, F64)
+        wider, to_float = bits_of(element) > self.bit_width, element in (F32, F64)
         if self.is_float:
             name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
         elif self.element == BOOL:
             name = "uitofp" if to_float else "zext"
         else:
             name = "sitofp" if to_float else "sext" if wider else "trunc"
-        return Value(getattr(emit(), name)(self.ir, shaped(element, self.lanes)))
+        return Value(getattr(emit(), name)(self.ir, shaped(element, self.width)))
 
     def unsigned_to(self, element: Type) -> Value:
-        return Value(emit().zext(self.ir, shaped(element, self.lanes)))
+        return Value(emit().zext(self.ir, shaped(element, self.width)))
 
     def viewed_as(self, element: Type) -> Value:
-        return Value(emit().bitcast(self.ir, shaped(element, self.lanes)))
+        return Value(emit().bitcast(self.ir, shaped(element, self.width)))
 
     def bits(self) -> Value:
-        return self.viewed_as(ir.IntType(self.width))
+        return self.viewed_as(ir.IntType(self.bit_width))
 
-    def spread(self, lanes: int) -> Value:
-        if lanes == self.lanes:
+    def spread(self, width: int) -> Value:
+        if width == self.width:
             return self
-        first = Value(emit().insert_element(shaped(self.element, lanes)(ir.Undefined), self.ir, I32(0)))
-        return shuffle(first, first, [0] * lanes)
+        first = Value(emit().insert_element(shaped(self.element, width)(ir.Undefined), self.ir, I32(0)))
+        return shuffle(first, first, [0] * width)
 
-    def lane(self, index: Operand) -> Value:
-        return self if self.lanes == 1 else Value(emit().extract_element(self.ir, integer(index).ir))
+    def at(self, index: Operand) -> Value:
+        return self if self.width == 1 else Value(emit().extract_element(self.ir, integer(index).ir))
 
 
-def constant(number: float, element: Type, lanes: int = 1) -> Value:
+def constant(number: float, element: Type, width: int = 1) -> Value:
     if element == F32:  # llvmlite cannot print a number that overflows.
         number = struct.unpack("f", struct.pack("f", number))[0] if abs(number) < 3.5e38 else number * math.inf
     scalar = element(float(number) if element in (F32, F64) else int(number))
-    return Value(scalar if lanes == 1 else shaped(element, lanes)([scalar] * lanes))
+    return Value(scalar if width == 1 else shaped(element, width)([scalar] * width))
 
 
 def integer(operand: Operand) -> Value:
@@ -135,12 +135,12 @@ def integer(operand: Operand) -> Value:
 
 
 def matched(*operands: Operand) -> list[Value]:
-    """The operands in one type: Python numbers become constants, and scalars are spread over the lanes."""
+    """The operands in one type: Python numbers become constants, and scalars are spread over a vector."""
     values = [each for each in operands if isinstance(each, Value)]
-    element, lanes = values[0].element if values else I64, max((each.lanes for each in values), default=1)
+    element, width = values[0].element if values else I64, max((each.width for each in values), default=1)
     if any(each.element != element for each in values):
         raise TypeError(f"operands of different types: {[str(each.element) for each in values]}")
-    return [each.spread(lanes) if isinstance(each, Value) else constant(each, element, lanes) for each in operands]
+    return [each.spread(width) if isinstance(each, Value) else constant(each, element, width) for each in operands]
 
 
 def call(name: str, result: Type, *arguments: Any) -> Any:
@@ -187,8 +187,8 @@ def copysign(magnitude: Operand, sign: Value) -> Value:
 
 def where(condition: Value, then: Operand, otherwise: Operand) -> Value:
     a, b = matched(then, otherwise)
-    lanes = max(a.lanes, condition.lanes)
-    return Value(emit().select(condition.ir, a.spread(lanes).ir, b.spread(lanes).ir))
+    width = max(a.width, condition.width)
+    return Value(emit().select(condition.ir, a.spread(width).ir, b.spread(width).ir))
 
 
 def at_most(x: Value, limit: Operand) -> Value:
@@ -200,8 +200,8 @@ def at_least(x: Value, limit: Operand) -> Value:
     return where(x < limit, limit, x)
 
 
-def any_lane(condition: Value) -> Value:
-    return Value(emit().any_lane(condition.ir))
+def any_of(condition: Value) -> Value:
+    return Value(emit().any_of(condition.ir))
 
 
 def looked_up(name: str, numbers: Sequence[float], index: Value) -> Value:
@@ -217,18 +217,18 @@ def joined(parts: Sequence[Value]) -> Value:
     """Scalars, or a power of two of equal vectors, end to end."""
     if len(parts) == 1:
         return parts[0]
-    if parts[0].lanes == 1:
+    if parts[0].width == 1:
         vector = shaped(parts[0].element, len(parts))(ir.Undefined)
         for index, part in enumerate(parts):
             vector = emit().insert_element(vector, part.ir, I32(index))
         return Value(vector)
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
-    return shuffle(low, high, range(2 * low.lanes))
+    return shuffle(low, high, range(2 * low.width))
 
 
-def lane_numbers(lanes: int, element: Type = I64) -> Value:
-    return constant(0, element) if lanes == 1 else Value(shaped(element, lanes)(list(range(lanes))))
+def vector_positions(width: int, element: Type = I64) -> Value:
+    return constant(0, element) if width == 1 else Value(shaped(element, width)(list(range(width))))
 
 
-def first_lanes(count: Value, lanes: int) -> Value:
-    return lane_numbers(lanes, I32) < count.to(I32)
+def mask_below(count: Value, width: int) -> Value:
+    return vector_positions(width, I32) < count.to(I32)

@@ -23,30 +23,30 @@ _EXP_RANGE = {32: (-104.0, 89.0), 64: (-746.0, 710.0)}
 
 def _power_of_two(k: Value) -> Value:
     """For an integer whose low bits hold the exponent."""
-    return ((k + _BIAS[k.width]) << _FRACTION_BITS[k.width]).viewed_as(F32 if k.width == 32 else F64)
+    return ((k + _BIAS[k.bit_width]) << _FRACTION_BITS[k.bit_width]).viewed_as(F32 if k.bit_width == 32 else F64)
 
 
 def _reduced(x: Value) -> tuple[Value, Value, Value]:
     """k as an integer and as a float, and x less k times the first part of log(2), which is exact."""
-    shifter = x.like(1.5 * (1 << _FRACTION_BITS[x.width]))
+    shifter = x.like(1.5 * (1 << _FRACTION_BITS[x.bit_width]))
     shifted = fma(x, LOG2_E[0], shifter)
     k = shifted - shifter
-    return shifted.bits() - shifter.bits(), k, fma(k, -_LN2[x.width][0], x)
+    return shifted.bits() - shifter.bits(), k, fma(k, -_LN2[x.bit_width][0], x)
 
 
 def exp_in_range(x: Value) -> Value:
     """To the accuracy of float32, for an argument whose result is a normal number of its type."""
     exponent, k, r = _reduced(x)
-    terms = 8 if x.width == 32 else 10
-    return polynomial(fma(k, -_LN2[x.width][1], r), _EXP[:terms]) * _power_of_two(exponent)
+    terms = 8 if x.bit_width == 32 else 10
+    return polynomial(fma(k, -_LN2[x.bit_width][1], r), _EXP[:terms]) * _power_of_two(exponent)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
     """`tail` is a small correction to a float64 argument."""
-    low, high = _EXP_RANGE[x.width]
+    low, high = _EXP_RANGE[x.bit_width]
     vanishes = x < low  # Computing these would underflow, which some processors do slowly.
     exponent, k, r = _reduced(where(vanishes, 0, at_most(x, high)))
-    if x.width == 32:
+    if x.bit_width == 32:
         near_one = polynomial(fma(k, -LN2_SINGLE[1], r), _EXP[:8])
     else:
         r, error = two_sum(r, k * -LN2[1] if tail is None else fma(k, -LN2[1], tail))
@@ -79,8 +79,8 @@ def expm1(x: Value) -> Value:
 
 def _split(x: Value) -> tuple[Value, Value]:
     """k and f, where x = 2^k (1 + f) and 1 + f lies between the square roots of 1/2 and 2."""
-    fraction_bits = _FRACTION_BITS[x.width]
-    denormal = x < math.ldexp(1, 1 - _BIAS[x.width])
+    fraction_bits = _FRACTION_BITS[x.bit_width]
+    denormal = x < math.ldexp(1, 1 - _BIAS[x.bit_width])
     bits = where(denormal, x * float(1 << fraction_bits), x).bits()
     k = (bits - x.like(math.sqrt(0.5)).bits()) >> fraction_bits
     f = (bits - (k << fraction_bits)).viewed_as(x.element) - 1
@@ -95,8 +95,8 @@ def log(x: Value) -> Value:
     k, f = _split(x)
     s = f / (2 + f)
     z = s * s
-    of_fraction = fma(s, fma(z, polynomial(z, _ATANH[: 4 if x.width == 32 else 10]), -f), f)
-    head, tail = _LN2[x.width]
+    of_fraction = fma(s, fma(z, polynomial(z, _ATANH[: 4 if x.bit_width == 32 else 10]), -f), f)
+    head, tail = _LN2[x.bit_width]
     return _with_log_specials(x, fma(k, head, fma(k, tail, of_fraction)))
 
 
@@ -117,7 +117,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
 
 
 def _scaled_log(x: Value, factor: tuple[float, float]) -> Value:
-    if x.width == 32:
+    if x.bit_width == 32:
         return (log(x.to(F64)) * factor[0]).to(F32)
     head, tail = _long_log(x)
     return _with_log_specials(x, fma(head, factor[0], fma(head, factor[1], tail * factor[0])))
@@ -141,7 +141,7 @@ def log1p(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     """The result is a float32 if either argument is."""
     size, wide = abs(x).to(F64), y.to(F64)
-    if min(x.width, y.width) == 32:
+    if min(x.bit_width, y.bit_width) == 32:
         result = exp(wide * log(size)).to(F32)
     else:
         head, tail = _long_log(size)
@@ -156,7 +156,7 @@ def power(x: Value, y: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     a = abs(x)
-    if x.width == 64:
+    if x.bit_width == 64:
         e = expm1(2 * at_most(a, 20))
         d, error = two_sum(e, 2)
         quotient = e / d
@@ -167,7 +167,7 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    if x.width == 32:
+    if x.bit_width == 32:
         return (1 / (1 + exp_in_range(-at_most(at_least(x, -110), 110).to(F64)))).to(F32)
     e = exp(-abs(x))
     return where(x < 0, e, 1) / (1 + e)

@@ -10,8 +10,8 @@ from samebits.kernels.numerics import BIN_BITS, BINS
 
 def in_bins(term: Value) -> tuple[Value, ...]:
     """The highest first. The term lies between -1 and 1."""
-    fraction_bits, parts = 23 if term.width == 32 else 52, []
-    for index in range(BINS[term.width]):
+    fraction_bits, parts = 23 if term.bit_width == 32 else 52, []
+    for index in range(BINS[term.bit_width]):
         shifter = math.ldexp(1.5, fraction_bits + 1 - (index + 1) * BIN_BITS)
         part = (term + shifter) - shifter
         parts.append(part.to(F64))
@@ -22,4 +22,4 @@ def in_bins(term: Value) -> tuple[Value, ...]:
 def scale_for(largest: Value) -> Value:
     """The power of two that brings terms of up to this size between -1 and 1."""
     exponent_only = (largest.bits() & largest.like(math.inf).bits()).viewed_as(largest.element)
-    return 0.5 / at_least(exponent_only, 2.0**-126 if largest.width == 32 else 2.0**-1022)
+    return 0.5 / at_least(exponent_only, 2.0**-126 if largest.bit_width == 32 else 2.0**-1022)

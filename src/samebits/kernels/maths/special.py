@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 
 from samebits.kernels.lang.control import Variable, as_long_as, loop
-from samebits.kernels.lang.values import Value, any_lane, at_least, at_most, copysign, fma, rint, sqrt, where
+from samebits.kernels.lang.values import Value, any_of, at_least, at_most, copysign, fma, rint, sqrt, where
 from samebits.kernels.maths.basic import in_double, polynomial, two_product
 from samebits.kernels.maths.coefficients import ERF, ERFCX, LOG_ERFC
 from samebits.kernels.maths.exponential import exp, exp_in_range, log, log1p, power
@@ -48,7 +48,7 @@ def erfcx(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     a = abs(x)
-    if x.width == 32:
+    if x.bit_width == 32:
         near, far = polynomial(a * a, ERF), exp_in_range(polynomial(at_most(a, 4) - 1, LOG_ERFC))
     else:
         near, far = polynomial(a * a, _ERF_SERIES), erfc(a)
@@ -116,7 +116,7 @@ def trigamma(x: Value) -> Value:
 def zeta(s: Value, q: Value) -> Value:
     """Hurwitz's, by the Euler-Maclaurin formula. A negative q takes a step for each unit below zero."""
     total, a = Variable(q.like(0)), Variable(where(q < -_MOST_STEPS, math.nan, q))
-    with as_long_as(lambda: any_lane(a.get() < 2 * _SHIFT)):
+    with as_long_as(lambda: any_of(a.get() < 2 * _SHIFT)):
         near = a.get() < 2 * _SHIFT
         total.add(where(near, power(a.get(), -s), 0))
         a.add(near.to(q.element))

@@ -14,7 +14,7 @@ from samebits.kernels.lang.control import Variable, when
 from samebits.kernels.lang.values import (
     F64,
     Value,
-    any_lane,
+    any_of,
     at_least,
     at_most,
     copysign,
@@ -63,14 +63,14 @@ def _reduced_large(a: Value) -> tuple[Value, Value, Value]:
 
 
 def _sine_and_cosine(x: Value) -> tuple[Value, Value]:
-    terms = 5 if x.width == 32 else 8
+    terms = 5 if x.bit_width == 32 else 8
     a = abs(x).to(F64)
     k = rint(a * (1 / HALF_PI[0]))
     product, product_error = two_product(k, HALF_PI[1])
     r, error = two_sum(fma(k, -HALF_PI[0], a), -product)
     parts = [Variable(each) for each in (k, r, fma(k, -HALF_PI[2], error - product_error))]
     large = (a >= 1 << _LARGE) & is_finite(a)
-    with when(any_lane(large), likely=False):
+    with when(any_of(large), likely=False):
         for part, value in zip(parts, _reduced_large(a), strict=True):
             part.set(where(large, value, part.get()))
     k, r, low = (part.get() for part in parts)

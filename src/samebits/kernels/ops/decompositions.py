@@ -47,8 +47,8 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
     check_range(labels, -1, rows.shape[1])
     counts, labels = (labels >= 0).long().cumprod(1), labels.clamp(min=0)
     is_target = torch.zeros_like(counts).scatter_add_(1, labels, counts) > 0
-    gaps = (1 - rows.gather(1, labels)[:, :, None] + rows[:, None]).relu()
-    loss = gaps.where((counts[:, :, None] > 0) & ~is_target[:, None], 0).sum((1, 2)) / rows.shape[1]
+    margins = (1 - rows.gather(1, labels)[:, :, None] + rows[:, None]).relu()
+    loss = margins.where((counts[:, :, None] > 0) & ~is_target[:, None], 0).sum((1, 2)) / rows.shape[1]
     return reduced_loss(loss.reshape(x.shape[:-1]), reduction), is_target.to(x.dtype).reshape(target.shape)
 
 

@@ -1,4 +1,4 @@
-"""The matmul family. Every member gives an output the same bits, whatever the shapes around it.
+"""Matrix products. Each of these ops gives an output the same bits, whatever the shapes around it.
 
 `linear`, `matmul`, `tensordot` and `multi_dot` are ours too, because PyTorch's pick their route by shape and stride.
 """

@@ -66,11 +66,11 @@ def sum_blocks(
         tl.store(_words(slot) + 31, tl.cast(sums, tl.uint64))
     if size > 240:
         block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
-        stripe, lane = tl.arange(0, 16)[None, :, None], tl.arange(0, 8)[None, None, :]
+        stripe, word = tl.arange(0, 16)[None, :, None], tl.arange(0, 8)[None, None, :]
         place = block[:, None, None] * 16 + stripe
-        inside = (place < (size - 1) // 64) & (lane >= 0)
-        x = tl.load(_words(data) + place * 8 + lane, inside, 0)
-        products = tl.where(inside, _halves_multiplied(x ^ tl.load(_words(keys) + stripe + lane)), 0)
+        inside = (place < (size - 1) // 64) & (word >= 0)
+        x = tl.load(_words(data) + place * 8 + word, inside, 0)
+        products = tl.where(inside, _halves_multiplied(x ^ tl.load(_words(keys) + stripe + word)), 0)
         even, odd = tl.split(tl.reshape(tl.sum(x, 1), (BLOCKS, 4, 2)))
         total = tl.sum(products, 1) + tl.reshape(tl.join(odd, even), (BLOCKS, 8))
         out = _words(sums) + block[:, None] * 8 + tl.arange(0, 8)[None, :]
@@ -79,18 +79,18 @@ def sum_blocks(
 
 @triton.jit(do_not_specialize=["slots", "keys"])
 def finish(slots: tl.int64, keys: tl.int64) -> None:
-    slot, lane = _words(slots) + tl.program_id(0) * 32, tl.arange(0, 8)
+    slot, word = _words(slots) + tl.program_id(0) * 32, tl.arange(0, 8)
     size = tl.load(slot + 30).to(tl.int64)
     if size > 240:
-        key, sums, blocks = _words(keys) + lane, _words(tl.load(slot + 31)) + lane, (size - 1) // 1024
+        key, sums, blocks = _words(keys) + word, _words(tl.load(slot + 31)) + word, (size - 1) // 1024
         state, scrambling = tl.load(key + 40), tl.load(key + 16)
         for first in range(0, blocks // 32 * 32, 32):  # Unrolled, so that the loads need not wait for the chain.
             for block in tl.static_range(32):
                 state = _next_state(state, tl.load(sums + (first + block) * 8), scrambling)
         for rest in range(blocks // 32 * 32, blocks):
             state = _next_state(state, tl.load(sums + rest * 8), scrambling)
-        state += tl.load(sums + blocks * 8) + tl.load(slot + (lane ^ 1))
-        state += _halves_multiplied(tl.load(slot + lane) ^ tl.load(key + 24))
+        state += tl.load(sums + blocks * 8) + tl.load(slot + (word ^ 1))
+        state += _halves_multiplied(tl.load(slot + word) ^ tl.load(key + 24))
         even, odd = tl.split(tl.reshape(state ^ tl.load(key + 32), (4, 2)))
         merged = tl.sum((even * odd) ^ tl.umulhi(even, odd), 0) + size.to(tl.uint64) * 0x9E3779B185EBCA87
         merged = (merged ^ (merged >> 37)) * 0x165667919E3779F9
