@@ -45,6 +45,14 @@ def leaving_no_trace():
         yield
 
 
+def run_with(experiment, **planted):
+    """Its result, with other values for some of its module's names."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in planted.items():
+            patch.setattr(experiment, name, value)
+        return experiment.run()
+
+
 def rows(result, key):
     return next(table.rows for table in result.tables if table.key == key)
 
@@ -84,13 +92,13 @@ def test_deps(monkeypatch):
 
 
 def test_fp(monkeypatch):
-    assert_none_found(fp.run(terms=torch.tensor([1.0, 2.0, 0.0, 4.0] * 8)))
+    assert_none_found(run_with(fp, _terms=lambda _: torch.tensor([1.0, 2.0, 0.0, 4.0] * 8)))
     terms = torch.tensor([2.0**15, -(2.0**15), 2.0**-14] * 40)
-    found = fp.run(terms=terms)
+    found = run_with(fp, _terms=lambda _: terms)
     varying = {row["dtype"] for row in rows(found, "stock") if row["results"] > 1}
     assert found.stock_differs and found.cure_holds and "float32" in varying and "float64" not in varying
     monkeypatch.setattr(samebits.exact, "sum", lambda x: x.new_zeros(()))  # Perfectly reproducible.
-    assert fp.run(terms=terms).cure_holds is False
+    assert run_with(fp, _terms=lambda _: terms).cure_holds is False
 
 
 @pytest.mark.parametrize("count", [1, 255, 257, 5000])
@@ -108,11 +116,15 @@ def test_the_ordered_strategies_do_not_depend_on_threads_and_the_others_add_othe
 
 def test_reductions(monkeypatch):
     monkeypatch.setattr(reductions, "_TERMS", 1000)
-    assert_none_found(steady := reductions.run(strategies={"steady": STRATEGIES["an ordered loop"]}))
+    monkeypatch.setattr("samebits.doctor.strategies.STRATEGIES", {})
+    assert_none_found(
+        steady := run_with(reductions, _stock_strategies=lambda: {"steady": STRATEGIES["an ordered loop"]})
+    )
     assert [rows(steady, "strategies")[0][key] for key in ("max_vs", "vermv", "vc", "gaussian")] == [0, 0, 0, None]
     chance = random.Random(0)
     noises = {"gaussian": lambda: chance.gauss(0, 1), "skewed": lambda: chance.expovariate(1)}
-    found = reductions.run(strategies={name: lambda x, f=f: x.sum() + f() / 100 for name, f in noises.items()})
+    noisy = {name: lambda x, f=f: x.sum() + f() / 100 for name, f in noises.items()}
+    found = run_with(reductions, _stock_strategies=lambda: noisy)
     assert found.stock.startswith("of 2 inexact ways, 2 vary") and len(found.plots) == 2
     assert [(row["gaussian"], row["vc"] > 0.9) for row in rows(found, "strategies")[:2]] == [
         (True, True),
@@ -128,15 +140,17 @@ def test_cudnn():
         forward = staticmethod(lambda ctx, weight: torch.zeros(()))
         backward = staticmethod(lambda ctx, gradient: torch.ones(32, 48, 3, 3))
 
-    assert_none_found(clean := cudnn.run(convolve=exact))
+    assert_none_found(clean := run_with(cudnn, _convolve=exact))
     assert torch.cuda.is_available() or "no CUDA device" in clean.skipped[0]
-    found = cudnn.run(convolve=lambda x, weight: exact(x, weight) + (len(x) == 4))
+    found = run_with(cudnn, _convolve=lambda x, weight: exact(x, weight) + (len(x) == 4))
     assert found.stock == "bits change with batch 4" and found.cure_holds is False
 
 
 @sweep
-def test_the_fresh_processes_of_a_gpus_part_on_the_cpu():
-    found = cudnn.run(device="cpu")
+def test_the_fresh_processes_of_a_gpus_part_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    in_fresh_processes = cudnn._in_fresh_processes
+    found = run_with(cudnn, _in_fresh_processes=lambda mode, _: in_fresh_processes(mode, "cpu"))
     assert [row["shapes_that_differ"] for row in rows(found, "cuda")] == [0, 0, 0] and found.cure_holds
 
 
@@ -144,9 +158,9 @@ def test_gnn():
     def by_edge_counts(x, source, target):
         return x * target.bincount()[:, None]
 
-    assert_none_found(gnn.run(methods={"steady": by_edge_counts}))
+    assert_none_found(run_with(gnn, METHODS={"steady": by_edge_counts}))
     calls = itertools.count(1)
-    found = gnn.run(methods={"drifting": lambda *given: by_edge_counts(*given) + next(calls)})
+    found = run_with(gnn, METHODS={"drifting": lambda *given: by_edge_counts(*given) + next(calls)})
     assert [(row["forward"], row["backward"]) for row in rows(found, "stock")] == [(10, 1), (4, 1), (4, 1)]
     assert found.cure_holds is False
     real = gnn.run()
@@ -172,21 +186,25 @@ class Scaled(nn.Module):
 
 @sweep
 def test_training():
-    assert_none_found(clean := training.run(make=lambda: Scaled(lambda: 1), steps=5))
+    assert_none_found(clean := run_with(training, _cnn=lambda: Scaled(lambda: 1), _STEPS=5))
     assert [row["first_differing_step"] for row in rows(clean, "pairs")][1:] == [None, None]
-    found = training.run(make=lambda: Scaled(torch.get_num_threads), steps=5)
+    found = run_with(training, _cnn=lambda: Scaled(torch.get_num_threads), _STEPS=5)
     assert found.stock_differs and found.cure_holds is False and rows(found, "pairs")[1]["weight_distance"] > 0
-    real = training.run(steps=60)
+    real = run_with(training, _STEPS=60)
     assert all(row["accuracy_of_one"] > 0.3 for row in rows(real, "pairs"))  # A dead network would agree with itself.
     assert real.cure_holds and rows(real, "pairs")[0]["weight_distance"] > 0 and len(real.plots) == 3
 
 
-def test_rl():
-    assert_none_found(rl.run(train=lambda seeds, steps: dqn.Outcome([(0, 9)], "same")))
-    found = rl.run(train=lambda seeds, steps: dqn.Outcome([(0, seeds.environment)], str(seeds.environment)))
+def test_rl(monkeypatch):
+    def run(train):
+        monkeypatch.setattr(dqn, "train", train)
+        return rl.run()
+
+    assert_none_found(run(lambda seeds, steps: dqn.Outcome([(0, 9)], "same")))
+    found = run(lambda seeds, steps: dqn.Outcome([(0, seeds.environment)], str(seeds.environment)))
     assert found.stock == "1 of 5 sources change the weights; environment alone spreads returns by 3"
     calls = itertools.count()
-    assert rl.run(train=lambda seeds, steps: dqn.Outcome([(0, 9)], str(next(calls)))).cure_holds is False
+    assert run(lambda seeds, steps: dqn.Outcome([(0, 9)], str(next(calls)))).cure_holds is False
 
 
 def test_each_seed_of_the_dqn_reaches_its_weights():
@@ -197,22 +215,21 @@ def test_each_seed_of_the_dqn_reaches_its_weights():
 
 @pytest.mark.skipif(len(cores()) < 2, reason="there is one core")
 @sweep
-def test_hardware():
+def test_hardware(monkeypatch):
     allowed, stock = cores(), torch.Tensor.softmax
 
     def faulty(x, dim):
         (y := stock(x, dim)).view(torch.uint8)[0, 0] ^= cores() == allowed[-1:]
         return y
 
-    def compute():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch.Tensor, "softmax", faulty)
-            return known_answers.computed()
-
-    found = hardware.run(compute=compute)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "softmax", faulty)
+        found = hardware.run()
     assert found.cured == f"FAILED: core {allowed[-1]} computes wrongly" and cores() == allowed
     assert [row["wrong"] for row in rows(found, "cores")] == [0] * len(allowed) + [4]
-    assert hardware.run().cure_holds and "every core" in hardware.run(compute=dict).cured
+    assert hardware.run().cure_holds
+    monkeypatch.setattr(known_answers, "computed", dict)
+    assert "every core" in hardware.run().cured
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,8 @@ is_functionalized = torch._is_functional_tensor
 storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 plain_item = _C.TensorBase.item  # Out of reach of patches on `Tensor`.
 has_function_mode = _C._is_torch_function_mode_enabled
+#: By the name of each class of typed storage.
+storage_dtypes: Callable[[], dict[str, torch.dtype]] = torch.storage._storage_type_to_dtype_map
 next_node_number = _C._autograd._get_sequence_nr
 
 #: PyTorch 2.9 frees a mode that only its own stack refers to, as soon as it sets the mode aside.
@@ -89,18 +91,22 @@ def is_building_graph() -> bool:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether it is a compiler's stand-in."""
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def node_number(node: Any) -> int:
+    """The number that autograd gave a node, in its thread's order."""
     return int(node._sequence_nr())
 
 
 def never_written(tensor: torch.Tensor) -> bool:
+    """As far as its version counter tells."""
     return tensor.is_inference() or tensor._version == 0
 
 
 def holds_no_data(tensor: torch.Tensor) -> bool:
+    """Whether it has no values that could be read."""
     if is_transformed(tensor) or is_functionalized(tensor) or is_fake(tensor):
         return True
     return bool(tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
@@ -164,17 +170,22 @@ def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.M
                 yield f"{path}.{name}" if path else name, each, name
 
 
-def leaves_of(roots: Any) -> Iterator[torch.Tensor]:
-    """The tensors to which a backward pass from this list of tensors would give a gradient."""
-    pending = [getattr(root, "grad_fn", None) for root in (roots if isinstance(roots, list | tuple) else [])]
+def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each node that a backward pass from these tensors would reach."""
+    pending: list[Any] = [getattr(root, "grad_fn", None) for root in roots]
     seen = {None}
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            if (leaf := getattr(node, "variable", None)) is not None:
-                yield leaf
-            pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def leaves_of(roots: Any) -> Iterator[torch.Tensor]:
+    """The tensors to which a backward pass from this list of tensors would give a gradient."""
+    if isinstance(roots, list | tuple):
+        yield from (node.variable for node in graph_nodes(roots) if hasattr(node, "variable"))
 
 
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:
@@ -216,6 +227,7 @@ set_old_cudnn_tf32: Callable[[bool], None] = _C._set_cudnn_allow_tf32
 
 @contextlib.contextmanager
 def deterministic_algorithms() -> Iterator[None]:
+    """Inside, the switch is on, and ops without a deterministic kernel only warn."""
     was_on, warn_only = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
     fill = _C._get_deterministic_fill_uninitialized_memory()
     switch_deterministic_algorithms_on()
@@ -293,6 +305,7 @@ def devices_with_foreach_optimizers() -> tuple[Any, str]:
 
 
 def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
@@ -304,11 +317,13 @@ def op_named(name: str) -> Any:
 
 
 def tensor_positions(op: Any) -> list[int]:
+    """Those of an op's positional arguments that are tensors."""
     arguments = enumerate(op._schema.arguments)
     return [i for i, each in arguments if isinstance(each.type, torch.TensorType) and not each.kwarg_only]
 
 
 def has_python_kernel(name: str, key: str) -> bool:
+    """Whether `torch.library` has registered one for the op and the dispatch key."""
     return f"{name.replace('::', '/')}/{key}" in torch.library._impls
 
 
@@ -336,6 +351,7 @@ class Overrides:
                 self._libraries[namespace].impl(rest, key, kernel, False)
 
     def reset(self) -> None:
+        """Bring the earlier kernels back."""
         while self._libraries:
             self._libraries.popitem()[1].reset()
 
@@ -347,4 +363,5 @@ def decomposition(name: str) -> Callable[..., Any]:
 
 
 def suggested_format(x: torch.Tensor) -> torch.memory_format:
+    """The memory format that PyTorch would give a result of `x`."""
     return torch._prims_common.suggest_memory_format(x)

@@ -100,7 +100,7 @@ def llm(
             console().print(agreement.as_text(found))
         return reporting.after_writing(PAGE, html, lambda: agreement.as_page(found), reporting.status_of(found.verdict))
 
-    reporting.exit_with(work, "; the same command goes on from the saved responses" * bool(options["endpoint"]))
+    reporting.exit_with(work, "; the same command goes on from the saved responses" if options["endpoint"] else "")
 
 
 def _check_usage(options: dict[str, Any], more_responses: tuple[str, ...], html: str | None) -> None:
@@ -113,8 +113,8 @@ def _check_usage(options: dict[str, Any], more_responses: tuple[str, ...], html:
     for name in sorted(set().union(*_OPTIONS.values()) - _OPTIONS[mode]):
         if source(name) == ParameterSource.COMMANDLINE:
             raise click.UsageError(f"--{name.replace('_', '-')} does not go with {mode}")
-    for name in ("model", "prompts") if mode != "--responses" else ():
-        if not options[name]:
+    for name in ("model", "prompts"):
+        if mode != "--responses" and not options[name]:
             raise click.UsageError(f"{mode} needs --{name}")
     for name in ("temperature", "timeout"):
         if not math.isfinite(options[name]):

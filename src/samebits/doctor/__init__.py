@@ -1,7 +1,6 @@
 """Experiments that show what is and isn't reproducible on this machine, one to a file.
 
-Each has a `run()` that gives a `Result`. Its keyword arguments are the subject of the experiment, in which a test can
-plant a difference.
+Each has a `run()` that gives a `Result`.
 """
 
 #: By name, the module and what it does.

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import json
 import random
-import subprocess
 import sys
 import warnings
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from samebits.doctor import measures
-from samebits.doctor.results import Result, Row, Table, listed
+from samebits.doctor.results import Result, Row, Table, json_from, listed
 from samebits.kernels.context import portable
 from samebits.recording.fingerprints import fingerprint
 from samebits.runtime.processors import using_threads
-
-Convolution = Callable[[Tensor, Tensor], Tensor]
 
 _BATCH, _PROCESSES, _SIDES = 16, 3, (14, 28, 33, 56)
 _PINNED = "samebits.seed"
@@ -30,9 +26,10 @@ def _convolve(x: Tensor, weight: Tensor) -> Tensor:
     return F.conv2d(x, weight, padding=1)
 
 
-def run(*, convolve: Convolution = _convolve, device: str | None = None) -> Result:
+def run() -> Result:
+    """Vary what chooses the algorithm of one convolution."""
     result, data = Result(), _data(16, "cpu")
-    rows = _on_the_cpu(convolve, *data)
+    rows = _on_the_cpu(*data)
     result.tables.append(
         Table("cpu", "A convolution and its gradients on the CPU: the share of elements that change", rows)
     )
@@ -40,11 +37,11 @@ def run(*, convolve: Convolution = _convolve, device: str | None = None) -> Resu
     holds = []
     if result.can_cure():
         with portable():
-            cured = _on_the_cpu(convolve, *data)
+            cured = _on_the_cpu(*data)
         result.tables.append(Table("portable", "The same under portable()", cured))
         holds.append(not any(row[key] for row in cured for key in row if key != "varied"))
-    if device := device or ("cuda" if torch.cuda.is_available() else None):
-        *stock, pinned = rows = [_in_fresh_processes(mode, device) for mode in _MODES]
+    if torch.cuda.is_available():
+        *stock, pinned = rows = [_in_fresh_processes(mode, "cuda") for mode in _MODES]
         result.tables.append(Table("cuda", "Fresh processes, which meet the shapes in other orders", rows))
         causes += [f"cudnn.{row['mode']}" for row in stock if row["shapes_that_differ"]]
         holds.append(not pinned["shapes_that_differ"])
@@ -63,29 +60,29 @@ def _data(side: int, device: str) -> list[Tensor]:
     return [torch.randn(shape, generator=chance).to(device) for shape in shapes]
 
 
-def _with_gradients(convolve: Convolution, x: Tensor, weight: Tensor, upstream: Tensor) -> list[Tensor]:
+def _with_gradients(x: Tensor, weight: Tensor, upstream: Tensor) -> list[Tensor]:
     x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
-    output = convolve(x, weight)
+    output = _convolve(x, weight)
     return [output.detach(), *torch.autograd.grad(output, (x, weight), upstream)]
 
 
-def _on_the_cpu(convolve: Convolution, x: Tensor, weight: Tensor, upstream: Tensor) -> list[Row]:
+def _on_the_cpu(x: Tensor, weight: Tensor, upstream: Tensor) -> list[Row]:
     def in_batches(size: int) -> list[Tensor]:
         """A weight's gradient is a sum over the batch, so smaller batches have none to compare."""
         pairs = zip(x.split(size), upstream.split(size), strict=True)
-        parts = [_with_gradients(convolve, rows, weight, gradient)[:2] for rows, gradient in pairs]
+        parts = [_with_gradients(rows, weight, gradient)[:2] for rows, gradient in pairs]
         return list(map(torch.cat, zip(*parts, strict=True)))
 
-    usual = _with_gradients(convolve, x, weight, upstream)
-    others = {"a repeat": _with_gradients(convolve, x, weight, upstream)}
+    usual = _with_gradients(x, weight, upstream)
+    others = {"a repeat": _with_gradients(x, weight, upstream)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It sets oneDNN's TF32 too, and warns of that without an Intel GPU.
         with torch.backends.mkldnn.flags(enabled=False):
-            others["oneDNN off"] = _with_gradients(convolve, x, weight, upstream)
+            others["oneDNN off"] = _with_gradients(x, weight, upstream)
     last = (each.contiguous(memory_format=torch.channels_last) for each in (x, weight, upstream))
-    others |= {"channels_last": _with_gradients(convolve, *last), "batch 1": in_batches(1), "batch 4": in_batches(4)}
+    others |= {"channels_last": _with_gradients(*last), "batch 1": in_batches(1), "batch 4": in_batches(4)}
     with using_threads(1 if torch.get_num_threads() > 1 else 2):
-        others["threads"] = _with_gradients(convolve, x, weight, upstream)
+        others["threads"] = _with_gradients(x, weight, upstream)
     keys = ("output", "input_gradient", "weight_gradient")
     return [
         {"varied": name, **dict.fromkeys(keys), **dict(zip(keys, map(measures.v_c, usual, found), strict=False))}
@@ -94,14 +91,8 @@ def _on_the_cpu(convolve: Convolution, x: Tensor, weight: Tensor, upstream: Tens
 
 
 def _in_fresh_processes(mode: str, device: str) -> Row:
-    runs = []
-    for number in range(_PROCESSES):
-        done = subprocess.run(
-            [sys.executable, "-m", __name__, mode, device, str(number)], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"a process with {mode} failed: {done.stderr.strip()[-200:]}")
-        runs.append(json.loads(done.stdout.splitlines()[-1]))
+    command = "-m", __name__, mode, device
+    runs = [json_from(f"a process with {mode} failed", *command, str(number)) for number in range(_PROCESSES)]
     differing = sum(len({run[side] for run in runs}) > 1 for side in runs[0])
     return {"mode": mode, "processes": _PROCESSES, "shapes": len(_SIDES), "shapes_that_differ": differing}
 
@@ -113,7 +104,7 @@ def _one_process(mode: str, device: str, number: str) -> None:
 
         seed(0)
     sides = random.Random(number).sample(_SIDES, len(_SIDES))
-    print(json.dumps({side: fingerprint(_with_gradients(_convolve, *_data(side, device))) for side in sides}))
+    print(json.dumps({side: fingerprint(_with_gradients(*_data(side, device))) for side in sides}))
 
 
 if __name__ == "__main__":

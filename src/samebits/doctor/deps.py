@@ -6,7 +6,6 @@ import contextlib
 import importlib.metadata
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from samebits.doctor.results import Result, Row, Table
+from samebits.doctor.results import Result, Row, Table, json_from
 from samebits.probe.sbr import conditions
 from samebits.runtime.processors import cores
 from samebits.sources import environment
@@ -36,6 +35,7 @@ _KEEP = "keep it the same"
 
 
 def run() -> Result:
+    """List the settings, and check that `samebits run` pins those that are loose."""
     loose, result = _loose(), Result()
     values = conditions.surroundings() | conditions.settings() | dict(_others())
     values |= {name: "not set" for name in loose if name not in values}
@@ -109,12 +109,8 @@ def _packages() -> list[Row]:
 
 
 def _loose_under_run() -> list[str]:
-    command = [sys.executable, "-m", "samebits", "run", "-m", __name__]
     with tempfile.TemporaryDirectory() as empty:  # Away from the user's modules and defaults.
-        done = subprocess.run(command, cwd=empty, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if done.returncode:
-        raise RuntimeError(f"samebits run fails: {done.stderr.strip()[-200:]}")
-    return list(json.loads(done.stdout.splitlines()[-1]))
+        return list(json_from("samebits run fails", "-m", "samebits", "run", "-m", __name__, cwd=empty))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,14 @@ DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _COUNT, _ORDERS, _CHUNKS = 1 << 17, 12, (64, 100, 256, 1000, 4096, 30000)
 
 
-def run(*, terms: Tensor | None = None) -> Result:
+def _terms(chance: torch.Generator) -> Tensor:
+    return torch.randn(_COUNT, dtype=torch.float64, generator=chance)
+
+
+def run() -> Result:
+    """Sum the same numbers in each way."""
     chance, result = torch.Generator().manual_seed(0), Result()
-    terms = torch.randn(_COUNT, dtype=torch.float64, generator=chance) if terms is None else terms
+    terms = _terms(chance)
     orders = [torch.randperm(len(terms), generator=chance) for _ in range(_ORDERS)]
     rows = [row for dtype in DTYPES for row in _rows(terms.to(dtype), orders, torch.sum)]
     result.tables.append(Table("stock", f"torch.sum of the same {len(terms):,} numbers", rows))

@@ -45,7 +45,8 @@ class _ExactPassing(torch.autograd.Function):
         return _ExactPassing.apply(gradient, *ctx.edges), None, None  # type: ignore[no-untyped-call]
 
 
-def run(*, methods: dict[str, Passing] = METHODS) -> Result:
+def run() -> Result:
+    """Pass the same messages again, on other threads, and in other orders."""
     chance, result = torch.Generator().manual_seed(0), Result()
     x, upstream = torch.randn(2, _NODES, _FEATURES, generator=chance)
     edges = torch.randint(_NODES, (2, _EDGES), generator=chance)
@@ -69,13 +70,13 @@ def run(*, methods: dict[str, Passing] = METHODS) -> Result:
                 rows.append(row)
         return rows
 
-    stock = rows_of(methods)
+    stock = rows_of(METHODS)
     result.tables.append(Table("stock", f"Distinct results on a graph of {_NODES} nodes and {_EDGES:,} edges", stock))
     advice = "use portable() and sort the edges, or samebits.exact.index_add"
     result.found(bool(_causes(stock)), f"bits change with {listed(_causes(stock))}", advice)
     if result.can_cure():
         with portable():
-            cured = rows_of(methods)
+            cured = rows_of(METHODS)
         exact = rows_of({"samebits.exact.index_add": _ExactPassing.apply})
         result.tables.append(Table("portable", "Under portable(), which adds in the order of the edges", cured))
         result.tables.append(Table("exact", "With exact sums", exact))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from samebits.doctor import known_answers
 from samebits.doctor.results import Result, Row, Table, listed
 from samebits.kernels.context import portable
@@ -12,14 +10,15 @@ from samebits.runtime import processors
 _ALL = "all together"
 
 
-def run(*, compute: Callable[[], dict[str, str]] = known_answers.computed) -> Result:
+def run() -> Result:
+    """Compute the known answers on all cores together, and on each alone."""
     result = Result("has no known answers")
     if not result.can_cure():
         return result
     expected, rows = known_answers.committed(), list[Row]()
 
     def test(core: int | str) -> None:
-        found = compute()
+        found = known_answers.computed()
         wrong = [name for name, digest in expected.items() if found.get(name) != digest]
         rows.append({"core": core, "tests": len(expected), "wrong": len(wrong), "first_wrong": next(iter(wrong), None)})
 
@@ -28,8 +27,9 @@ def run(*, compute: Callable[[], dict[str, str]] = known_answers.computed) -> Re
         for core in processors.cores():
             with processors.alone_on(core):
                 test(core)
-    result.skipped += ["each core alone: this system does not let a thread choose one"] * (len(rows) == 1)
-    result.tables.append(Table("cores", "Each family of kernels in each dtype", rows))
+    if len(rows) == 1:
+        result.skipped.append("each core alone: this system does not let a thread choose one")
+    result.tables.append(Table("cores", "Each kind of kernel in each dtype", rows))
     bad, good = ([str(row["core"]) for row in rows[1:] if bool(row["wrong"]) == is_bad] for is_bad in (True, False))
     result.cure(not any(row["wrong"] for row in rows), f"{len(expected)} of {len(expected)} right on every core")
     if bad and good:

@@ -22,18 +22,24 @@ _SUMS, _TERMS, _SIGNIFICANCE = 4, 1 << 17, 0.01
 _RUNS, _LEAST_RUNS, _SECONDS = 300, 20, 3.0
 
 
-def run(*, strategies: dict[str, Strategy] | None = None) -> Result:
-    result, terms = Result(), torch.rand(_SUMS, _TERMS, generator=torch.Generator().manual_seed(0))
+def _stock_strategies() -> dict[str, Strategy]:
     ones = torch.ones(_TERMS, 1)
-    chosen = strategies or {"a matmul with ones": lambda x: (x[None] @ ones)[0, 0], "torch.sum": torch.sum}
+    return {"a matmul with ones": lambda x: (x[None] @ ones)[0, 0], "torch.sum": torch.sum}
+
+
+def run() -> Result:
+    """Repeat each way of summing."""
+    result, terms = Result(), torch.rand(_SUMS, _TERMS, generator=torch.Generator().manual_seed(0))
+    chosen = _stock_strategies()
     if result.can_cure():
         from samebits.doctor.strategies import STRATEGIES
         from samebits.exact import sum as exact_sum
         from samebits.kernels.cpu.launch import threads
 
-        chosen = ({} if strategies else STRATEGIES) | chosen | {_EXACT: exact_sum}
+        chosen = STRATEGIES | chosen | {_EXACT: exact_sum}
         with using_threads(2):
-            result.skipped += ["races: before PyTorch 2.10, our kernels have one thread"] * (threads() == 1)
+            if threads() == 1:
+                result.skipped.append("races: before PyTorch 2.10, our kernels have one thread")
     with using_threads(count := max(2, torch.get_num_threads())):
         rows = {name: _measure(name, strategy, terms, result) for name, strategy in chosen.items()}
     title = f"{_SUMS} sums of {_TERMS:,} float32 on {count} threads, each run against the first"

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import json
+import subprocess
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -51,20 +54,24 @@ class Result:
     seconds: float = 0.0
 
     def found(self, differs: bool, words: str, advice: str) -> None:
+        """Fill in whether PyTorch's own kernels differ here."""
         self.stock_differs = differs
         self.stock, self.advice = (words, advice) if differs else (NO_DIFFERENCE, "")
 
     def cure(self, holds: bool, words: str, otherwise: str = "the bits differ") -> None:
+        """Fill in whether the cure holds."""
         self.cure_holds, self.cured = holds, words if holds else f"FAILED: {otherwise}"
         self.advice = self.advice if holds else "run samebits doctor --hardware; if that passes, report this as a bug"
 
     def can_cure(self) -> bool:
+        """Whether samebits's kernels can run. If not, it notes that a part was skipped."""
         if not (is_there := is_installed("llvmlite")):
             self.skipped.append(NO_KERNELS)
         return is_there
 
 
 def is_installed(package: str) -> bool:
+    """It is not imported."""
     return importlib.util.find_spec(package) is not None
 
 
@@ -76,6 +83,7 @@ def distinct(values: Iterable[object]) -> int:
 
 
 def on_each_thread_count(work: Callable[[], T]) -> list[T]:
+    """The result for each of `THREAD_COUNTS`."""
     from samebits.runtime.processors import using_threads
 
     found = []
@@ -85,6 +93,16 @@ def on_each_thread_count(work: Callable[[], T]) -> list[T]:
     return found
 
 
+def json_from(what: str, *arguments: str, cwd: str | None = None) -> Any:
+    """The last line that a fresh Python prints. If it fails, the error begins with `what`."""
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise RuntimeError(f"{what}: {done.stderr.strip()[-200:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def listed(words: Iterable[str]) -> str:
+    """The distinct ones, as "a, b and c"."""
     *others, last = dict.fromkeys(words) or [""]
     return f"{', '.join(others)} and {last}" if others else last

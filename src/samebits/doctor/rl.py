@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Callable
 
 from samebits.doctor import dqn
 from samebits.doctor.dqn import Outcome, Seeds
@@ -12,16 +11,17 @@ from samebits.doctor.results import Plot, Result, Row, Table, is_installed
 from samebits.kernels.context import portable
 from samebits.runtime.processors import using_threads
 
-_OTHER_SEEDS, _LAST_EPISODES = (1, 2, 3), 5
+_OTHER_SEEDS, _LAST_EPISODES, _STEPS = (1, 2, 3), 5, 3000
 
 
-def run(*, train: Callable[[Seeds, int], Outcome] = dqn.train, steps: int = 3000) -> Result:
+def run() -> Result:
+    """Train once for each seed of each source."""
     if not is_installed("gymnasium"):
         return Result(skipped=["all of it needs gymnasium: pip install gymnasium"])
 
     def trained(threads: int = 1, **freed: int) -> Outcome:
         with using_threads(threads):
-            return train(Seeds(**freed), steps)
+            return dqn.train(Seeds(**freed), _STEPS)
 
     result, usual = Result(), trained()
     groups = {
@@ -33,7 +33,7 @@ def run(*, train: Callable[[Seeds, int], Outcome] = dqn.train, steps: int = 3000
         with portable():
             pinned["threads, under portable()"] = [trained(1), trained(2)]
     rows = [_row(name, runs) for name, runs in (pinned | groups).items()]
-    title = f"The mean return of the last {_LAST_EPISODES} episodes, after {steps:,} steps"
+    title = f"The mean return of the last {_LAST_EPISODES} episodes, after {_STEPS:,} steps"
     result.tables.append(Table("sources", title, rows))
     for name, runs in groups.items():
         series = {f"seed {seed}": run.returns for seed, run in enumerate(runs)}
@@ -41,7 +41,8 @@ def run(*, train: Callable[[Seeds, int], Outcome] = dqn.train, steps: int = 3000
     freed = rows[len(pinned) :]
     widest, changing = max(freed, key=lambda row: row["spread"]), sum(row["distinct_weights"] > 1 for row in freed)
     words = f"{changing} of {len(freed)} sources change the weights"
-    words += f"; {widest['freed']} alone spreads returns by {widest['spread']:.0f}" * bool(widest["spread"])
+    if widest["spread"]:
+        words += f"; {widest['freed']} alone spreads returns by {widest['spread']:.0f}"
     result.found(bool(changing), words, "use samebits run, and report several seeds")
     result.cure(all(runs[0] == runs[1] for runs in pinned.values()), "pinned, the same weights and returns")
     return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,7 @@ from samebits.doctor.results import Plot, Result, Row, Table, distinct
 from samebits.kernels.context import portable
 from samebits.runtime.processors import using_threads
 
-_BATCH, _SAMPLES, _HELD_OUT, _CLASSES = 64, 8192, 200, 10
+_STEPS, _BATCH, _SAMPLES, _HELD_OUT, _CLASSES = 600, 64, 8192, 200, 10
 _ULP, _THREADS, _CURED = "one ULP", "1 and 2 threads", "1 and 2 threads, portable"
 
 
@@ -40,18 +39,19 @@ def _cnn() -> nn.Module:
     return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(64, _CLASSES))
 
 
-def run(*, make: Callable[[], nn.Module] = _cnn, steps: int = 600) -> Result:
-    result, usual = Result(), _train(make, steps, 1)
-    pairs = {_ULP: (usual, _train(make, steps, 1, nudged=True)), _THREADS: (usual, _train(make, steps, 2))}
+def run() -> Result:
+    """Train each pair of runs."""
+    result, usual = Result(), _train(1)
+    pairs = {_ULP: (usual, _train(1, nudged=True)), _THREADS: (usual, _train(2))}
     if result.can_cure():
-        pairs[_CURED] = _train(make, steps, 1, cured=True), _train(make, steps, 2, cured=True)
+        pairs[_CURED] = _train(1, cured=True), _train(2, cured=True)
     distances = {name: (a.weights - b.weights).norm(dim=1) / a.weights.norm(dim=1) for name, (a, b) in pairs.items()}
     shares = {name: (a.predictions != b.predictions).double().mean(1) for name, (a, b) in pairs.items()}
     rows: dict[str, Row] = {
         name: {
             "runs": name,
             "first_differing_step": next(
-                (at for at in range(steps) if distinct([a.weights[at], b.weights[at]]) > 1), None
+                (at for at in range(_STEPS) if distinct([a.weights[at], b.weights[at]]) > 1), None
             ),
             "weight_distance": float(distances[name][-1]),
             "accuracy_of_one": a.accuracy,
@@ -61,7 +61,7 @@ def run(*, make: Callable[[], nn.Module] = _cnn, steps: int = 600) -> Result:
         }
         for name, (a, b) in pairs.items()
     }
-    result.tables.append(Table("pairs", f"Two runs of a small CNN, after {steps} steps", list(rows.values())))
+    result.tables.append(Table("pairs", f"Two runs of a small CNN, after {_STEPS} steps", list(rows.values())))
     losses = {"1 thread": usual.losses, _ULP: pairs[_ULP][1].losses, "2 threads": pairs[_THREADS][1].losses}
     result.plots = [
         Plot("The relative distance between the weights", "step", _by_step(distances), is_logarithmic=True),
@@ -73,7 +73,9 @@ def run(*, make: Callable[[], nn.Module] = _cnn, steps: int = 600) -> Result:
     result.found(
         differs, f"threads change the weights, and {threads} of predictions", "fix the thread count, or use portable()"
     )
-    result.stock += f"; one ULP changes {ulp}" + " of predictions" * (not differs)
+    result.stock += f"; one ULP changes {ulp}"
+    if not differs:
+        result.stock += " of predictions"
     if _CURED in rows:
         result.cure(rows[_CURED]["first_differing_step"] is None, "the same weights at every step")
     return result
@@ -83,19 +85,17 @@ def _by_step(series: dict[str, Tensor]) -> dict[str, list[tuple[float, float]]]:
     return {name: list(enumerate(values.tolist())) for name, values in series.items()}
 
 
-def _train(
-    make: Callable[[], nn.Module], steps: int, threads: int, *, nudged: bool = False, cured: bool = False
-) -> _Run:
+def _train(threads: int, *, nudged: bool = False, cured: bool = False) -> _Run:
     with using_threads(1):
         torch.default_generator.manual_seed(0)
-        model, labels = make(), torch.randint(_CLASSES, (_SAMPLES + _HELD_OUT,))
+        model, labels = _cnn(), torch.randint(_CLASSES, (_SAMPLES + _HELD_OUT,))
         images = torch.randn(_CLASSES, 3, 8, 8)[labels] * 0.3 + torch.randn(len(labels), 3, 8, 8)
     if nudged:
         first = next(model.parameters()).detach()
         first.copy_(first.nextafter(torch.tensor(math.inf)))
     optimizer, history = torch.optim.Adam(model.parameters(), lr=0.01), []
     with using_threads(threads), portable() if cured else contextlib.nullcontext():
-        for _ in range(steps):
+        for _ in range(_STEPS):
             rows = torch.randint(_SAMPLES, (_BATCH,))
             optimizer.zero_grad()
             (loss := nn.functional.cross_entropy(model.train()(images[rows]), labels[rows])).backward()

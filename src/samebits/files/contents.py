@@ -44,10 +44,12 @@ class Contents:
 
     @property
     def is_changed(self) -> bool:
+        """Whether the trial may have changed its bytes."""
         return self.is_rewritten or bool(self.appended)
 
     @property
     def is_only_appended_to(self) -> bool:
+        """Whether it has changed, and only at its end."""
         return bool(self.appended) and not self.is_rewritten
 
     @property
@@ -61,9 +63,11 @@ class Contents:
         return is_small and self._count < _MOST_WRITES and len(self._writes) < _MOST_PLACES
 
     def mark_unseen(self) -> None:
+        """From now on, any of its bytes pass for the trial's."""
         self.is_unseen = self.is_rewritten = True
 
     def truncate(self) -> None:
+        """Note that the trial has changed its size."""
         self.is_rewritten, self.is_truncated, self._last_write = True, True, (0, -1)
 
     def write(self, start: int, size: int, sample: bytes, thread: int) -> None:
@@ -75,6 +79,7 @@ class Contents:
         self.is_rewritten, self._last_write, self._count = True, (thread, start + size), self._count + 1
 
     def append(self, start: int, data: bytes) -> None:
+        """Note bytes that were added when the file had the size `start`."""
         self.appended.append((start, data))
         self._appended_bytes += len(data)
 

@@ -28,6 +28,9 @@ CLOSED_UP = "closed up"
 #: From now on any file that the trial opens may be written unseen.
 ALL_UNSEEN = "all unseen"
 
+#: Opening a file with any of these may change it.
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
 _MOST_FILES_AT_A_PATH = 8
 
 
@@ -47,6 +50,8 @@ class Entry(NamedTuple):
 
 
 class Change(NamedTuple):
+    """Something that the trial is about to do to a path."""
+
     action: str
     path: str
     inode: int = 0
@@ -100,6 +105,7 @@ class PathHistory:
 
     @property
     def is_changed(self) -> bool:
+        """Whether the trial has replaced it or written to it."""
         return self.is_replaced or (self.original is not None and self.original.is_changed)
 
     @property
@@ -158,6 +164,7 @@ class History:
         return self._by_inode.get((status.st_dev, status.st_ino))
 
     def add(self, record: Entry | Change) -> None:
+        """Take in one line of the log."""
         if isinstance(record, Entry):
             self._add_entry(record)
         elif record.action == ALL_UNSEEN:

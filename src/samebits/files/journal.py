@@ -33,7 +33,8 @@ from samebits.files.history import (
     kind_of,
     status_of,
 )
-from samebits.files.reservations import OWNER, Reservations
+from samebits.files.replacing import discard
+from samebits.files.reservations import OWNER, Reservations, name_for
 
 #: Each time that another program has written between two of the trial's writes costs a copy. After so many, the file
 #: is past telling apart.
@@ -49,6 +50,8 @@ def _is_system_path(path: str) -> bool:
 
 
 class Journal:
+    """Each method that is named after a change is called just before it."""
+
     def __init__(self, folder: str, *, home: str) -> None:
         """`home` is samebits's own folder, which needs no protection."""
         self.folder, self.home = folder, home
@@ -88,6 +91,11 @@ class Journal:
             raise OSError(errno.ENOSPC, "No space left for the journal", self.folder)
         self.history.length += len(line)
         self.history.add(record)
+
+    def appended_part(self, copy: str) -> str:
+        """For the kept copy of a file that a trial only appended to, the file with just what it appended."""
+        scratch = os.path.dirname(os.path.dirname(self.folder))  # All trials of a check share it.
+        return os.path.join(scratch, f"{name_for(copy)}.appended")
 
     def is_ignored(self, path: str) -> bool:
         """A quick test for the paths that most writes go to."""
@@ -171,12 +179,12 @@ class Journal:
                 self.record(Change(events.UNSEEN, path))
 
     def make_folder(self, path: str) -> None:
-        if not os.path.lexists(path):
-            self._make(path, events.MAKE_FOLDER, "")
+        """A new folder."""
+        self._make(path, events.MAKE_FOLDER, "")
 
     def make_link(self, path: str, target: str) -> None:
-        if not os.path.lexists(path):
-            self._make(path, events.MAKE_LINK, target)
+        """A new symbolic link."""
+        self._make(path, events.MAKE_LINK, target)
 
     def remove(self, path: str) -> None:
         """One name, and not what lies below it."""
@@ -209,6 +217,8 @@ class Journal:
                 self.record(Change(events.ALL_UNSEEN, ""))
 
     def _make(self, path: str, action: str, text: str) -> None:
+        if os.path.lexists(path):
+            return
         with self._changing(path, follow=False) as (path, status):
             if self._protect(path, status):
                 self.record(Change(action, path, text=text))
@@ -310,8 +320,7 @@ class Journal:
         try:
             shutil.copyfile(path, copy)
         except OSError:
-            with contextlib.suppress(OSError):
-                os.unlink(copy)
+            discard(copy)
             raise
         return name
 

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import hashlib
 import os
 import shutil
 
 from samebits.files.caches import is_within
+from samebits.files.replacing import discard
 
 CONFLICTS = "conflicts"
 #: With less room than this, not even the next check could start.
 _LEAST_FREE_BYTES = 1 << 20
-
-
-def appended_part(copy: str, scratch: str) -> str:
-    """For the kept copy of a file that the trial only appended to, the file with just what it appended."""
-    return os.path.join(scratch, hashlib.sha256(os.fsencode(copy)).hexdigest()[:32] + ".appended")
 
 
 def shown(path: str, project: str) -> str:
@@ -36,6 +31,7 @@ class Keep:
         self.has_dropped = False
 
     def place(self, path: str, folder: str | None = None) -> str:
+        """Where the copy of a path goes."""
         inner = os.path.relpath(path, self.project) if is_within(path, self.project) else f"_elsewhere{path}"
         return os.path.join(folder or self.folder, inner)
 
@@ -52,8 +48,7 @@ class Keep:
             if not os.path.lexists(place):
                 shutil.copy2(path, place, follow_symlinks=False)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                os.unlink(place)
+            discard(place)
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             self.has_dropped = True
@@ -80,9 +75,9 @@ class Keep:
         """Give up what only the trial wrote."""
         while self._own:
             self.has_dropped = True
-            with contextlib.suppress(OSError):
-                os.unlink(self._own.pop())
+            discard(self._own.pop())
 
     def make_room_if_full(self) -> None:
+        """Give up what only the trial wrote, if the next check could not start otherwise."""
         if self._own and shutil.disk_usage(self.folder).free < _LEAST_FREE_BYTES:
             self.make_room()

@@ -7,7 +7,6 @@ import shutil
 
 from samebits.files.history import ABSENT, FILE, FOLDER, LINK, kind_of, status_of
 from samebits.files.journal import Journal
-from samebits.files.keeping import appended_part
 
 
 def lay_out(leftovers: dict[str, str | None], journal: Journal) -> None:
@@ -22,7 +21,7 @@ def lay_out(leftovers: dict[str, str | None], journal: Journal) -> None:
 
 def _place(copy: str, path: str, journal: Journal) -> None:
     kind, present = kind_of(os.lstat(copy)), kind_of(status_of(path))
-    appended = appended_part(copy, os.path.dirname(os.path.dirname(journal.folder)))
+    appended = journal.appended_part(copy)
     if present in (FILE, ABSENT) and os.path.exists(appended):
         return _append(appended, copy, path, journal)
     if not kind == present == FOLDER:

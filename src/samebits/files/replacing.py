@@ -10,14 +10,29 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 
+def discard(path: str, ignored: type[OSError] = OSError) -> None:
+    """Remove a file, and pass over errors of that kind."""
+    with contextlib.suppress(ignored):
+        os.unlink(path)
+
+
+@contextlib.contextmanager
+def draft_beside(path: str, name: str) -> Iterator[str]:
+    """A hidden path in the same folder, from which a file can be renamed. Nothing is left there afterwards."""
+    draft = os.path.join(os.path.dirname(path), f".samebits-{name}")
+    try:
+        yield draft
+    finally:
+        discard(draft)
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, with its permissions, if the block ends well. A link is followed."""
     target = os.path.realpath(path)
     if os.path.exists(target) and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
-    draft = os.path.join(os.path.dirname(target), f".samebits-{os.urandom(6).hex()}.tmp")
-    try:
+    with draft_beside(target, f"{os.urandom(6).hex()}.tmp") as draft:
         with open(draft, "xb") as file:
             with contextlib.suppress(OSError):
                 shutil.copymode(target, draft)
@@ -30,6 +45,3 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             if error.errno != errno.EBUSY:
                 raise
             shutil.copyfile(draft, target)  # A file that is mounted into a container can only be written in place.
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)

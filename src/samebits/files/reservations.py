@@ -15,13 +15,21 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from samebits.files.history import LOG
+from samebits.files.replacing import discard
 
 #: In a journal. The first names the project, and is locked while the trial lasts. The second is there while it waits.
 OWNER, _WAITING = "owner", "waiting"
 _POLL_SECONDS, _PATIENCE_POLLS, _GRACE_POLLS = 0.01, 60_000, 300
 
 
+def name_for(path: str) -> str:
+    """A file name that stands for a whole path."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
 class Reservations:
+    """Those of one journal."""
+
     def __init__(self, journal: str, home: str) -> None:
         self._journal = journal
         self._held: set[str] = set()
@@ -50,18 +58,18 @@ class Reservations:
             self._held.add(path)
 
     def release(self, paths: Iterable[str]) -> None:
+        """Give up this journal's reservations of these paths."""
         for path in paths:
             for link in self._links(path):
                 if _target(link) == self._journal:
-                    with contextlib.suppress(OSError):
-                        os.unlink(link)
+                    discard(link)
 
     def close(self) -> None:
         """Release what was taken through this object."""
         self.release(self._held)
 
     def _links(self, path: str) -> Iterator[str]:
-        name = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+        name = name_for(path)
         return (os.path.join(folder, name) for folder in self._folders)
 
     def _wait(self, link: str, path: str, *, take: bool) -> None:
@@ -81,8 +89,7 @@ class Reservations:
                     if stuck > _GRACE_POLLS:
                         break
             finally:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(marker)
+                discard(marker, FileNotFoundError)
         if other is None:
             return
         if _is_running(other):
@@ -105,8 +112,7 @@ class Reservations:
         if other is not None and os.path.exists(os.path.join(other, LOG)):
             return other
         if take and other is not None:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(link)
+            discard(link, FileNotFoundError)
         return self._holder(link, take=True) if take else None
 
 

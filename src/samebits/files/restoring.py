@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from samebits.files.contents import have_same_bytes
 from samebits.files.history import FILE, Entry
+from samebits.files.replacing import discard, draft_beside
 
 
 def is_equal(path: str, copy: str) -> bool:
@@ -35,14 +36,13 @@ def overwrite(path: str, copy: str) -> None:
 
 
 def replace(entry: Entry, copy: str, make_room: Callable[[], None]) -> None:
-    """Put a whole new file at the entry's path, or none."""
-    draft = os.path.join(os.path.dirname(entry.path), f".samebits-{entry.saved}")
-    try:
+    """Put a whole new file at the entry's path, or none. Unlike `replacing`, it follows no link and needs no room."""
+    with draft_beside(entry.path, entry.saved) as draft:
         try:
-            _discard(draft)
+            discard(draft, FileNotFoundError)
             shutil.copyfile(copy, draft)
         except OSError:
-            _discard(draft)
+            discard(draft, FileNotFoundError)
             make_room()
             if os.stat(copy).st_dev == entry.device:
                 os.link(copy, draft)  # That takes no room.
@@ -50,8 +50,6 @@ def replace(entry: Entry, copy: str, make_room: Callable[[], None]) -> None:
                 shutil.copyfile(copy, draft)
         set_details(draft, entry)
         os.replace(draft, entry.path)
-    finally:
-        _discard(draft)
 
 
 def set_details(path: str, entry: Entry, *, mode: bool = True) -> None:
@@ -65,8 +63,3 @@ def set_details(path: str, entry: Entry, *, mode: bool = True) -> None:
             os.chmod(path, entry.mode)
         if entry.kind == FILE and status.st_mtime_ns != entry.modified:
             os.utime(path, ns=(status.st_atime_ns, entry.modified))
-
-
-def _discard(draft: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(draft)

@@ -29,7 +29,8 @@ from samebits.files.history import (
     status_of,
 )
 from samebits.files.journal import Journal
-from samebits.files.keeping import Keep, appended_part, shown
+from samebits.files.keeping import Keep, shown
+from samebits.files.replacing import discard
 
 #: An SQLite database and these files beside it make sense only together.
 _DATABASE_PART = re.compile(r"-(wal|shm|journal)$")
@@ -190,8 +191,7 @@ class _Undoing:
             self._outcome.rewritten.append(path)
         else:
             self._keep_own(path, file, move=True)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
+        discard(path, FileNotFoundError)
         self._cleared.add(path)
 
     def _keep_own(self, path: str, file: Contents | None, *, move: bool = False) -> None:
@@ -203,12 +203,8 @@ class _Undoing:
             return
         self._outcome.changes[path] = copy
         if file is not None and file.is_only_appended_to and (file is self._paths[path].original or not file.copies):
-            scratch = os.path.dirname(os.path.dirname(self._journal.folder))
-            with (
-                contextlib.suppress(OSError),
-                open(copy, "rb") as whole,
-                open(appended_part(copy, scratch), "wb") as part,
-            ):
+            appended = self._journal.appended_part(copy)
+            with contextlib.suppress(OSError), open(copy, "rb") as whole, open(appended, "wb") as part:
                 for start, end in file.find_appended(whole.fileno()):
                     part.write(os.pread(whole.fileno(), end - start, start))
 

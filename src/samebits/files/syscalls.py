@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from samebits.files import seccomp
-from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
+from samebits.files.history import DETAILS, TRUNCATE, UNSEEN, WRITING_FLAGS
 from samebits.files.journal import Journal
 from samebits.files.seccomp import EQUALS, HAS_BITS, Condition
 
@@ -23,7 +23,6 @@ _Place = tuple[int | None, int | None]
 #: The path, and what to tell the journal. Reading the call comes first, since only the telling may refuse it.
 _Told = tuple[str, Callable[[], object]] | None
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CURRENT_FOLDER, _NO_FOLLOW, _FOLLOW, _EXCHANGE, _APPEND_THIS, _KEEP_SIZE = -100, 0x100, 0x400, 2, 0x10, 1
 _CLONE_FILE, _MAP_SHARED, _PROT_WRITE, _CURRENT_POSITION = 0x40049409, 1, 2, (1 << 64) - 1
 #: Programs that have a daemon start their work.
@@ -44,7 +43,7 @@ class _Paused:
 
     def open_with_options(self) -> _Told:
         self._arguments[2] = self._number_at(self._arguments[2])
-        return self.open((0, 1), 2) if self._arguments[2] & _WRITING else None
+        return self.open((0, 1), 2) if self._arguments[2] & WRITING_FLAGS else None
 
     def make_folder(self, place: _Place) -> _Told:
         return (path := self._path(place)), lambda: self._journal.make_folder(path)
@@ -211,8 +210,8 @@ class _Call(NamedTuple):
 
 
 _CALLS = {
-    "open": _Call(2, None, lambda call: call.open((None, 0), 1), (Condition(1, HAS_BITS, _WRITING),)),
-    "openat": _Call(257, 56, lambda call: call.open((0, 1), 2), (Condition(2, HAS_BITS, _WRITING),)),
+    "open": _Call(2, None, lambda call: call.open((None, 0), 1), (Condition(1, HAS_BITS, WRITING_FLAGS),)),
+    "openat": _Call(257, 56, lambda call: call.open((0, 1), 2), (Condition(2, HAS_BITS, WRITING_FLAGS),)),
     "openat2": _Call(437, 437, _Paused.open_with_options),
     "creat": _Call(85, None, lambda call: call.open((None, 0), None)),
     "mknod": _Call(133, None, lambda call: call.make_node((None, 0), 1)),

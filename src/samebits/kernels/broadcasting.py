@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,11 @@ class Bits(int):
 POSITION = Position()
 
 
+def as_bits(number: float) -> int:
+    """Those of a float64, for a number that would otherwise reach a kernel as a float32."""
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
 class Walk(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
@@ -40,6 +46,7 @@ class Walk(NamedTuple):
 
 
 def walk_of(operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> Walk:
+    """Raises as PyTorch does if the operands do not fit each other, or the tensors that are written to."""
     tensors = [each for each in operands if isinstance(each, Tensor)]
     common = promoted(*operands)
     dtype = dtype or (common if kind_of(common) >= 2 else torch.get_default_dtype())

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.util
 import inspect
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from samebits.errors import SamebitsError
 from samebits.kernels import refusal
@@ -27,7 +26,7 @@ def require_llvmlite() -> None:
         raise SamebitsError("the portable kernels need llvmlite: install samebits with its 'portable' extra")
 
 
-class portable:
+class portable(contextlib.ContextDecorator):
     """Inside, PyTorch's ops give the same bits on any processor, thread count and batch size.
 
     Use it as `with samebits.portable():` or as the decorator `@samebits.portable()`. It holds for the whole process,
@@ -73,13 +72,7 @@ class portable:
                 f"@samebits.portable() cannot decorate {function.__name__}, whose work is done after the call returns; "
                 "put `with samebits.portable():` around its use"
             )
-
-        @functools.wraps(function)
-        def decorated(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        return cast(Function, decorated)
+        return super().__call__(function)
 
 
 def add_deterministic_ops(torch: Any) -> None:

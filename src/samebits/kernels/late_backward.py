@@ -21,6 +21,7 @@ _stop_watching: list[patching.Undo] = []
 
 @contextlib.contextmanager
 def noticed() -> Iterator[None]:
+    """Remember the nodes that are made inside, and watch for their backward pass afterwards."""
     stop_watching()
     thread, first = threading.get_ident(), torch_internals.next_node_number()
     try:
@@ -33,6 +34,7 @@ def noticed() -> Iterator[None]:
 
 
 def stop_watching() -> None:
+    """Take the patch off autograd's entry."""
     while _stop_watching:
         _stop_watching.pop()()
 
@@ -40,22 +42,10 @@ def stop_watching() -> None:
 @patching.transparent
 def _backward(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
     ranges = [numbers for thread, numbers in _closed if thread == threading.get_ident()]
-    if ranges and _reaches([getattr(each, "grad_fn", None) for each in outputs], ranges):
+    reached = map(torch_internals.node_number, torch_internals.graph_nodes(outputs))
+    if ranges and any(number in numbers for number in reached for numbers in ranges):
         refusal.warn_once(
             "this backward pass runs after samebits.portable() has closed, so it uses PyTorch's own kernels and its "
             "gradients are not portable; call backward() inside the context"
         )
     return original(outputs, *args, **kwargs)
-
-
-def _reaches(nodes: list[Any], ranges: list[range]) -> bool:
-    seen = {None}
-    while nodes:
-        node = nodes.pop()
-        if node not in seen:
-            seen.add(node)
-            number = torch_internals.node_number(node)
-            if any(number in numbers for numbers in ranges):
-                return True
-            nodes += [each for each, _ in node.next_functions]
-    return False

@@ -54,7 +54,7 @@ def _padded(engine: Engine, requests: list[Request], turn: int) -> str:
     pads = _PADS[turn % len(_PADS)] + turn // len(_PADS)
     for request in requests:
         Batch(engine, [request]).prefill(pads=pads).finish()
-    return f"alone, after {pads} masked token{'s' * (pads > 1)}"
+    return f"alone, after {pads} masked token{'s' if pads > 1 else ''}"
 
 
 def _chunk(request: Request, turn: int) -> int:
@@ -125,7 +125,7 @@ def _other_threads(turn: int) -> Iterator[str]:
     usual = torch.get_num_threads()
     others = {1: (2, 3), 2: (1, 3)}.get(usual, (usual - 1, 1))
     with using_threads(count := others[turn % 2]):
-        yield f"{count} thread{'s' * (count > 1)} in place of {usual}"
+        yield f"{count} thread{'s' if count > 1 else ''} in place of {usual}"
 
 
 def _threads(engine: Engine, requests: list[Request], turn: int) -> str:

@@ -49,16 +49,18 @@ class Engine:
         return found[:, -1]
 
     def choose(self, request: Request, logits: torch.Tensor) -> None:
+        """Add the request's next token."""
         scores = noisy(logits, request.seed, len(request.tokens), self._temperature)
         token, (best, second) = int(scores.argmax()), scores.topk(2).values.tolist()
         if not math.isfinite(best):
-            advice = "; they may have overflowed, so try another --dtype" * (self._model.dtype == torch.float16)
+            advice = "; they may have overflowed, so try another --dtype" if self._model.dtype == torch.float16 else ""
             raise SamebitsError(f"the model's logits are {best}, so agreement would mean nothing{advice}")
         digest = digest_tensor(logits)
         request.tokens.append(Token(token, self._tokenizer.decode([token]), digest[1] if digest else "", best - second))
         request.is_done = token in self._ends or len(request.tokens) >= request.most_tokens
 
     def response(self, request: Request) -> Response:
+        """The request's tokens, and their text."""
         text = self._tokenizer.decode([token.id for token in request.tokens], skip_special_tokens=True)
         return Response(text, tuple(request.tokens))
 
@@ -96,6 +98,7 @@ class Batch:
         self._choose(self._feed(tokens, torch.ones_like(tokens)))
 
     def finish(self) -> None:
+        """Step until every request is done."""
         while not all(request.is_done for request in self.requests):
             self.step()
 

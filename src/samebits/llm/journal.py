@@ -81,6 +81,7 @@ class Journal:
         return True
 
     def add(self, prompt: Prompt, run: int, text: str) -> None:
+        """Save one response."""
         self._write(prompt, run, text)
         self.saved[prompt.id, run] = text
 
@@ -99,4 +100,5 @@ class Journal:
             data = data[self._file.write(data) :]
 
     def close(self) -> None:
+        """That releases the lock too."""
         self._file.close()

@@ -22,6 +22,7 @@ class Share(NamedTuple):
 
     @property
     def value(self) -> float | None:
+        """None if there was nothing to count."""
         return self.part / self.whole if self.whole else None
 
 
@@ -73,6 +74,7 @@ class Agreement:
 
     @property
     def verdict(self) -> str:
+        """A difference counts even if some requests failed."""
         return DIVERGES if self.unstable else INCONCLUSIVE if self.failures else REPRODUCIBLE
 
 
@@ -84,6 +86,7 @@ def parse(pattern: re.Pattern[str], text: str) -> str | None:
 
 
 def score(collection: Collection, pattern: re.Pattern[str] | None) -> Agreement:
+    """`pattern` finds the answer in a response. Raises SamebitsError if every response is empty."""
     pairs = list(zip(collection.prompts, collection.responses, strict=True))
     answered = [(prompt, [each for each in row if isinstance(each, Response)]) for prompt, row in pairs]
     texts = [each.text for _, row in answered for each in row]
@@ -163,3 +166,7 @@ def _pieces(response: Response) -> list[str]:
 def _common(a: Response, b: Response) -> int:
     sides = ([token.id for token in each.tokens] if each.tokens is not None else _pieces(each) for each in (a, b))
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False)))
+
+
+#: The name under which `report.agreement` imports it.
+Parting = Divergence

@@ -57,6 +57,7 @@ def collect(
     output: str | None,
     progress: Callable[[int, int], None],
 ) -> Collection:
+    """Ask for each prompt `runs` times, but for the responses that an earlier job has saved."""
     runs, client, shown = runs or _RUNS, _Client(server, decoding), masked([server.url])[0]
     requests = {prompt.id: _digest(shown, server.model, decoding, prompt.text) for prompt in prompts}
     path = Path(output) if output else Path(home(), "responses", f"unfinished-{_digest(requests)}.jsonl")
@@ -74,7 +75,7 @@ def collect(
                     journal.add(*job, result.text)
                 elif isinstance(result, _Refusal):
                     kept = f"; the same command goes on from {len(journal.saved):,} saved responses"
-                    raise SamebitsError(f"{shown}: {result.reason}{kept * bool(journal.saved)}")
+                    raise SamebitsError(f"{shown}: {result.reason}{kept if journal.saved else ''}")
                 else:
                     failures[job[0].id, job[1]] = result
                 progress(done, len(jobs))
@@ -87,9 +88,11 @@ def collect(
         journal.mark_missing(jobs)
         if not (output or failures):  # The same command must measure anew.
             path = path.rename(path.with_name(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"))
-    notes = [f"{reused:,} of the responses were saved by an earlier job, from {journal.since} on"] * bool(reused)
+    notes = []
+    if reused:
+        notes.append(f"{reused:,} of the responses were saved by an earlier job, from {journal.since} on")
     again = "; the same command retries those that failed, or starts anew if you delete that file"
-    notes.append(f"the responses are in {path}{again * bool(failures)}")
+    notes.append(f"the responses are in {path}{again if failures else ''}")
     responses: list[list[Response | Failure]] = [
         [failures.get((each.id, run)) or Response(journal.saved[each.id, run]) for run in range(runs)]
         for each in prompts
@@ -108,6 +111,7 @@ def _as_they_come(
     results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask(job: tuple[Prompt, int]) -> None:
+        """One request, with its retries."""
         try:
             results.put((job, client.ask(str(job[0].text))))
         except Exception as error:  # The client hands on whatever the server sent, in any shape.
@@ -137,6 +141,7 @@ class _Client:
         self._limit_name, self._has_connected = "max_tokens", False
 
     def ask(self, text: str) -> Response | Failure:
+        """One request, with its retries."""
         try:
             return self._ask(text)
         except openai.APIStatusError as error:

@@ -45,9 +45,10 @@ class Known:
 
         A text that is nothing but one word `may_be_name`, or a digest or a verdict, and only spelt like a secret.
         """
-        for match in self._word.finditer(text) if self._word else ():
-            if not (may_be_name and match[0] == text):
-                yield Found(*match.span(), False)
+        if self._word:
+            for match in self._word.finditer(text):
+                if not (may_be_name and match[0] == text):
+                    yield Found(*match.span(), False)
         for value in self._unmistakable:
             start = -1
             while (start := text.find(value, start + 1)) >= 0:

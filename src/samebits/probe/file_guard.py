@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from samebits import variables
 from samebits.files import supervisors
-from samebits.files.history import DETAILS, TRUNCATE, UNSEEN
+from samebits.files.history import DETAILS, TRUNCATE, UNSEEN, WRITING_FLAGS
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import replace, wrap
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from samebits.files.journal import Journal
 
 _fileno = io.FileIO.fileno
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: What SQLite's authorizer calls pragma, read, select, transaction, function, savepoint and recursion.
 _PRAGMA, _READING = 19, (19, 20, 21, 22, 31, 32, 33)
 _WRITING_PRAGMAS = ("journal_mode", "user_version", "application_id", "auto_vacuum", "wal_checkpoint", "optimize")
@@ -83,7 +82,7 @@ class _Guard:
                 self._busy.now = False
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event.startswith("os.") or (event == "open" and arguments[2] & _WRITING):
+        if event.startswith("os.") or (event == "open" and arguments[2] & WRITING_FLAGS):
             self._tell(self._event, event, arguments)
 
     def _event(self, event: str, arguments: tuple[Any, ...]) -> None:

@@ -26,6 +26,7 @@ _ALIGNMENT = 128
 
 
 def add(left: Partial, right: Partial) -> Partial:
+    """The sum of two, which may reuse their tensors."""
     for slot, value in right.items():
         if slot in left:
             left[slot].add_(value)

@@ -166,8 +166,8 @@ class _Step:
             dist.all_reduce(anyones := torch.tensor(flags, dtype=torch.int32, device=self.device), dist.ReduceOp.MAX)
             *flags, self._has_means, self._has_counts, has_failed = anyones.tolist()
             failures = gathered(failure and repr(failure)) if has_failed else []
-            for rank, words in enumerate(failures) if failure is None else ():
-                if words:
+            for rank, words in enumerate(failures):
+                if words and failure is None:
                     raise RuntimeError(f"a micro-batch failed on rank {rank}: {words}")
         return [slot for slot in range(self.slots) if flags[slot]]
 

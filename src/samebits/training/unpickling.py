@@ -17,6 +17,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from samebits.torch_internals import storage_dtypes
+
 #: Takes an offset and a size, and gives those bytes of a file in a buffer that can be written to.
 Read = Callable[[int, int], Any]
 
@@ -24,21 +26,9 @@ Read = Callable[[int, int], Any]
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._local": "pathlib"}
 _PATHS = ("pathlib.Path", "pathlib.PosixPath", "pathlib.PurePosixPath")
-_STORAGES = {
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "ComplexDouble": torch.complex128,
-    "ComplexFloat": torch.complex64,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "QInt32": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "QInt8": torch.int8,
-    "Bool": torch.bool,
-}
+#: A quantized storage is read as its integers, and any storage that is not listed as bytes.
+_STORAGES = {name: dtype for name, dtype in storage_dtypes().items() if not name.startswith("Q")}
+_STORAGES |= {"QInt32Storage": torch.int32, "QInt8Storage": torch.int8}
 
 
 class Inert:
@@ -137,7 +127,7 @@ class _Unpickler(pickle.Unpickler):
         label, kind, key, _, _, *view = reference
         if label != "storage" or any(view):
             raise pickle.UnpicklingError("it refers to something outside itself")
-        dtype = _STORAGES.get(kind.__name__.rpartition(".")[2].removesuffix("Storage"), torch.uint8)
+        dtype = _STORAGES.get(kind.__name__.rpartition(".")[2], torch.uint8)
         return self._storages.setdefault(key, Storage(dtype, lambda: self._read_storage(key)))
 
 

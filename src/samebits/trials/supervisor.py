@@ -157,6 +157,7 @@ def stop_tasks(trial: str) -> list[str | None]:
 
 
 def main() -> None:
+    """Run the job on standard input, and report on it."""
     line = sys.stdin.readline()
     if line.endswith("\n"):
         report = _Supervisor(Job(**json.loads(line))).supervise()

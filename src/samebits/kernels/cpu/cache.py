@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 import xxhash
+
+from samebits.files.replacing import replacing
 
 VARIABLE = "SAMEBITS_CACHE"
 _CHECKSUM_BYTES = 16
 
 
 def folder() -> Path:
+    """It may not exist yet."""
     if chosen := os.environ.get(VARIABLE):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "samebits", "kernels")
@@ -32,12 +33,5 @@ def read(name: str) -> bytes | None:
 def write(name: str, code: bytes) -> None:
     """Atomic, so that ranks may compile the same kernel at once."""
     folder().mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=folder(), suffix=".part")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(xxhash.xxh3_128_digest(name.encode() + code) + code)
-        os.chmod(draft, 0o644)
-        os.replace(draft, folder() / name)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+    with replacing(folder() / name) as file:
+        file.write(xxhash.xxh3_128_digest(name.encode() + code) + code)

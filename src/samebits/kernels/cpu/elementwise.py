@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits.kernels.broadcasting import Bits, Formula, walk_of
+from samebits.kernels.broadcasting import Bits, Formula, Walk, walk_of
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, loop, spans
@@ -81,17 +81,8 @@ def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, 
                     target.write(span, result)
 
 
-class _Plan(NamedTuple):
-    #: None if there is nothing to do, or if the operands must be copied first.
-    run: Callable[..., None] | None
-    #: The first fields of a `Walk`.
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
-    model: int
-    extents: list[tuple[int, int]]
-    extent: int
-
+#: The function is None if there is nothing to do, or if the operands must be copied first.
+_Plan = tuple[Callable[..., None] | None, Walk]
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
 _NUMBERS = (float, int, bool, Bits)
@@ -120,7 +111,8 @@ def elementwise(
         if len(_plans) > _MOST_PLANS:
             _plans.clear()
         plan = _plans[key] = _plan(formula, operands, dtype, () if into is None else (into,))
-    run, shape, strides, dtype, model, extents, extent = plan
+    run, walk = plan
+    shape, strides, dtype, model, extents, extent, _, _ = walk
     if into is not None:
         out, address = into, arguments[0] if in_place else into.data_ptr()
         for place, size in extents:
@@ -134,7 +126,7 @@ def elementwise(
         )
         address = out.data_ptr()
     if run is None:
-        return out.copy_(_on_copies(formula, operands, plan)) if out.numel() else out
+        return out.copy_(_on_copies(formula, operands, walk)) if out.numel() else out
     run(*arguments, address)
     return out
 
@@ -142,7 +134,7 @@ def elementwise(
 def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
     """`targets = formula(*targets, *others)`, in place. No two of the tensors may share memory."""
     operands = (*targets, *others)
-    if run := _plan(formula, operands, targets[0].dtype, targets).run:
+    if run := _plan(formula, operands, targets[0].dtype, targets)[0]:
         run(*(each.data_ptr() if isinstance(each, Tensor) else each for each in (*operands, *targets)))
     elif targets[0].numel():
         copies = [each.contiguous() for each in targets]
@@ -151,17 +143,17 @@ def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
             target.copy_(copy)
 
 
-def _on_copies(formula: Formula, operands: Sequence[Any], plan: _Plan) -> Tensor:
-    copies = [each.expand(plan.shape).contiguous() if isinstance(each, Tensor) else each for each in operands]
-    out = torch.empty(plan.shape, dtype=plan.dtype, device=_CPU)
-    return elementwise(formula, *copies, dtype=plan.dtype, into=out)
+def _on_copies(formula: Formula, operands: Sequence[Any], walk: Walk) -> Tensor:
+    copies = [each.expand(walk.shape).contiguous() if isinstance(each, Tensor) else each for each in operands]
+    out = torch.empty(walk.shape, dtype=walk.dtype, device=_CPU)
+    return elementwise(formula, *copies, dtype=walk.dtype, into=out)
 
 
 def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> _Plan:
     walk = walk_of(operands, dtype, targets)
-    plan, sizes, count = _Plan(None, *walk[:6]), walk.sizes, math.prod(walk.shape)
+    sizes, count = walk.sizes, math.prod(walk.shape)
     if count == 0 or len(sizes) > _DIMENSIONS:
-        return plan
+        return None, walk
     padding = _DIMENSIONS - len(sizes)
     *outer, rows, length = [1] * padding + sizes
     task_rows, task_length = max(1, _TASK // length), min(length, _TASK)
@@ -172,4 +164,4 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
         geometry += [] if own is None else [0] * padding + own
         forms.append((kind, None if own is None else 1 if length == 1 else min(own[-1], 2)))
     code = _kernel(formula, working_dtype(walk.dtype), tuple(forms), len(targets) or 1)
-    return plan._replace(run=code.bound(math.prod([*outer, *counts]), count * _WORK_PER_ELEMENT, *geometry))
+    return code.bound(math.prod([*outer, *counts]), count * _WORK_PER_ELEMENT, *geometry), walk

@@ -202,6 +202,7 @@ def planned(
 def table_product(
     a: Tensor, b: Tensor, bias: Tensor | None, rows: Table, columns: Table, layout: TableProduct
 ) -> Tensor:
+    """A batch of products whose right-hand operand is read through two tables of offsets."""
     form = Form(a.dtype, "p", layout.b_runs, True, "" if bias is None else "i", layout.chain)
     return planned(form, *layout[:5], threads())(a, b, bias, rows.data_ptr(), columns.data_ptr())
 

@@ -33,6 +33,7 @@ def _kernel(job: Job, source: torch.dtype, target: torch.dtype, width: int) -> N
 
 
 def along(x: Tensor, dim: int, taps: Taps) -> Tensor:
+    """Apply the map along `dim`. The result stays in the working precision."""
     assert x.shape[dim] == taps.size
     outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
     out = x.new_empty((*x.shape[:dim], taps.count, *x.shape[dim + 1 :]), dtype=working_dtype(x.dtype))

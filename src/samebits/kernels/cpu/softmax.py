@@ -86,6 +86,7 @@ def forward(x: Tensor, logarithm: bool) -> Tensor:
 
 
 def backward(grad: Tensor, y: Tensor, logarithm: bool) -> Tensor:
+    """The gradient of the input, from that of the result `y`."""
     out, length = torch.empty_like(grad), y.shape[-1]
     _backward(grad.dtype, y.dtype, logarithm)(y.numel() // length, y.numel() * _WORK_PER_ELEMENT, grad, y, out, length)
     return out

@@ -14,7 +14,18 @@ import operator
 from collections.abc import Callable
 
 from samebits.kernels.lang.control import Span, Variable, branches, loop, spans
-from samebits.kernels.lang.values import F64, Operand, Type, Value, bits_of, constant, integer, mask_below, where
+from samebits.kernels.lang.values import (
+    F64,
+    Operand,
+    Type,
+    Value,
+    at_least,
+    bits_of,
+    constant,
+    integer,
+    mask_below,
+    where,
+)
 from samebits.kernels.maths.fixed_point import in_bins
 from samebits.kernels.monoids import ADD, Monoid
 from samebits.kernels.numerics import BINS, SUM_ACCUMULATORS
@@ -26,6 +37,7 @@ def padded(value: Value, span: Span, filler: float) -> Value:
 
 
 def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine the elements of a vector, from first to last."""
     total = vector.at(0)
     for position in range(1, vector.width):
         total = combine(total, vector.at(position))
@@ -33,6 +45,7 @@ def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
 
 
 def fold(length: Operand, term: Callable[[Span], Value], monoid: Monoid = ADD) -> Value:
+    """The float64 total of a row, in the order that is given above."""
     total = Variable(constant(monoid.identity, F64))
     for short in branches(integer(length) < SUM_ACCUMULATORS):
         if short:  # Each accumulator would hold one term.
@@ -48,14 +61,10 @@ def fold(length: Operand, term: Callable[[Span], Value], monoid: Monoid = ADD) -
 
 def largest(length: Operand, term: Callable[[Span], Value], element: Type, width: int) -> Value:
     """The greatest term that is not NaN, or -inf. Zero is always +0."""
-
-    def larger(a: Value, b: Value) -> Value:
-        return where(b > a, b, a)
-
     best = Variable(constant(-math.inf, element, 2 * width))
     for span in spans(length, 2 * width):
-        best.set(larger(best.get(), padded(term(span), span, -math.inf)))
-    return across(best.get(), larger) + 0.0
+        best.set(at_least(best.get(), padded(term(span), span, -math.inf)))
+    return across(best.get(), at_least) + 0.0
 
 
 class FixedPointSum:
@@ -65,10 +74,12 @@ class FixedPointSum:
         self._bins = [Variable(constant(0, F64, width)) for _ in range(BINS[bits_of(element)])]
 
     def add(self, term: Value) -> None:
+        """Add a vector of terms."""
         for total, part in zip(self._bins, in_bins(term), strict=True):
             total.add(part)
 
     def total(self) -> Value:
+        """The sum in float64, from the lowest bin up."""
         result = constant(0, F64)
         for each in reversed(self._bins):
             result = result + across(each.get(), operator.add)

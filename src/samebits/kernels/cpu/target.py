@@ -22,6 +22,7 @@ class Target(NamedTuple):
     registers: int
 
     def machine(self) -> Any:
+        """LLVM's description of it."""
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         target = llvm.Target.from_triple(self.triple)
@@ -30,6 +31,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def target() -> Target:
+    """This processor, unless the variable names another."""
     triple = llvm.get_process_triple()
     if triple.startswith("x86_64"):
         has = llvm.get_host_cpu_features()

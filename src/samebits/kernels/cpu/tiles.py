@@ -18,10 +18,12 @@ ROWS = 6
 
 
 def tile_width(dtype: torch.dtype) -> int:
+    """How many columns a tile has, so that its sums fit the registers."""
     return max(8, target().vector_bytes * (target().registers // 8) // dtype.itemsize)
 
 
 def tile_spans(dtype: torch.dtype) -> list[Span]:
+    """The vectors of one row of a tile."""
     return [Span(start, width_of(dtype)) for start in range(0, tile_width(dtype), width_of(dtype))]
 
 
@@ -62,9 +64,11 @@ class Matrix:
         self.strided = isinstance(rows, Value)
 
     def row(self, p: Value) -> Value:
+        """The offset of row p."""
         return self.rows[p] if isinstance(self.rows, Pointer) else p if self.runs == "p" else p * self.rows
 
     def column(self, j: Value) -> Value:
+        """The offset of column j."""
         return self.columns[j] if isinstance(self.columns, Pointer) else j if self.runs == "j" else j * self.columns
 
 

@@ -13,8 +13,8 @@ import triton
 from torch import Tensor
 
 from samebits import devices
-from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, walk_of
-from samebits.kernels.cuda.source import as_bits, element_of, jitted, raw, to_memory, written
+from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, as_bits, walk_of
+from samebits.kernels.cuda.source import element_of, jitted, raw, to_memory, written
 from samebits.kernels.lang.memory import STORED_AS, widened
 from samebits.kernels.lang.values import F64, I64, Value
 from samebits.kernels.offsets import Table
@@ -94,6 +94,7 @@ def _overlaps(walk: Walk, operands: Sequence[Any], target: Tensor) -> bool:
 def elementwise(
     formula: Formula, *operands: Any, dtype: torch.dtype | None = None, into: Tensor | None = None
 ) -> Tensor:
+    """As `cpu.elementwise.elementwise`."""
     walk = _walk(operands, dtype, () if into is None else (into,))
     if into is None:
         model = next(each for each in operands if isinstance(each, Tensor))
@@ -107,5 +108,6 @@ def elementwise(
 
 
 def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
+    """As `cpu.elementwise.update`."""
     operands = (*targets, *others)
     _run(formula, _walk(operands, targets[0].dtype, targets), operands, targets)

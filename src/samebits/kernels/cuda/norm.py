@@ -12,6 +12,7 @@ from samebits.kernels.cuda.elementwise import elementwise
 from samebits.kernels.cuda.reduce import fold, sum_in_order
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma, sqrt
+from samebits.kernels.maths.basic import square
 from samebits.kernels.passes import Term, itself
 
 
@@ -29,10 +30,6 @@ def _parameter(x: Tensor | None, by_row: bool, default: float) -> Any:
     return default if x is None else x.reshape(-1, 1) if by_row else x.reshape(-1)
 
 
-def _square(x: Value) -> Value:
-    return x * x
-
-
 def _rstd(total: Value, count: Value, eps: Value) -> Value:
     return 1 / sqrt(total / count + eps)
 
@@ -44,10 +41,11 @@ def _scaled(deviation: Value, rstd: Value, weight: Value, bias: Value) -> Value:
 def forward(
     x: Tensor, shape: tuple[int, int, int], weight: Tensor | None, bias: Tensor | None, eps: float, by_row: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """As `cpu.norm.forward`."""
     rows, count, working = x.contiguous().view(shape), shape[0] * shape[2], working_dtype(x.dtype)
     mean = _rounded(operator.truediv, _total(rows), count, dtype=working)
     deviations = elementwise(operator.sub, rows, mean, dtype=working)
-    squares = _total(deviations, _square)
+    squares = _total(deviations, square)
     rstd = _rounded(_rstd, squares, count, eps, dtype=working)
     variance = _rounded(operator.truediv, squares, count, dtype=working)
     parameters, out = (_parameter(weight, by_row, 1), _parameter(bias, by_row, -0.0)), x.new_empty(x.shape)
@@ -67,6 +65,7 @@ def backward(
     grad: Tensor, x: Tensor, shape: tuple[int, int, int], weight: Tensor | None, mean: Tensor, rstd: Tensor,
     by_row: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """As `cpu.norm.backward`."""
     grad, count, working = grad.contiguous(), shape[0] * shape[2], working_dtype(x.dtype)
     rstd, slope, factor = rstd.reshape(-1, 1), grad.view(shape), _parameter(weight, by_row, 1)
     y = elementwise(_normalised, x.contiguous().view(shape), mean.reshape(-1, 1), rstd, dtype=working)

@@ -13,7 +13,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from samebits import devices
-from samebits.kernels.cuda.source import as_bits, function_of, raw, reader, storer, to_memory
+from samebits.kernels.broadcasting import as_bits
+from samebits.kernels.cuda.source import function_of, raw, reader, storer, to_memory
 from samebits.kernels.lang.memory import STORED_AS, widened
 from samebits.kernels.lang.values import F64, I64
 from samebits.kernels.monoids import ADD, Monoid
@@ -68,6 +69,7 @@ def reduce(
     x: Tensor, axes: tuple[int, ...], keepdim: bool, dtype: torch.dtype, monoid: Monoid, term: Term, finish: Finish,
     parameter: float,
 ) -> Tensor:  # fmt: skip
+    """As `cpu.reduce.reduce`."""
     require_float(dtype)
     shape, found = passes(x.shape, axes, keepdim)
     for number, (outer, length, blocks, inner) in enumerate(found, 1):
@@ -112,6 +114,7 @@ def _in_order(x: Tensor, out: Tensor, dim: int, monoid: Monoid, only_last: bool)
 
 
 def scan(x: Tensor, dim: int, monoid: Monoid) -> Tensor:
+    """As `cpu.reduce.scan`."""
     require_float(x.dtype)
     return _in_order(x, x.new_empty(x.shape), dim, monoid, False)
 

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import linecache
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +28,7 @@ _AS_INTEGERS = {
 
 @contextlib.contextmanager
 def written(shape: str | None = None) -> Iterator[Writer]:
+    """Inside, arithmetic on `Value`s is written as Triton source."""
     with writing:
         builders.append(Writer(shape))
         try:
@@ -59,29 +59,28 @@ def function_of(formula: Callable[..., Any], *types: Type) -> Any:
 
 
 def element_of(dtype: torch.dtype) -> Type:
+    """The type in which values of this dtype are computed."""
     return STORED_AS[working_dtype(dtype)]
 
 
 def to_memory(dtype: torch.dtype, x: Value) -> Value:
+    """The value as a tensor of this dtype stores it."""
     x = x.to(element_of(dtype))
     return canonical(x) if dtype.itemsize > 2 else narrowed(dtype, x)
 
 
 @functools.cache
 def reader(dtype: torch.dtype, element: Type) -> Any:
+    """A Triton function from a stored value to one of that type."""
     return function_of(lambda x: widened(dtype, x).to(element), STORED_AS[dtype])
 
 
 @functools.cache
 def storer(dtype: torch.dtype, element: Type) -> Any:
+    """The inverse of `reader`."""
     return function_of(functools.partial(to_memory, dtype), element)
 
 
 def raw(x: Tensor) -> Tensor:
     """As `reader` and `storer` see it."""
     return x.view(_AS_INTEGERS[x.dtype]) if x.dtype in _AS_INTEGERS else x
-
-
-def as_bits(number: float) -> int:
-    """Triton would pass a Python float as a float32."""
-    return int(struct.unpack("q", struct.pack("d", number))[0])

@@ -16,6 +16,7 @@ def _sign_bit(x: Value) -> int:
 
 
 def negated(x: Value) -> Value:
+    """By the sign bit, so that it holds for zeros too."""
     return (x.bits() ^ _sign_bit(x)).viewed_as(x.element)
 
 

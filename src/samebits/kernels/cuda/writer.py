@@ -21,6 +21,7 @@ class Register(NamedTuple):
 
 
 def type_name(kind: Type) -> str:
+    """Triton's name for it."""
     return f"tl.{'float' if kind in (F32, F64) else 'int'}{bits_of(kind)}"
 
 
@@ -49,17 +50,21 @@ class Writer:
         self._constants: dict[str, str] = {}
 
     def body(self) -> str:
+        """All that has been written, after the constants that it uses."""
         return "\n".join([*(f"    {name} = {text}" for text, name in self._constants.items()), *self._lines])
 
     def line(self, text: str) -> None:
+        """Add a statement."""
         self._lines.append("    " * self._depth + text)
 
     def assign(self, kind: Type, text: str) -> Register:
+        """Give an expression a new name."""
         register = Register(kind, f"v{len(self._lines)}")
         self.line(f"{register.name} = {text}")
         return register
 
     def name(self, operand: Any) -> str:
+        """That of a register or a constant in the source."""
         if isinstance(operand, Register):
             return operand.name
         return self._constants.setdefault(_literal(operand.type, operand.constant), f"c{len(self._constants)}")

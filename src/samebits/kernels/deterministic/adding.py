@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def widened(x: Tensor) -> Tensor:
+    """16-bit floats as float32, and anything else as it is."""
     return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
 
 

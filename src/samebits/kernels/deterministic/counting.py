@@ -13,6 +13,7 @@ from samebits.kernels.ops.arguments import check
 
 
 def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
+    """`torch.histc`, by counting integers."""
     if not x.is_floating_point() or bins <= 0:
         return NotImplemented
     if not x.numel():
@@ -31,6 +32,7 @@ def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
 
 
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """`torch.bincount`, which needs our help only with weights."""
     if weights is None:
         return NotImplemented
     counts = torch.bincount(x, minlength=minlength)  # It also checks the input.

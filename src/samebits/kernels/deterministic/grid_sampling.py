@@ -50,6 +50,7 @@ def _corners(x: Tensor, grid: Tensor, along: list[list[Tap]]) -> Iterator[tuple[
 
 
 def sampled(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool) -> Any:
+    """The forward op, in two or three dimensions."""
     fits = x.dim() == grid.dim() == grid.shape[-1] + 2 and len(x) == len(grid) and all(x.shape[2:])
     if not (fits and x.dtype is grid.dtype and x.is_floating_point()):
         return NotImplemented  # It raises.
@@ -64,6 +65,7 @@ def sampled(x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: 
 def gradients(
     grad: Tensor, x: Tensor, grid: Tensor, interpolation: int, padding: int, corners: bool, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor]:
+    """Those of the image and of the grid, as far as they are `needed`."""
     along = (_nearest_taps if interpolation == NEAREST else _taps)(x, grid, interpolation, padding, corners)
     rows, upstream = _rows(x), _rows(grad)
     to_rows, to_grid = rows.new_zeros(rows.shape), rows.new_zeros((len(upstream), len(along)))

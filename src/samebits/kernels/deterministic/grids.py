@@ -42,6 +42,7 @@ def _cubic(distance: Tensor, is_near: bool) -> tuple[Tensor, Tensor]:
 
 
 def taps(coordinate: Tensor, size: int, interpolation: int, padding: int, corners: bool) -> list[Tap]:
+    """The coordinate runs from -1 to 1 across `size` pixels."""
     scale = (size - corners) / 2
     # In float32 the product and the difference round once, as where PyTorch's compiler fuses them. It decides ties.
     place = ((coordinate + 1).double() * scale - (0 if corners else 0.5)).to(coordinate.dtype)

@@ -86,6 +86,7 @@ class Value:
 
     @property
     def bit_width(self) -> int:
+        """The bits of one element."""
         return bits_of(self.element)
 
     def like(self, number: float) -> Value:
@@ -120,6 +121,7 @@ class Value:
         return shuffle(first, first, [0] * width)
 
     def at(self, index: Operand) -> Value:
+        """One element of a vector."""
         return self if self.width == 1 else Value(emit().extract_element(self.ir, integer(index).ir))
 
 
@@ -201,6 +203,7 @@ def at_least(x: Value, limit: Operand) -> Value:
 
 
 def any_of(condition: Value) -> Value:
+    """Whether it holds at any position."""
     return Value(emit().any_of(condition.ir))
 
 
@@ -227,8 +230,10 @@ def joined(parts: Sequence[Value]) -> Value:
 
 
 def vector_positions(width: int, element: Type = I64) -> Value:
+    """The vector 0, 1, 2 and so on."""
     return constant(0, element) if width == 1 else Value(shaped(element, width)(list(range(width))))
 
 
 def mask_below(count: Value, width: int) -> Value:
+    """True at the first `count` positions."""
     return vector_positions(width, I32) < count.to(I32)

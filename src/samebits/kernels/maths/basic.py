@@ -25,6 +25,7 @@ def two_sum(a: Value, b: Operand) -> tuple[Value, Value]:
 
 
 def two_product(a: Value, b: Operand) -> tuple[Value, Value]:
+    """The rounded product and its error."""
     product = a * b
     return product, fma(a, b, -product)
 
@@ -37,6 +38,11 @@ def in_double(function: Callable[..., Value]) -> Callable[..., Value]:
         return function(*(each.to(F64) for each in arguments)).to(arguments[0].element)
 
     return wrapper
+
+
+def square(x: Value) -> Value:
+    """Rounded once."""
+    return x * x
 
 
 def is_finite(x: Value) -> Value:
@@ -55,6 +61,7 @@ def maximum(a: Value, b: Operand) -> Value:
 
 
 def minimum(a: Value, b: Operand) -> Value:
+    """Like `maximum`, with -0 below +0."""
     a, b = matched(a, b)
     return where(a == b, (a.bits() | b.bits()).viewed_as(a.element), where((a < b) | (a != a), a, b))
 

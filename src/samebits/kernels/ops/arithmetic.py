@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import struct
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.backend import elementwise
-from samebits.kernels.broadcasting import Bits, Formula
+from samebits.kernels.broadcasting import Bits, Formula, as_bits
 from samebits.kernels.lang.values import F64, Value, copysign, floor, fma, rint, sqrt, trunc, where
 from samebits.kernels.maths import exponential
-from samebits.kernels.maths.basic import in_double, maximum, minimum
+from samebits.kernels.maths.basic import in_double, maximum, minimum, square
 from samebits.kernels.operands import promoted
 from samebits.kernels.ops.arguments import check, is_integral
 from samebits.kernels.refusal import Unsupported
@@ -64,16 +64,12 @@ def rsub(a: Any, b: Any, *, alpha: Any = 1) -> Any:
     return add(b, a, alpha=-alpha)
 
 
-def _multiply(a: Value, b: Value) -> Value:
-    return a * b
-
-
 @op("mul", writes=True)
 def mul(a: Any, b: Any, *, into: Tensor | None = None) -> Any:
     if is_integral(a, b):
         return NotImplemented
     try:
-        return elementwise(_multiply, a, b, into=into)
+        return elementwise(operator.mul, a, b, into=into)
     except Unsupported:
         if not promoted(a, b).is_complex:
             raise
@@ -147,7 +143,7 @@ def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: Any = 1, into: Tensor | N
 
 
 _POWERS: dict[float, Formula] = {
-    2: lambda x: x * x,
+    2: square,
     3: lambda x: x * x * x,
     1: lambda x: x,
     0.5: sqrt,
@@ -171,7 +167,7 @@ def power(x: Any, y: Any, *, into: Tensor | None = None) -> Any:
 
 def _unrounded(number: float) -> Bits:
     """A power magnifies the error of rounding a number to float32."""
-    return Bits(struct.unpack("q", struct.pack("d", number))[0])
+    return Bits(as_bits(number))
 
 
 def _to_a_number(x: Value, y: Value) -> Value:

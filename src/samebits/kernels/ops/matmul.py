@@ -32,16 +32,6 @@ def _checked(a: Tensor, b: Tensor, dims: int, added: Tensor | None = None) -> bo
     return True
 
 
-@op("mm")
-def mm(a: Tensor, b: Tensor) -> Any:
-    return product(a, b) if _checked(a, b, 2) else NotImplemented
-
-
-@op("bmm")
-def bmm(a: Tensor, b: Tensor) -> Any:
-    return product(a, b) if _checked(a, b, 3) else NotImplemented
-
-
 def _scaled_sum(total: Value, alpha: Value, added: Value, beta: Value) -> Value:
     return fma(total, alpha, where(beta == 0, 0, added * beta))
 
@@ -55,14 +45,18 @@ def _product_plus(added: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) ->
     return elementwise(_scaled_sum, total, alpha, added.expand_as(total), beta, into=a.new_empty(total.shape))
 
 
-@op("addmm")
-def addmm(added: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    return _product_plus(added, a, b, beta, alpha) if _checked(a, b, 2, added) else NotImplemented
+def _products(dims: int, name: str, name_with_sum: str) -> None:
+    @op(name)
+    def plain(a: Tensor, b: Tensor) -> Any:
+        return product(a, b) if _checked(a, b, dims) else NotImplemented
+
+    @op(name_with_sum)
+    def with_sum(added: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        return _product_plus(added, a, b, beta, alpha) if _checked(a, b, dims, added) else NotImplemented
 
 
-@op("baddbmm")
-def baddbmm(added: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    return _product_plus(added, a, b, beta, alpha) if _checked(a, b, 3, added) else NotImplemented
+_products(2, "mm", "addmm")
+_products(3, "bmm", "baddbmm")
 
 
 @op("addbmm")

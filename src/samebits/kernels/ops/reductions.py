@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import truediv
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from samebits.kernels.backend import converted, elementwise, reduce, scan
 from samebits.kernels.lang.values import Value, sqrt, where
+from samebits.kernels.maths.basic import square
 from samebits.kernels.maths.exponential import power
 from samebits.kernels.monoids import ADD, LOG_ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
 from samebits.kernels.operands import require_float
@@ -47,16 +49,12 @@ _accumulating("nansum", ADD, lambda x: where(x != x, 0, x))
 _accumulating("prod", MULTIPLY)
 
 
-def _quotient(total: Value, count: Value) -> Value:
-    return total / count
-
-
 @op("mean")
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     if is_integral(dtype or x):
         return NotImplemented  # It raises.
     dims = axes(dim, x)
-    return reduce(_input(x, dtype), dims, dtype or x.dtype, ADD, itself, _quotient, _count(x, dims), keepdim=keepdim)
+    return reduce(_input(x, dtype), dims, dtype or x.dtype, ADD, itself, truediv, _count(x, dims), keepdim=keepdim)
 
 
 def _extreme(x: Tensor, dim: Dims, keepdim: bool, monoid: Monoid) -> Any:
@@ -81,10 +79,6 @@ def aminmax(x: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Any:
     return low if low is NotImplemented else (low, _extreme(x, dim, keepdim, MAXIMUM))
 
 
-def _square(x: Value) -> Value:
-    return x * x
-
-
 def _root_of_quotient(total: Value, count: Value) -> Value:
     return sqrt(total / count)
 
@@ -97,17 +91,17 @@ def _moments(name: str, finish: Finish) -> None:
         dims = axes(dim, x)
         centre = mean(x, dim, True, dtype=WIDE)
         freedom = max(0, _count(x, dims) - (1 if correction is None else correction))
-        spread = reduce(x - centre, dims, x.dtype, ADD, _square, finish, freedom, keepdim=keepdim)
+        spread = reduce(x - centre, dims, x.dtype, ADD, square, finish, freedom, keepdim=keepdim)
         return spread, converted(centre, x.dtype).resize_(spread.shape)
 
     op(name)(lambda x, *args, **kwargs: NotImplemented if is_integral(x) else both(x, *args, **kwargs)[0])
 
 
-_moments("var", _quotient)
+_moments("var", truediv)
 _moments("std", _root_of_quotient)
 
 _NORMS: dict[float, tuple[Any, ...]] = {
-    2: (ADD, _square, lambda total, _: sqrt(total)),
+    2: (ADD, square, lambda total, _: sqrt(total)),
     1: (ADD, abs),
     0: (ADD, lambda x: (x != 0).to(x.element)),
     math.inf: (MAXIMUM, abs),

@@ -89,6 +89,7 @@ def start(device: torch.device, address: int, size: int) -> tuple[Batch, int]:
 
 
 def hash_in(slot: bytes) -> int:
+    """The hash of the tensor whose finished slot this is."""
     first, size = struct.unpack_from("<Q232xQ", slot)
     return int(first if size > kernels.MOST_COPIED_BYTES else hash_number(slot[:size]))
 
