@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 MATRIX := python-3.10-torch-2.9.0 python-3.14-torch-2.14.1
 CONDA ?= micromamba
 
-.PHONY: demo quick test test-cuda matrix sweep gpu bench docs lint chromium
+.PHONY: demo quick test test-cuda matrix sweep gpu bench docs reference lint chromium
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
@@ -17,9 +17,9 @@ quick: .venv/dev-installed
 	$(BIN)/ruff format --check
 	$(BIN)/pytest -p suites -m quick -n 2 --dist worksteal
 
-# The first three each leave a core idle for a while, so they run side by side.
+# The first four each leave a core idle for a while, so they run side by side.
 test:
-	$(MAKE) -j 3 chromium lint test-cuda
+	$(MAKE) -j 4 chromium lint docs test-cuda
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-cuda: .venv/dev-installed
@@ -50,7 +50,15 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/llm_speed.py
 	$(BIN)/python benchmarks/llm_agreement.py
 
+# A broken link or anchor is a warning, and a warning fails the build. Open build/site/index.html.
 docs: .venv/dev-installed
+	rm -rf build/site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs . build/site
+
+# The pages that are written from the code. A test fails when one is stale.
+reference: .venv/dev-installed
+	$(BIN)/python tools/list_commands.py > docs/commands.md
+	$(BIN)/python tools/list_names.py > docs/python.md
 	$(BIN)/python tools/list_ops.py > docs/ops.md
 
 lint: .venv/dev-installed

@@ -46,6 +46,7 @@ QUICK = {
     "test_cli.py": ["test_"],
     "test_config.py": ["test_"],
     "test_digest.py": ["test_"],
+    "test_docs.py": ["test_the_readme", "test_users_meet", "test_the_commands"],
     "test_fingerprint.py": ["test_"],
     "test_masked_text.py": ["test_"],
     "test_checkpoints.py": ["test_each_format", "test_no_code"],

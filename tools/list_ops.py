@@ -18,15 +18,15 @@ ops.load()
 names = {routes.base_name(name) for name in set.union(*routes.ops_with_code("CPU")) if name.startswith("aten::")}
 groups = collections.defaultdict(list)
 for name in sorted(names | set(table.ENTRIES)):
-    in_place_twin = name.endswith("_") and name[:-1] in names
-    if not (in_place_twin or name.startswith("_foreach_") or name.removesuffix("_copy") in names - {name, "index"}):
+    is_in_place = name.endswith("_") and name[:-1] in names
+    if not (is_in_place or name.startswith("_foreach_") or name.removesuffix("_copy") in names - {name, "index"}):
         groups[routes.treatment(name)].append(f"`{name}`")
 
 print("# Portable ops\n")
 introduction = (
-    f"What each aten op of PyTorch {torch.__version__.partition('+')[0]} does inside [`portable()`](portable.md), on "
+    f"What each aten op of PyTorch {torch.__version__.partition('+')[0]} does inside [`portable()`](kernels.md), on "
     "dense CPU tensors. A name stands for all overloads and for the in-place form. An op that is not listed has no "
-    "kernel of its own: PyTorch defines it through these. `make docs` writes this page."
+    "kernel of its own: PyTorch defines it through these. `make reference` writes this page."
 )
 print(textwrap.fill(introduction, 120))
 for kind, meaning in SECTIONS.items():
