@@ -14,6 +14,8 @@ highlight_language = "none"
 
 html_theme = "furo"
 html_title = "samebits"
+html_static_path = ["_static"]
+html_css_files = ["wide.css"]
 html_copy_source = False
 html_show_copyright = False
 

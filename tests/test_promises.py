@@ -61,6 +61,7 @@ ELSEWHERE = {
     "make demo": "test_install.py::test_the_demo[wheel]",
     "pip install": "test_install.py::test_the_demo[wheel]",
     "git bisect run": "test_verify.py::test_git_bisect_finds_the_commit",
+    "samebits llm --endpoint": "llm/test_endpoint.py::test_a_real_server",
     "samebits doctor": "test_doctor.py::test_all_of_it",
 }
 TRAIN = """
