@@ -25,7 +25,7 @@ CORE = {
     "test_api.py": ["test_the_report_names_the_cause", "test_a_generator_in_a_loader", "test_it_leaves_the_process"],
     "test_plugin.py": ["test_the_marker", "test_snapshots"],
     "test_record.py": ["test_a_planted_fault"],
-    "test_recording.py": ["test_version_1"],
+    "test_sbr.py": ["test_version_1"],
     "test_checkpoints.py": ["test_each_format"],
     "test_run.py": ["test_every_generator_in_every_child", "test_memory_switches", "test_listings_are_sorted"],
     "files/test_safety.py": [
@@ -52,7 +52,7 @@ QUICK = {
     "test_checkpoints.py": ["test_each_format", "test_no_code"],
     "test_record.py": ["test_a_planted_fault"],
     "test_verify.py": ["test_a_run_that_agrees"],
-    "test_tape.py": ["test_"],
+    "test_sbr.py": ["test_"],
     "test_sources.py": ["test_every_"],
     "test_run.py": ["test_listings_are_sorted"],
     "test_plugin.py": ["test_the_marker"],

@@ -125,7 +125,7 @@ def test_deep_json_for_llm(invoke, options, depth):
 @pytest.mark.parametrize("depth", [300, 600, 100_000])
 def test_deep_json_in_a_checkpoint(tmp_path, depth):
     import samebits
-    from samebits.training import shelf
+    from samebits.training import directory
 
     deepest = 1
     for _ in range(64):
@@ -133,10 +133,10 @@ def test_deep_json_in_a_checkpoint(tmp_path, depth):
     samebits.save_checkpoint(tmp_path, {"x": deepest, "y": "here"})
     assert samebits.load_checkpoint(tmp_path, state := {}) and state["x"] == deepest
     [folder] = tmp_path.iterdir()
-    values, sums = folder / shelf.VALUES, folder / shelf.SUMS
-    old_sum = shelf.sum_of(values)
+    values, sums = folder / directory.VALUES, folder / directory.SUMS
+    old_sum = directory.sum_of(values)
     values.write_text(values.read_text().replace('"here"', "[" * depth + "]" * depth))
-    sums.write_text(sums.read_text().replace(old_sum, shelf.sum_of(values)))
+    sums.write_text(sums.read_text().replace(old_sum, directory.sum_of(values)))
     with pytest.raises(samebits.CheckpointError, match="nested too deeply"):
         samebits.load_checkpoint(tmp_path, {})
 

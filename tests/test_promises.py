@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from support import Project
 
-from samebits.analysis.findings import CATEGORIES
-from samebits.plan import AXES, ENVIRONMENT
+from samebits.axes import AXES, ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = [
@@ -19,6 +18,7 @@ COMMANDS = [
     for line in block.splitlines()
 ]
 
+DEFINED = [name for file in ROOT.glob("src/**/*.py") for name in re.findall(r'\bCause\("(.*?)"', file.read_text())]
 CAUSES = {
     "unseeded-rng": "test_cases.py::test_case[sine_regressor.py-1]",
     "entropy": "test_cases.py::test_case[ticket_router.py-1]",
@@ -75,7 +75,7 @@ TRAIN = """
 
 
 def test_each_has_a_test_that_is_not_left_to_the_sweep():
-    assert (set(CAUSES), set(AXIS_CAUSES)) == (set(CATEGORIES), {*AXES, ENVIRONMENT})
+    assert (set(CAUSES), set(AXIS_CAUSES)) == (set(DEFINED), {*AXES, ENVIRONMENT})
     wanted = {f"tests/{test}" for test in (*CAUSES.values(), *ELSEWHERE.values())}
     command = [
         sys.executable,
@@ -86,6 +86,11 @@ def test_each_has_a_test_that_is_not_left_to_the_sweep():
         *{test.partition("::")[0] for test in wanted},
     ]
     assert wanted <= set(subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
+
+
+def test_each_cause_is_defined_once_and_explained():
+    explained = re.findall(r"^#+ `?([a-z-]+)`?$", (ROOT / "docs/causes.md").read_text(), re.MULTILINE)
+    assert sorted(DEFINED) == sorted(explained)
 
 
 @pytest.fixture(scope="module")

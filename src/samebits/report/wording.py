@@ -73,7 +73,8 @@ def finding_rows(finding: Finding, previous: Finding | None) -> list[tuple[str, 
 def _first_difference(first: FirstDifference) -> Iterator[str]:
     op = str(first.op).removesuffix(".default") + (f" in {first.module}" if first.module else "")
     line = first.site and ("made by " if first.phase == "backward" else "") + shown_site(first.site)
-    yield ", ".join(filter(None, [op, first.phase, line, f"step {first.step}", first.rank and f"rank {first.rank}"]))
+    rank = f"rank {first.rank}" if first.rank else None
+    yield ", ".join(filter(None, [op, first.phase, line, f"step {first.step}", rank]))
     if first.detail:
         yield first.detail
     if size := first.magnitude:
