@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture
 def package(project, tmp_path):
-    """With the page's files written, and each named in its one list."""
+    """With the page's files written, and the axis named in its one list."""
     package = tmp_path / "src/samebits"
     shutil.copytree(ROOT / "src/samebits", package)
     source, probe, experiment = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
@@ -21,9 +21,8 @@ def package(project, tmp_path):
     (package / "axes/umask").mkdir()
     for name, text in {"__init__": "", "probe": probe, "experiment": experiment}.items():
         (package / f"axes/umask/{name}.py").write_text(text)
-    for file, old, new in [("sources", '"clock"', '"host", "clock"'), ("axes", '"threads"', '"umask", "threads"')]:
-        path = package / file / "__init__.py"
-        path.write_text(path.read_text().replace(old, new))
+    axes = package / "axes/__init__.py"
+    axes.write_text(axes.read_text().replace('"threads"', '"umask", "threads"'))
     project.environment["PYTHONPATH"] = str(package.parent)
     return package
 

@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from samebits.cli import main
+from samebits.files.sums import sha256_of
 
 RECORDING = str(Path(__file__).parent / "samples/recording-v1.sbr")
 PASSES = "import samebits\nsamebits.watch('x', 1)"
@@ -134,9 +135,9 @@ def test_deep_json_in_a_checkpoint(tmp_path, depth):
     assert samebits.load_checkpoint(tmp_path, state := {}) and state["x"] == deepest
     [folder] = tmp_path.iterdir()
     values, sums = folder / directory.VALUES, folder / directory.SUMS
-    old_sum = directory.sum_of(values)
+    old_sum = sha256_of(values)
     values.write_text(values.read_text().replace('"here"', "[" * depth + "]" * depth))
-    sums.write_text(sums.read_text().replace(old_sum, directory.sum_of(values)))
+    sums.write_text(sums.read_text().replace(old_sum, sha256_of(values)))
     with pytest.raises(samebits.CheckpointError, match="nested too deeply"):
         samebits.load_checkpoint(tmp_path, {})
 

@@ -9,6 +9,7 @@ import pytest
 from support import Project
 from test_sbr import SAMPLE, frames_of, sealed
 
+from samebits.analysis.match.by_order import Scope
 from samebits.commands.diff import diff
 from samebits.errors import SamebitsError
 from samebits.recording.sbr import layout
@@ -46,9 +47,9 @@ def recordings(a, b):
         yield first, second
 
 
-def compared(a, b, steps=None, ignore_readouts=False, **options):
+def compared(a, b, **scope):
     with recordings(a, b) as both:
-        return diff(*both, steps=steps, ignore_readouts=ignore_readouts, details=True, **options)
+        return diff(*both, Scope(**scope), details=True)
 
 
 def difference(a, b, **options):

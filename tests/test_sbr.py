@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from samebits.analysis.match.by_order import Scope
 from samebits.commands.diff import diff
 from samebits.errors import SamebitsError
 from samebits.recording.sbr import layout, writer
@@ -137,7 +138,7 @@ def test_a_forged_file_with_good_checksums_gives_a_report_or_a_clear_error(opene
     other = SbrRecording(str(SAMPLES / "recording-v1-changed.sbr"))
     try:
         recordings = data.draw(st.permutations([opened(sealed(frames)), other]))
-        outcome = diff(*recordings, steps=None, ignore_readouts=False, details=True)
+        outcome = diff(*recordings, Scope(), details=True)
     except SamebitsError:
         return
     finally:

@@ -19,6 +19,7 @@ from worlds import agreed, on_ranks, rank
 import samebits
 from samebits import CheckpointError, fingerprint, load_checkpoint, save_checkpoint
 from samebits.checkpoints.compare import compare
+from samebits.files.sums import sha256_of
 from samebits.training import directory
 from samebits.training.reader import Reader
 
@@ -153,7 +154,7 @@ def test_a_damaged_one_is_named_and_the_one_before_is_used(tmp_path, name, harm)
 def rewrite(checkpoint, name, data):
     (checkpoint / name).write_bytes(data)
     names = sorted(set(os.listdir(checkpoint)) - {directory.SUMS})
-    (checkpoint / directory.SUMS).write_text("".join(f"{directory.sum_of(checkpoint / n)}  {n}\n" for n in names))
+    (checkpoint / directory.SUMS).write_text("".join(f"{sha256_of(checkpoint / n)}  {n}\n" for n in names))
 
 
 class Planted:

@@ -81,9 +81,8 @@ def changes(recordings: tuple[SbrRecording, SbrRecording], complete: list[bool])
     found += sorted(others, key=lambda change: _LIKELIEST_FIRST.index(change.cause))
     if pins(recordings[0]) != pins(recordings[1]):
         seeds = {recording.pins and (recording.pins.seed, recording.pins.seed_per_rank) for recording in recordings}
-        found.append(
-            Change("pins", pins(recordings[0]), pins(recordings[1]), causes.CODE_CHANGE if len(seeds) > 1 else None)
-        )
+        cause = causes.CODE_CHANGE if len(seeds) > 1 else None
+        found.append(Change("pins", pins(recordings[0]), pins(recordings[1]), cause))
     if command(recordings[0]) != command(recordings[1]):
         found.append(Change("command", command(recordings[0]), command(recordings[1]), causes.CODE_CHANGE))
     return found
@@ -107,9 +106,7 @@ def _files(
         {path: note for path, note in ours.items() if path not in theirs and _identity(note) not in moved}
         for ours, theirs in ((a, b), (b, a))
     ]
-    if role == "data" and any(
-        "data files beyond" in what for recording in recordings for what in recording.blind_spots
-    ):
+    if role == "data" and any("data files beyond" in what for each in recordings for what in each.blind_spots):
         return
     for side in (0, 1):
         if complete[1 - side] or lone[1 - side]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from samebits.listing import listed
 from samebits.recording.sbr.shapes import printable
 
 _MOST_LISTED = 20
@@ -45,12 +46,8 @@ class Ignored:
 
     def lines(self) -> list[str]:
         """What each pattern has left out."""
-        lines = []
-        for pattern, matched in self._matched.items():
-            if names := list(matched):
-                more = f" and {len(names) - _MOST_LISTED:,} more" if names[_MOST_LISTED:] else ""
-                lines.append(printable(f"{', '.join(names[:_MOST_LISTED])}{more} (--ignore {pattern})"))
-        return lines
+        found = [(pattern, list(names)) for pattern, names in self._matched.items() if names]
+        return [printable(f"{listed(names, _MOST_LISTED)} (--ignore {pattern})") for pattern, names in found]
 
     def notes(self) -> list[str]:
         """A pattern that did nothing may be mistyped."""

@@ -37,10 +37,9 @@ class Located:
     @property
     def arrived_elsewhere(self) -> bool:
         """Whether the data that differs here turns up at another point of the other run."""
-        digests = [digest for _, _, digest in differing_inputs(self.op, self.counterpart)] or [
-            self.op.made[self.output]
-        ]
-        return all(digest and self.matching.turns_up_elsewhere(digest) for digest in digests[:16])
+        inputs = [digest for _, _, digest in differing_inputs(self.op, self.counterpart)]
+        digests = inputs[:16] or [self.op.made[self.output]]
+        return all(digest and self.matching.turns_up_elsewhere(digest) for digest in digests)
 
     @property
     def is_source(self) -> bool:
@@ -73,11 +72,8 @@ class Located:
             return self.op
         first = None
         for op in self.recording.ops_before(self.op):
-            if (
-                op.generator
-                and (counterpart := self.matching.counterpart(op))
-                and counterpart.generator != op.generator
-            ):
+            counterpart = self.matching.counterpart(op) if op.generator else None
+            if counterpart and counterpart.generator != op.generator:
                 first = op
         return first
 

@@ -56,10 +56,7 @@ def suspects(
     for change in changes:
         if change.cause is not None:
             by_cause.setdefault(change.cause, []).append(_words(change))
-    if all(
-        "processor/GPU" in recording.conditions and _had(recording, "switch/cudnn.benchmark")
-        for recording in recordings
-    ):
+    if all("processor/GPU" in each.conditions and _had(each, "switch/cudnn.benchmark") for each in recordings):
         by_cause.setdefault(causes.AUTOTUNING, []).append("cudnn.benchmark is on in both")
     fitting = _FITTING.get(evidence or "", set(_WORDS))
     if all(set(recording.conditions.get("switch/portable", ())) == {"True"} for recording in recordings):
@@ -103,6 +100,5 @@ def _finding(cause: causes.Cause, seen: list[str], first: FirstDifference, evide
 def _unknown(first: FirstDifference) -> Finding:
     meaning = "nothing that was recorded has changed, so the program may differ from run to run"
     evidence = "the code, the data files, the libraries and the settings on record are the same"
-    return Finding(
-        causes.UNKNOWN, False, None, meaning, evidence, "let samebits check find the cause by experiment", first
-    )
+    fix = "let samebits check find the cause by experiment"
+    return Finding(causes.UNKNOWN, False, None, meaning, evidence, fix, first)

@@ -74,7 +74,6 @@ def check(
     as_json: bool,
     html: str | None,
     certificate: str | None,
-    pinned: bool,
     **options: Any,
 ) -> None:
     """Run a PyTorch program more than once. If the results differ in any bit, name the line and prove the cause.
@@ -86,7 +85,7 @@ def check(
     words = {word.strip() for value in vary for word in value.split(",")}
     axes = [axis for axis in AXES if words & {axis, "all"}]
     resume_arguments = _resume_arguments(resume_args, axes)
-    pins, target = optional_pins(command, pinned, options), as_typed(command)
+    pins, target = optional_pins(command, options), as_typed(command)
     report = reporting.Report("check", as_json, html, certificate)
 
     def work() -> Outcome:

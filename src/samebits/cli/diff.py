@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 @reporting.readouts_option
 @reporting.json_option
 @reporting.html_option
-def diff(
-    a: str, b: str, ignore: tuple[str, ...], steps: int | None, ignore_readouts: bool, as_json: bool, html: str | None
-) -> None:
+def diff(a: str, b: str, as_json: bool, html: str | None, **scope: Any) -> None:
     """Find the first step, tensor and op at which two recordings differ, and what changed between the runs.
 
     B may log, evaluate or save more than A, but must have every result that A has.
@@ -37,24 +35,18 @@ def diff(
     report = reporting.Report("diff", as_json, html)
 
     def work() -> Outcome:
+        from samebits.analysis.match.by_order import Scope
         from samebits.commands.diff import diff as compare_recordings
         from samebits.recording.sbr.reader import SbrRecording, is_sbr
 
         if not (is_sbr(a) or is_sbr(b)):
             from samebits.checkpoints.compare import compare
 
-            outcome = compare(a, b, ignore)
-            if steps is not None:
+            outcome = compare(a, b, scope["ignore"])
+            if scope["steps"] is not None:
                 outcome.notes.append("--steps has no effect on checkpoints")
             return outcome
         with contextlib.closing(SbrRecording(a)) as first, contextlib.closing(SbrRecording(b)) as second:
-            return compare_recordings(
-                first,
-                second,
-                steps=steps,
-                ignore_readouts=ignore_readouts,
-                details=report.needs_details,
-                ignore=ignore,
-            )
+            return compare_recordings(first, second, Scope(**scope), details=report.needs_details)
 
     report.deliver(work)

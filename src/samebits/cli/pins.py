@@ -33,6 +33,7 @@ def pin_options(command: Command) -> Command:
 
 
 def pins_for(command: list[str], options: dict[str, Any]) -> Pins:
+    """Raises UsageError if they cannot be had."""
     pins = Pins(**options)
     if pins.portable and command[0] == sys.executable and importlib.util.find_spec("llvmlite") is None:
         raise click.UsageError("--portable needs llvmlite: install samebits with its 'portable' extra")
@@ -45,8 +46,9 @@ def typed_options() -> list[str]:
     return [name for name in ctx.params if ctx.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE]
 
 
-def optional_pins(command: list[str], pinned: bool, options: dict[str, Any]) -> Pins | None:
-    typed = typed_options()
+def optional_pins(command: list[str], options: dict[str, Any]) -> Pins | None:
+    """For a command that has `pinned_option` too."""
+    typed, pinned = typed_options(), options.pop("pinned")
     if pinned or (options["portable"] and ("portable" in typed or "pinned" not in typed)):
         return pins_for(command, options)
     for name in typed:

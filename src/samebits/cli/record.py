@@ -33,14 +33,7 @@ def _steps(ctx: click.Context, param: click.Parameter, text: str | None) -> list
 @pinned_option
 @pin_options
 def record(
-    command: list[str],
-    output: str,
-    force: bool,
-    every: int,
-    detail: str,
-    op_steps: list[int] | None,
-    pinned: bool,
-    **options: Any,
+    command: list[str], output: str, force: bool, every: int, detail: str, op_steps: list[int] | None, **options: Any
 ) -> None:
     """Run a PyTorch program, and keep the digests of its steps and its environment for samebits diff and verify.
 
@@ -52,7 +45,7 @@ def record(
     from samebits.launch.become import become
 
     insist_on_working_folder()
-    pins = optional_pins(command, pinned, options)
+    pins = optional_pins(command, options)
     record_options = RecordOptions(every, op_steps or ([0, LAST_STEP] if detail == "ops" else None))
     if os.path.exists(output) and not os.path.isfile(output):
         raise click.UsageError(f"{output} is a folder or a device; name a file")

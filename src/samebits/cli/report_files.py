@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 import click
 
 from samebits.errors import SamebitsError
+from samebits.files.replacing import replacing, standard_stream
 
 #: How every page of every release begins and ends.
 _PAGE_START = re.compile(rb'\s*<!doctype html>\s*<html lang="en">.*?<title>[^<]*samebits \w+</title>', re.DOTALL)
@@ -58,16 +58,11 @@ class ReportFile(NamedTuple):
 
     def write(self, path: str, text: str) -> None:
         """Raises SamebitsError, and then leaves what was there whole."""
-        from samebits.files.replacing import replacing
-
         data = text.encode(errors="replace")
         try:
-            if (number := _standard_stream(path)) is not None:
+            if (number := standard_stream(path)) or _is_stream(path):
                 sys.stdout.flush()
-                with open(number, "wb", closefd=False) as stream:
-                    stream.write(data)
-            elif _is_stream(path):
-                with open(path, "wb") as stream:
+                with open(number or path, "wb", closefd=not number) as stream:
                     stream.write(data)
             else:
                 with replacing(path) as file:
@@ -77,7 +72,7 @@ class ReportFile(NamedTuple):
             raise SamebitsError(f"cannot write {path}: {error.strerror}") from error
 
     def _check(self, path: str) -> None:
-        if _standard_stream(path) is not None or _is_stream(path):
+        if standard_stream(path) or _is_stream(path):
             return
         folder = os.path.dirname(os.path.realpath(path))
         is_folder = not os.path.basename(path) or os.path.isdir(path)
@@ -97,15 +92,6 @@ class ReportFile(NamedTuple):
 
 
 PAGE, CERTIFICATE = ReportFile("page", _is_page), ReportFile("certificate", _is_certificate)
-
-
-def _standard_stream(path: str) -> int | None:
-    """Its number, if the path is our own output or error. That may be a file, which is then added to."""
-    for number in (1, 2):
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.stat(path), os.fstat(number)):
-                return number
-    return None
 
 
 def _is_stream(path: str) -> bool:

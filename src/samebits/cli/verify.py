@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -44,9 +45,6 @@ class _Verify(TargetCommand):
 def verify(
     command: list[str],
     file: str,
-    ignore: tuple[str, ...],
-    steps: int | None,
-    ignore_readouts: bool,
     timeout: float | None,
     prepare: str | None,
     as_json: bool,
@@ -74,9 +72,11 @@ def verify(
             raise SamebitsError(error.message) from error
 
     def work() -> Outcome:
+        from samebits.analysis.match.by_order import Scope
         from samebits.commands.verify import verify as compare
         from samebits.recording.sbr.reader import SbrRecording
 
+        scope = Scope(*map(options.pop, Scope._fields))
         with contextlib.closing(SbrRecording(file)) as reference:
             if not any(reference.lanes.values()):
                 raise SamebitsError(f"{file} holds no result to compare with")
@@ -85,14 +85,7 @@ def verify(
             announcement = f"samebits will run {as_typed(command).removeprefix('-- ')}{how}, and then restore its files"
             settings = {"pins": pins, "record_options": reference.options, "prepare": prepare, "timeout": timeout}
             with report.trials(command, announcement, **settings) as (runner, progress):
-                return compare(
-                    runner,
-                    reference,
-                    steps=steps,
-                    ignore=ignore,
-                    ignore_readouts=ignore_readouts,
-                    details=report.needs_details,
-                    progress=lambda done: progress(1, "to verify", done),
-                )
+                shown = functools.partial(progress, 1, "to verify")
+                return compare(runner, reference, scope, shown, details=report.needs_details)
 
     report.deliver(work)

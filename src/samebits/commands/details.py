@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 from pathlib import Path
@@ -10,6 +9,8 @@ from pathlib import Path
 from samebits.analysis import changes
 from samebits.analysis.details import Side
 from samebits.analysis.findings import Outcome, shown_path
+from samebits.files.sums import sha256_of
+from samebits.listing import listed
 from samebits.recording.model import FINAL
 from samebits.recording.sbr.reader import SbrRecording
 from samebits.recording.scratch import Ending
@@ -44,17 +45,15 @@ def saved_files(outcome: Outcome, endings: list[Ending]) -> None:
     for path, copy in sorted(first.items()):
         if not others and copy.suffix not in _SAVED and copy.name != ".metadata":
             continue
-        sha256 = sha256_of(copy)
+        name, sha256 = shown_path(path), sha256_of(copy)
         if all(path in other and _was_written_alike(copy, other[path], sha256) for other in others):
-            outcome.details.saved[shown_path(path)] = sha256
+            outcome.details.saved[name] = sha256
             if copy.suffix in _SAVED and os.path.isfile(path) and sha256_of(path) != sha256:
-                outcome.notes.append(
-                    f"the {shown_path(path)} that lies here has other bytes than the one that was saved"
-                )
+                outcome.notes.append(f"the {name} that lies here has other bytes than the one that was saved")
         else:
-            left_out.append(shown_path(path))
+            left_out.append(name)
     if left_out:
-        names = ", ".join(left_out[:_MOST_LISTED]) + (" and more" if left_out[_MOST_LISTED:] else "")
+        names = listed(left_out, _MOST_LISTED)
         outcome.notes.append(f"these files were not the same in both runs, so no certificate names them: {names}")
 
 
@@ -66,12 +65,3 @@ def _was_written_alike(first: Path, other: Path, sha256: str) -> bool:
 def _written(ending: Ending) -> dict[str, Path]:
     """By path, the copy that was kept."""
     return {path: Path(path) for path in ending.rewritten} | ending.kept_files()
-
-
-def sha256_of(path: str | Path) -> str:
-    """Of a file, in hex."""
-    state = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()

@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
 
 from samebits.analysis import changes
 from samebits.analysis.compare import Comparison
 from samebits.analysis.describe import describe
 from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, RESULTS, Outcome
-from samebits.analysis.ignoring import Ignored
 from samebits.analysis.locate import locate
 from samebits.analysis.match import Difference
-from samebits.analysis.match.by_order import LACKING, READOUT_ONLY, ByOrder
+from samebits.analysis.match.by_order import LACKING, READOUT_ONLY, ByOrder, Scope
 from samebits.analysis.match.by_text import have_ops
 from samebits.analysis.suspects import suspects
-from samebits.commands.details import sha256_of, side_of
+from samebits.commands.details import side_of
+from samebits.files.sums import sha256_of
 from samebits.plan import LAST_STEP
 from samebits.recording.facts import ITSELF_FAILED
 from samebits.recording.model import READOUT, STEP
@@ -26,17 +25,9 @@ from samebits.recording.sbr.reader import SbrRecording
 _MOST_RANKS_SEARCHED = 8
 
 
-def diff(
-    a: SbrRecording,
-    b: SbrRecording,
-    *,
-    steps: int | None,
-    ignore_readouts: bool,
-    details: bool,
-    ignore: Sequence[str] = (),
-) -> Outcome:
+def diff(a: SbrRecording, b: SbrRecording, scope: Scope, *, details: bool) -> Outcome:
     """Whether `b` has every result of `a`, bit for bit."""
-    comparison = Comparison(ByOrder(a, b, steps, Ignored(ignore), readouts=not ignore_readouts), for_timeline=details)
+    comparison = Comparison(ByOrder(a, b, scope), for_timeline=details)
     outcome = conclude(comparison, has_ended=True, details=details)
     if comparison.first_of(LACKING) and not (comparison.by_lane() or comparison.first_of(READOUT_ONLY)):
         outcome.notes.append("the second recording may have more results than the first, but not fewer")
@@ -50,9 +41,8 @@ def conclude(comparison: Comparison[ByOrder], *, has_ended: bool, details: bool)
     matching, recordings = comparison.matching, comparison.matching.recordings
     matching.complete[1] = has_ended and matching.other.is_complete
     comparison.finish()
-    outcome = Outcome(
-        changes=changes.changes(recordings, matching.complete), quotable=_unchanged_sources(matching.other)
-    )
+    outcome = Outcome(changes=changes.changes(recordings, matching.complete))
+    outcome.quotable = _unchanged_sources(matching.other)
     outcome.compared = {STEP: max(comparison.steps.values(), default=0), RESULTS: comparison.results}
     outcome.not_observed, outcome.notes = _blind_spots(matching), matching.ignored.notes()
     if any(change.name == "samebits/digest" for change in outcome.changes):

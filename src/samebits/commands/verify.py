@@ -6,18 +6,18 @@ import contextlib
 import functools
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from samebits.analysis import changes
 from samebits.analysis.compare import Comparison
 from samebits.analysis.details import Experiment
 from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome
-from samebits.analysis.ignoring import Ignored
-from samebits.analysis.match.by_order import ByOrder
-from samebits.commands.details import saved_files, sha256_of
+from samebits.analysis.match.by_order import ByOrder, Scope
+from samebits.commands.details import saved_files
 from samebits.commands.diff import conclude, our_fault, zoom_commands, zoomed_path
 from samebits.experiments.trials import RunTrial
 from samebits.experiments.verdict import why_it_broke
+from samebits.files.sums import sha256_of
 from samebits.plan import Plan
 from samebits.recording.sbr.reader import SbrRecording
 from samebits.recording.scratch import ScratchRecording
@@ -27,14 +27,7 @@ _STRAGGLER_SECONDS = 10
 
 
 def verify(
-    run_trial: RunTrial,
-    reference: SbrRecording,
-    *,
-    steps: int | None,
-    ignore: Sequence[str],
-    ignore_readouts: bool,
-    details: bool,
-    progress: Callable[[int], None],
+    run_trial: RunTrial, reference: SbrRecording, scope: Scope, progress: Callable[[int], None], *, details: bool
 ) -> Outcome:
     """The run is stopped once the answer is known."""
     with contextlib.ExitStack() as stack:
@@ -43,8 +36,7 @@ def verify(
         @functools.cache
         def comparison_with(trial: ScratchRecording) -> Comparison[ByOrder]:
             other = stack.enter_context(contextlib.closing(SbrRecording(trial.sbr_path, "this run")))
-            matching = ByOrder(reference, other, steps, Ignored(ignore), readouts=not ignore_readouts)
-            return Comparison(matching, for_timeline=details)
+            return Comparison(ByOrder(reference, other, scope), for_timeline=details)
 
         def is_settled(trial: ScratchRecording) -> bool:
             nonlocal deadline

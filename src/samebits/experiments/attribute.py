@@ -9,6 +9,7 @@ from samebits.analysis.findings import Finding, FirstDifference, at_site, shown_
 from samebits.analysis.match import Difference
 from samebits.experiments.trials import Divergence
 from samebits.experiments.verdict import notable_caches
+from samebits.listing import listed
 from samebits.plan import EVERYWHERE
 from samebits.recording.facts import THROUGH_IMPORT, NotObserved, Process, Source, Started, Unpinned, Use
 from samebits.recording.model import IN_PLACE, WORKER, Site
@@ -24,8 +25,7 @@ _ARRIVAL_FIX = "tag each item with its index, and put the items in that order be
 
 def name_of(uses: list[Use]) -> str:
     """For the progress line."""
-    name = uses[0].source.name + at_site(uses[0].site)
-    return name if len(uses) == 1 else f"{name} and {len(uses) - 1} more"
+    return listed([use.source.name + at_site(use.site) for use in uses], 1)
 
 
 def timing_note(difference: Difference) -> str:
@@ -48,15 +48,11 @@ def forced(culprit: Use, first: FirstDifference, divergence: Divergence, baselin
     finding = varied(source, culprit.site, first, f"with {source.pin} changed", proved=True)
     if source.control == "threads":
         return _among_threads(finding, divergence, baseline)
-    if source.cause == causes.UNSEEDED_RNG and culprit.weight == THROUGH_IMPORT:
-        finding = dataclasses.replace(finding, cure=None)
-    if (
-        source.cause == causes.UNSEEDED_RNG
-        and not culprit.site
-        and located
-        and (draw := located.first_differing_draw())
-    ):
-        finding = dataclasses.replace(finding, origin=draw.site)
+    if source.cause == causes.UNSEEDED_RNG:
+        if culprit.weight == THROUGH_IMPORT:
+            finding = dataclasses.replace(finding, cure=None)
+        if not culprit.site and located and (draw := located.first_differing_draw()):
+            finding = dataclasses.replace(finding, origin=draw.site)
     for seed in baseline.facts(LateSeed):
         if seed.source == source:
             meaning = f"{source.meaning}; the seed at {shown_site(seed.site)} comes too late"
@@ -99,9 +95,8 @@ def reduction(first: FirstDifference, line: str, agreeing: int, *, proved: bool)
     where = "everywhere" if line == EVERYWHERE else "on this line alone"
     evidence = _by_pin(f"deterministic algorithms {where}", agreeing)
     fix = "call torch.use_deterministic_algorithms(True) at the start"
-    return Finding(
-        causes.PARALLEL_REDUCTION, proved, first.site, _REDUCTION, evidence, fix, first, "" if proved else None
-    )
+    cure = "" if proved else None
+    return Finding(causes.PARALLEL_REDUCTION, proved, first.site, _REDUCTION, evidence, fix, first, cure)
 
 
 def autotuning(first: FirstDifference, recording: ScratchRecording, agreeing: int, *, proved: bool) -> Finding:
@@ -121,18 +116,14 @@ def unforced(first: FirstDifference, divergence: Divergence) -> Finding:
         return Finding(cause, False, origin, meaning, evidence, fix, first)
 
     if located is not None and located.shared_write is not None:
-        return finding(
-            causes.DATA_RACE,
-            located.shared_write.site,
-            "this writes to a tensor that processes share, and nothing orders their writes",
-            ", after writes to shared memory; samebits cannot order processes",
-            "give each process a copy of its own, and combine the copies in a fixed order",
-        )
+        meaning = "this writes to a tensor that processes share, and nothing orders their writes"
+        seen = ", after writes to shared memory; samebits cannot order processes"
+        fix = "give each process a copy of its own, and combine the copies in a fixed order"
+        return finding(causes.DATA_RACE, located.shared_write.site, meaning, seen, fix)
     if located is not None and located.same_arguments and located.op.name.startswith("aten."):
         seen = ", at an op with equal inputs; PyTorch's deterministic algorithms don't change that"
-        return finding(
-            causes.PARALLEL_REDUCTION, first.site, _REDUCTION, seen, "use another op here, or run it on one thread"
-        )
+        fix = "use another op here, or run it on one thread"
+        return finding(causes.PARALLEL_REDUCTION, first.site, _REDUCTION, seen, fix)
     for source, site in pinned.facts(Unpinned) + again.facts(Unpinned):
         return finding(source.cause, site, source.meaning, f"; {source.pin} could not be pinned", source.fix)
     if any("joblib" in fact.what for fact in pinned.facts(NotObserved)):

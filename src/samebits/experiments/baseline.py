@@ -47,9 +47,8 @@ class Baseline:
 
     def plan(self, **changes: Any) -> Plan:
         """Its plan, with these changes."""
-        return self._plan.but(control=sorted(self.control), deterministic=[pin.line for pin in self.pins]).but(
-            **changes
-        )
+        pinned = self._plan.but(control=sorted(self.control), deterministic=[pin.line for pin in self.pins])
+        return pinned.but(**changes)
 
     def renew(self) -> bool:
         """Run it under the present controls and pins. Returns whether the program survives any of that."""

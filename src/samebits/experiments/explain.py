@@ -173,21 +173,18 @@ class Explainer:
     def _repeats(self, divergence: Divergence, culprits: list[Use]) -> bool:
         """Whether enough runs with this setting have the very same value, which a race would not keep giving."""
         plan, difference = divergence.other.plan, divergence.difference
-        alike = [
-            each for each in self._trials.all if all(each.plan.setting(use.knob) == self._other for use in culprits)
-        ]
+        alike = [x for x in self._trials.all if all(x.plan.setting(use.knob) == self._other for use in culprits)]
         agreeing = [trial for trial in alike if trial.repeats(difference)]
-        if not all(
-            trial.plan.observe.ops for trial in agreeing
-        ):  # Recording ops changes no bit, so it can be left out.
+        if not all(trial.plan.observe.ops for trial in agreeing):  # Then recording ops changes no bit.
             plan = plan.but(ops=False)
         purpose, missing = f"varying only {attribute.name_of(culprits)} again", AGREEING_RUNS - len(agreeing)
         return all(self._trials.run(plan, purpose, up_to=difference).repeats(difference) for _ in range(missing))
 
+    def _forced(self, culprit: Use, divergence: Divergence) -> Finding:
+        return attribute.forced(culprit, self._trials.describe(divergence), divergence, self._baseline.trial.recording)
+
     def _convict(self, culprit: Use, group: Group, divergence: Divergence, *, may_be_harmless: bool) -> None:
-        finding = attribute.forced(
-            culprit, self._trials.describe(divergence), divergence, self._baseline.trial.recording
-        )
+        finding = self._forced(culprit, divergence)
         if may_be_harmless:
             evidence = f"{finding.evidence}; but without the ops, a timing that is only logged cannot be ruled out"
             self._doubtful.append(finding := dataclasses.replace(finding, proved=False, evidence=evidence))
@@ -277,9 +274,7 @@ class Explainer:
         first = self._trials.run(free, purpose := "with only threads left free")
         if divergence := self._repeat_until_it_differs(first, purpose):
             threads = next(use for use in first.recording.uses() if use.source.control == "threads")
-            finding = attribute.forced(
-                threads, self._trials.describe(divergence), divergence, self._baseline.trial.recording
-            )
+            finding = self._forced(threads, divergence)
             agreeing = self._baseline.count_agreeing_runs()
             self._outcome.findings.append(attribute.by_counts(finding, agreeing, agreeing >= AGREEING_RUNS))
 

@@ -78,10 +78,8 @@ class AxisCheck:
         tried: dict[str, None] = {}
         problem = None
         for variant in variants:
-            plan, words = (
-                self.plan.but(environment=variant.environment, settings={self.axis: variant.setting}),
-                f"with {variant.words}",
-            )
+            plan = self.plan.but(environment=variant.environment, settings={self.axis: variant.setting})
+            words = f"with {variant.words}"
             trial = self.trials.run(plan, words, self.control, to_the_end=plan.output.sbr)
             if trial.divergence:
                 if not self.outcome.findings:

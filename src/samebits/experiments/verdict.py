@@ -81,12 +81,8 @@ def _threads_differ_between_steps(first: ScratchRecording, other: ScratchRecordi
 
 def _has_only_a_timer(recording: ScratchRecording) -> bool:
     seen = {use.source.cause for use in recording.uses() if use.weight >= DIRECT or use.source.cause == causes.CLOCK}
-    return causes.CLOCK in seen and not seen & {
-        causes.UNSEEDED_RNG,
-        causes.ENTROPY,
-        causes.HASH_ORDER,
-        causes.ADDRESS_ORDER,
-    }
+    others = {causes.UNSEEDED_RNG, causes.ENTROPY, causes.HASH_ORDER, causes.ADDRESS_ORDER}
+    return causes.CLOCK in seen and not seen & others
 
 
 def _needs_clean_rerun(first: Trial, second: Trial, outcome: Outcome, replacing: Replacing) -> bool:

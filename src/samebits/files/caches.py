@@ -37,6 +37,11 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
+def shown(path: str, project: str) -> str:
+    """Relative to the project, if it lies within."""
+    return os.path.relpath(path, project) if is_within(path, project) else path
+
+
 def cache_of(path: str) -> str | None:
     """The cache that the absolute `path` lies in. A project that itself stands inside a cache is no part of it."""
     folders, compiler, project = _folders()

@@ -15,11 +15,6 @@ CONFLICTS = "conflicts"
 _LEAST_FREE_BYTES = 1 << 20
 
 
-def shown(path: str, project: str) -> str:
-    """Relative to the project, if it lies within."""
-    return os.path.relpath(path, project) if is_within(path, project) else path
-
-
 class Keep:
     """`folder` takes what one trial left, and `conflicts` beside it takes the rest."""
 

@@ -16,6 +16,15 @@ def discard(path: str, ignored: type[OSError] = OSError) -> None:
         os.unlink(path)
 
 
+def standard_stream(path: str) -> int | None:
+    """Its number, if the path is our own output or error. That may be a file, which must be added to, not replaced."""
+    for number in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.stat(path), os.fstat(number)):
+                return number
+    return None
+
+
 @contextlib.contextmanager
 def draft_beside(path: str, name: str) -> Iterator[str]:
     """A hidden path in the same folder, from which a file can be renamed. Nothing is left there afterwards."""

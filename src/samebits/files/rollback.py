@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from samebits.files import others, restoring
+from samebits.files.caches import shown
 from samebits.files.contents import Contents
 from samebits.files.history import (
     ABSENT,
@@ -29,7 +30,7 @@ from samebits.files.history import (
     status_of,
 )
 from samebits.files.journal import Journal
-from samebits.files.keeping import Keep, shown
+from samebits.files.keeping import Keep
 from samebits.files.replacing import discard
 
 #: An SQLite database and these files beside it make sense only together.

@@ -16,6 +16,7 @@ from samebits.files.home import home
 from samebits.launch.environment import run_environment
 from samebits.plan import Pins, RecordOptions, to_json
 from samebits.probe.follow.names import drops_the_probe, mark_started
+from samebits.runtime.claims import is_alive
 from samebits.sources.environment import thread_conflicts
 
 #: The least age at which the folder of an ended run is removed, and that of a run on another host.
@@ -67,15 +68,7 @@ def _new_folder() -> str:
         with contextlib.suppress(OSError, ValueError):
             started, pid, where = name.split("-", 2)
             age = time.time() - int(started) / 1e9
-            if age > _GRACE_SECONDS and (not _is_alive(int(pid)) if where == host else age > _FOREIGN_SECONDS):
+            if age > _GRACE_SECONDS and (not is_alive(pid) if where == host else age > _FOREIGN_SECONDS):
                 shutil.rmtree(os.path.join(runs, name))
     os.mkdir(folder := os.path.join(runs, f"{time.time_ns()}-{os.getpid()}-{host}"))
     return folder
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True

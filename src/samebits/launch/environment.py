@@ -30,9 +30,7 @@ def trial_environment(
     """`base`, for the trial whose plan lies in `folder`."""
     environment = {name: value for name, value in base.items() if name not in variables.ALL} | plan.start.environment
     environment |= {variables.TRIAL: folder, variables.PROJECT: os.getcwd()}
-    _reach(environment, command, folder)
-    if pins is not None:
-        _pin(environment, pins)
+    environment = run_environment(environment, command, pins, folder)
     if environment.get("PYTHONHASHSEED", "") in ("", "random") and not plan.output.passive:
         environment["PYTHONHASHSEED"] = plan.hash_seed
     return environment

@@ -166,7 +166,3 @@ def _pieces(response: Response) -> list[str]:
 def _common(a: Response, b: Response) -> int:
     sides = ([token.id for token in each.tokens] if each.tokens is not None else _pieces(each) for each in (a, b))
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False)))
-
-
-#: The name under which `report.agreement` imports it.
-Parting = Divergence

@@ -17,7 +17,7 @@ from samebits import variables
 from samebits.files import supervisors
 from samebits.files.history import DETAILS, TRUNCATE, UNSEEN, WRITING_FLAGS
 from samebits.runtime import sites
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import replace, wrap
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class _Guard:
             _before(os, name, lambda *args, **kwargs: self._tell(self._hand_over, *args[:1]))
         when_imported("subprocess", self._guard_subprocess)
         when_imported("torch", self._guard_torch)
-        when_imported("safetensors", lambda module: wrap(module, "serialize_file", self._save_natively))
+        wrap_on_import("safetensors", "serialize_file", self._save_natively)
         when_imported("sqlite3", self._guard_sqlite)
 
     def _tell(self, action: Callable[..., object], *arguments: Any) -> None:

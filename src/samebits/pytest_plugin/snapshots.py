@@ -14,6 +14,7 @@ import torch
 from samebits import marks
 from samebits.analysis.findings import shown_path
 from samebits.files.replacing import replacing
+from samebits.listing import listed
 from samebits.masking import masked_copy
 from samebits.recording.fingerprints import with_parts
 
@@ -123,11 +124,7 @@ def _explanation(stored: dict[str, Any], ours: dict[str, Any]) -> list[str]:
         "new": [path for path in after if path not in before],
         "gone": [path for path in before if path not in after],
     }
-    lines = [
-        f"  {label}: {', '.join(paths[:5])}" + (f" and {len(paths) - 5} more" if paths[5:] else "")
-        for label, paths in groups.items()
-        if paths and before and after
-    ]
+    lines = [f"  {label}: {listed(paths, 5)}" for label, paths in groups.items() if paths and before and after]
     conditions = [
         f"  {key} was {was} and is {ours['made_with'].get(key)}, which can change bits outside samebits.portable()"
         for key, was in stored["made_with"].items()

@@ -8,14 +8,13 @@ from typing import Any
 
 from rich.text import Text
 
-from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED, REPRODUCIBLE
-from samebits.llm.metrics import Agreement, Effect, Parting, Share
+from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, NOT_TESTED
+from samebits.llm.metrics import Accuracy, Agreement, Divergence, Effect, Share
 from samebits.masking import masked_copy
-from samebits.report import page
-from samebits.report.wording import count
+from samebits.report import page, terminal
+from samebits.report.wording import count, one_line
 
 _MOST_IN_TERMINAL = 20
-_COLOURS = {REPRODUCIBLE: "green", DIVERGES: "red", INCONCLUSIVE: "yellow"}
 
 #: A heading, and rows of which the first names the columns.
 Table = tuple[str, list[list[str]]]
@@ -23,7 +22,7 @@ Table = tuple[str, list[list[str]]]
 
 def as_json(found: Agreement | None, reason: str | None = None) -> str:
     """Without an agreement, the same keys say that nothing is known."""
-    shares = [found.raw, found.answers, found.logits] if found else [None] * 3
+    raw, answers, logits = (found.raw, found.answers, found.logits) if found else (None, None, None)
     accuracy, collection = found and found.accuracy, found and found.collection
     result = {
         "schema": 1,
@@ -34,21 +33,20 @@ def as_json(found: Agreement | None, reason: str | None = None) -> str:
         "scored_prompts": found.raw.whole if found else 0,
         "failed_requests": found.failures.total() if found else 0,
         "unparsed_responses": found.unparsed if found and found.answers else None,
-        **{
-            key: share and share.value
-            for key, share in zip(("tar_raw", "tar_answer", "logits_identical"), shares, strict=True)
-        },
-        "accuracy": accuracy
-        and {
-            "runs": [each.value for each in accuracy.by_run],
-            "best": accuracy.best.value,
-            "worst": accuracy.worst.value,
-        },
+        "tar_raw": raw and raw.value,
+        "tar_answer": answers and answers.value,
+        "logits_identical": logits and logits.value,
+        "accuracy": accuracy and _accuracy_as_json(accuracy),
         "conditions": [_effect_as_json(effect) for effect in found.effects] if found else [],
-        "unstable": [_parting_as_json(parting) for parting in found.unstable] if found else [],
+        "unstable": [_divergence_as_json(each) for each in found.unstable] if found else [],
         "notes": notes(found) if found else [],
     }
     return json.dumps(masked_copy(result), indent=2)
+
+
+def _accuracy_as_json(accuracy: Accuracy) -> dict[str, Any]:
+    runs = [each.value for each in accuracy.by_run]
+    return {"runs": runs, "best": accuracy.best.value, "worst": accuracy.worst.value}
 
 
 def _effect_as_json(effect: Effect) -> dict[str, Any]:
@@ -62,10 +60,10 @@ def _effect_as_json(effect: Effect) -> dict[str, Any]:
     }
 
 
-def _parting_as_json(parting: Parting) -> dict[str, Any]:
+def _divergence_as_json(each: Divergence) -> dict[str, Any]:
     fields = ("position", "runs", "tokens", "responses", "logits_agree", "margins")
-    found = {name: getattr(parting, name) for name in fields}
-    return {"id": parting.prompt.id, "distinct_responses": parting.distinct, **found}
+    found = {name: getattr(each, name) for name in fields}
+    return {"id": each.prompt.id, "distinct_responses": each.distinct, **found}
 
 
 def headline(found: Agreement) -> str:
@@ -82,7 +80,7 @@ def notes(found: Agreement) -> list[str]:
     lines = [f"{count(number, 'request')} failed: {reason}" for reason, number in found.failures.most_common(5)]
     if left_out := len(found.collection.prompts) - found.raw.whole:
         hidden = len(found.unstable) - (found.raw.whole - found.raw.part)
-        among = f", and the responses that came differ for {hidden:,} of them" * bool(hidden)
+        among = f", and the responses that came differ for {hidden:,} of them" if hidden else ""
         lines.append(f"the shares leave out {count(left_out, 'prompt')} with a failed request{among}")
     if found.unparsed:
         lines.append(f"--answer finds nothing in {count(found.unparsed, 'response')}")
@@ -121,17 +119,10 @@ def tables(found: Agreement) -> Iterator[Table]:
         header = ["run", "condition", "changes logits", "changes responses", "against run 0, each prompt alone"]
         yield "Conditions", [header, *map(_effect_row, found.effects)]
     if found.unstable:
-        header = [
-            "prompt",
-            "responses",
-            "runs",
-            "at token" if found.logits else "at word",
-            "after",
-            "one has",
-            "the other",
-        ]
+        place = "at token" if found.logits else "at word"
+        header = ["prompt", "responses", "runs", place, "after", "one has", "the other"]
         header += ["logits there", "margins"] if found.logits else []
-        yield "Unstable prompts", [header, *(_parting_row(each)[: len(header)] for each in found.unstable)]
+        yield "Unstable prompts", [header, *(_divergence_row(each)[: len(header)] for each in found.unstable)]
 
 
 def _effect_row(effect: Effect) -> list[str]:
@@ -140,43 +131,31 @@ def _effect_row(effect: Effect) -> list[str]:
     return [run.name, str(run.condition), *changes, run.detail]
 
 
-def _parting_row(parting: Parting) -> list[str]:
+def _divergence_row(each: Divergence) -> list[str]:
     return [
-        parting.prompt.id[:40],
-        str(parting.distinct),
-        ", ".join(parting.runs),
-        str(parting.position),
-        _quoted(parting.before, from_end=True),
-        *map(_quoted, parting.tokens),
-        {True: "same bits", False: "differ", None: ""}[parting.logits_agree],
-        ", ".join(f"{margin:.2g}" for margin in parting.margins or () if margin is not None),
+        each.prompt.id[:40],
+        str(each.distinct),
+        ", ".join(each.runs),
+        str(each.position),
+        _quoted(each.before, from_end=True),
+        *map(_quoted, each.tokens),
+        {True: "same bits", False: "differ", None: ""}[each.logits_agree],
+        ", ".join(f"{margin:.2g}" for margin in each.margins or () if margin is not None),
     ]
 
 
 def as_text(found: Agreement) -> Text:
     found = masked_copy(found)
-    lines = [Text.assemble((found.verdict, f"bold {_COLOURS[found.verdict]}"), (f": {headline(found)}", "bold"))]
-    lines.append(Text(_printable(found.collection.source), "dim"))
+    lines = [terminal.headline(found.verdict, headline(found)), Text(one_line(found.collection.source), "dim")]
     for heading, rows in tables(found):
-        more = len(rows) - 1 - _MOST_IN_TERMINAL if heading == "Unstable prompts" else 0
-        rows = [list(map(_printable, row)) for row in (rows[:-more] if more > 0 else rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines.append(Text())
-        for row in rows:
-            cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-            lines.append(Text(f"  {'  '.join(cells)}".rstrip(), "dim" if row is rows[0] else ""))
-        lines += [Text(f"  and {more:,} more, which --json and --html list")] * (more > 0)
+        most = _MOST_IN_TERMINAL if heading == "Unstable prompts" else len(rows)
+        lines += [Text(), *terminal.table([list(map(one_line, row)) for row in rows], most, "dim")]
     if remarks := notes(found):
-        lines += [Text(), *(Text(f"note: {_printable(remark)}") for remark in remarks)]
+        lines += [Text(), *(Text(f"note: {one_line(remark)}") for remark in remarks)]
     return Text("\n").join(lines)
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def as_page(found: Agreement) -> str:
     found = masked_copy(found)
-    return page.filled(
-        "agreement.html", found=found, headline=headline(found), tables=tables(found), notes=notes(found)
-    )
+    values = {"headline": headline(found), "tables": tables(found), "notes": notes(found)}
+    return page.filled("agreement.html", found=found, **values)

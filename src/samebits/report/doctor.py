@@ -66,16 +66,19 @@ def _grid(header: list[str]) -> Grid:
     return grid
 
 
+def _table(name: str, table: Table) -> list[RenderableType]:
+    header, *rows = cells(table)
+    grid = _grid(header)
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    return [Text(f"{name}: {table.title}", "bold"), grid, Text()]
+
+
 def as_text(results: dict[str, Result], *, with_tables: bool) -> RenderableType:
     results = masked_copy(results)
     parts: list[RenderableType] = []
-    for name, result in results.items() if with_tables else ():
-        for table in result.tables:
-            header, *rows = cells(table)
-            grid = _grid(header)
-            for row in rows:
-                grid.add_row(*map(Text, row))
-            parts += [Text(f"{name}: {table.title}", "bold"), grid, Text()]
+    if with_tables:
+        parts = [part for name, result in results.items() for table in result.tables for part in _table(name, table)]
     summary = _grid(list(COLUMNS))
     for name, result in results.items():
         style = {True: "green", False: "bold red", None: ""}[result.cure_holds]

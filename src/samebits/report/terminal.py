@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, TensorRow, shown_site
+from samebits.analysis.findings import DIVERGES, REPRODUCIBLE, AxisVerdict, Finding, Outcome, shown_site
 from samebits.causes import UNKNOWN
+from samebits.listing import listed
 from samebits.masking import masked_copy
 from samebits.report import wording
 
@@ -22,10 +23,11 @@ def render(outcome: Outcome, kept: str | None, width: int) -> Text:
     """`kept` is the folder with what the runs wrote."""
     outcome, kept = masked_copy((outcome, kept))
     width = max(60, min(width, 120))
-    verdict = outcome.verdict, f"bold {_COLOURS.get(outcome.verdict, 'yellow')}"
-    blocks = [[Text.assemble(verdict, (f": {wording.headline(outcome)}", "bold"))], list(_axes(outcome.axes, width))]
+    blocks = [[headline(outcome.verdict, wording.headline(outcome))], list(_axes(outcome.axes, width))]
     if outcome.tensors:
-        blocks.append(list(_tensors(outcome.tensors)) if outcome.verdict == DIVERGES else [])
+        rows = [wording.tensor_cells(row) for row in outcome.tensors if not row.is_same]
+        if outcome.verdict == DIVERGES:
+            blocks.append(list(table([list(wording.TENSOR_COLUMNS), *rows], _MOST_TENSORS, "bold")))
     else:
         pairs = zip(outcome.findings, [None, *outcome.findings], strict=False)
         blocks += [list(_finding(outcome, finding, previous, width)) for finding, previous in pairs]
@@ -42,8 +44,7 @@ def render(outcome: Outcome, kept: str | None, width: int) -> Text:
 def _footer(outcome: Outcome, kept: str | None, width: int) -> Iterator[Text]:
     changes = [change.name for change in outcome.changes if outcome.verdict != DIVERGES or change.cause is None]
     if changes:
-        more = f" and {len(changes) - _MOST_CHANGES:,} more" if changes[_MOST_CHANGES:] else ""
-        yield from _wrapped("changed: ", ", ".join(changes[:_MOST_CHANGES]) + more, width, "bold")
+        yield from _wrapped("changed: ", listed(changes, _MOST_CHANGES), width, "bold")
     for label, texts in (("note: ", outcome.notes), ("not observed: ", outcome.not_observed)):
         for text in texts:
             yield from _wrapped(label, text, width, "bold")
@@ -61,15 +62,20 @@ def _axes(axes: list[AxisVerdict], width: int) -> Iterator[Text]:
         yield from _wrapped(label, each.detail, max(width, names + 50), _COLOURS.get(each.verdict, "yellow"))
 
 
-def _tensors(tensors: list[TensorRow]) -> Iterator[Text]:
-    differing = [row for row in tensors if not row.is_same]
-    rows = [list(wording.TENSOR_COLUMNS), *map(wording.tensor_cells, differing[:_MOST_TENSORS])]
-    widths = [max(len(row[at]) for row in rows if at == 0 or len(row) > 2) for at in range(len(rows[0]))]
-    for row in rows:
+def headline(verdict: str, words: str) -> Text:
+    """The first line of a report."""
+    return Text.assemble((verdict, f"bold {_COLOURS.get(verdict, 'yellow')}"), (f": {words}", "bold"))
+
+
+def table(rows: list[list[str]], most: int, style: str) -> Iterator[Text]:
+    """The first row is the header, in that style. The last cell of a shorter row runs on across the columns."""
+    shown, columns = rows[: most + 1], len(rows[0])
+    widths = [max(len(row[at]) for row in shown if at == 0 or len(row) == columns) for at in range(columns)]
+    for row in shown:
         line = "".join(f"  {cell:{width}}" for cell, width in zip(row, widths, strict=False))
-        yield Text(line.rstrip(), "bold" if row is rows[0] else "")
-    if differing[_MOST_TENSORS:]:
-        yield Text(f"  and {len(differing) - _MOST_TENSORS:,} more, which --json and --html list", "dim")
+        yield Text(line.rstrip(), style if row is rows[0] else "")
+    if more := len(rows) - len(shown):
+        yield Text(f"  and {more:,} more, which --json and --html list", "dim")
 
 
 def _finding(outcome: Outcome, finding: Finding, previous: Finding | None, width: int) -> Iterator[Text]:

@@ -98,4 +98,9 @@ def source_line(outcome: Outcome, site: Site) -> str:
         return ""
     linecache.checkcache(site.file)  # It also holds the cells of a notebook.
     line = masked_copy(linecache.getline(site.file, site.line)).strip()  # The one text that no outcome holds.
-    return "".join(letter if letter.isprintable() else " " for letter in line)[:200]
+    return one_line(line)[:200]
+
+
+def one_line(text: str) -> str:
+    """With a space for each character that cannot be printed."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

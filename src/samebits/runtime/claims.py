@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 
@@ -22,6 +23,13 @@ def claim(what: str) -> bool:
     return True
 
 
+def say_once(text: str, *, key: str = "") -> None:
+    """On standard error, from the first process of the run that has this to say."""
+    with contextlib.suppress(OSError):
+        if claim(key or text):
+            os.write(2, f"samebits: {text}\n".encode(errors="replace"))
+
+
 def is_claimed(what: str) -> bool:
     """Whether any process of the run has asked for `what`."""
     return os.path.islink(_path(what))
@@ -29,9 +37,14 @@ def is_claimed(what: str) -> bool:
 
 def is_held(what: str) -> bool:
     """Whether the process that claimed it is still running."""
+    return is_claimed(what) and is_alive(os.readlink(_path(what)))
+
+
+def is_alive(pid: str) -> bool:
+    """Whether this is the id of a process of the user's."""
     try:
-        os.kill(int(os.readlink(_path(what))), 0)
-    except (OSError, ValueError):
+        os.kill(int(pid), 0)
+    except OSError:
         return False
     return True
 

@@ -1,8 +1,7 @@
-"""Tells the user of a pinned run where a setting of theirs is at weight with a pin."""
+"""Tells the user of a pinned run where a setting of theirs is at odds with a pin."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 
 from samebits import variables
@@ -29,6 +28,5 @@ def _shown(file: str) -> str:
 
 def tell_once(text: str) -> None:
     """On standard error, from one process of a pinned run."""
-    if variables.PINS in os.environ and claims.claim(text):
-        with contextlib.suppress(OSError):
-            os.write(2, os.fsencode(f"samebits: {text}\n"))
+    if variables.PINS in os.environ:
+        claims.say_once(text)

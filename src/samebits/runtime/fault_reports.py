@@ -28,10 +28,8 @@ def tell(fault: ProbeFault, sink: Sink | None = None) -> None:
         lost = "not pinned"
         if folder or recorded:
             lost = "not observed or not pinned" if variables.PINS in os.environ else "not observed"
-        text = f"samebits: {lost} from here on: {fault}; the program goes on\n"
         with contextlib.suppress(Exception):
-            if claims.claim(text):
-                os.write(2, text.encode(errors="replace"))
+            claims.say_once(f"{lost} from here on: {fault}; the program goes on")
 
 
 def tell_trial(fault: ProbeFault, folder: str) -> bool:

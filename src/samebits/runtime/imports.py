@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from samebits.errors import SamebitsError
 from samebits.runtime.faults import current_part
-from samebits.runtime.patching import on_undo
+from samebits.runtime.patching import on_undo, wrap
 
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
 _searching: set[str] = set()
@@ -35,6 +36,12 @@ def when_imported(name: str, action: Callable[[Any], object]) -> Callable[[], No
             _waiting[name].remove(act)
 
     return on_undo(cancel)
+
+
+def wrap_on_import(module: str, path: str, around: Callable[..., Any]) -> None:
+    """As `wrap`, for a dotted name within a module, once the program has imported that."""
+    *owners, name = path.split(".")
+    when_imported(module, lambda found: wrap(functools.reduce(getattr, owners, found), name, around))
 
 
 class _Finder:

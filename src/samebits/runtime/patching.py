@@ -120,12 +120,6 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     return on_undo(undo)
 
 
-def wrap_path(module: Any, path: str, around: Callable[..., Any]) -> None:
-    """As `wrap`, for a dotted name within a module."""
-    *owners, name = path.split(".")
-    wrap(functools.reduce(getattr, owners, module), name, around)
-
-
 def _inherited_constructor(cls: Any) -> Callable[..., None]:
     """`object.__init__` refuses arguments once a class has a constructor, and ours would hide that of a later base."""
 

@@ -110,12 +110,18 @@ def user_files() -> list[str]:
     return list(dict.fromkeys(files + [file for file, whose in list(_owners.items()) if whose == USER]))
 
 
-def caller() -> FrameType | None:
-    """The nearest frame that is not ours."""
+def caller(*past: str) -> FrameType | None:
+    """The nearest frame that is neither ours nor in one of these modules."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and owner(frame) == OURS:
+    while frame is not None and (owner(frame) == OURS or (past and frame.f_globals.get("__name__") in past)):
         frame = frame.f_back
     return frame
+
+
+def users_call() -> Site | None:
+    """The line of the `caller`, if that is the user's own code."""
+    frame = caller()
+    return site_of(frame) if frame is not None and owner(frame) == USER else None
 
 
 def site_of(frame: FrameType) -> Site:

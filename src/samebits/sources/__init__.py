@@ -1,4 +1,4 @@
-"""The ways in which the outside reaches a run, one to a file.
+"""The ways in which the outside reaches a run, one to a file. Those that begin with an underscore are their helpers.
 
 Each file says in `WHAT` what it is about, for the report of a fault in it. Its `install(session)` patches the way in,
 and reports every knob that the program reaches through `Session.turn`. The setting that comes back does the rest: an
@@ -8,29 +8,14 @@ in a process that is already running, and undone. If it is safe to hold still in
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samebits.plan import Pins
     from samebits.runtime.session import Session
 
-SOURCES = [
-    "clock",
-    "completion",
-    "entropy",
-    "environment",
-    "hashes",
-    "leftovers",
-    "listings",
-    "memory",
-    "numpy_random",
-    "processor",
-    "python_random",
-    "reductions",
-    "sets",
-    "threads",
-    "torch_random",
-]
+_NAMES = sorted(file[:-3] for file in os.listdir(__path__[0]) if file.endswith(".py") and file[0].isalpha())
 
 
 def install(session: Session, *, in_process: bool = False) -> None:
@@ -47,7 +32,7 @@ def pin(session: Session, pins: Pins) -> None:
 
 def _set_up(session: Session, mark: str, function: str, argument: Any) -> None:
     """Each source is a part of the probe. All are imported first, since they take hold of what others will patch."""
-    for module in [__import__(f"{__name__}.{name}", fromlist=["WHAT"]) for name in SOURCES]:
+    for module in [__import__(f"{__name__}.{name}", fromlist=["WHAT"]) for name in _NAMES]:
         if hasattr(module, mark) and not session.probe.is_off:
             with session.probe.part(module.WHAT):
                 getattr(module, function)(argument)

@@ -89,10 +89,8 @@ def on_fresh_array(numpy: Any, fill: Callable[[Any], None]) -> None:
 
     def allocate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         array = original(*args, **kwargs)
-        frame = sites.caller()
         # NumPy and the libraries on top of it allocate all the time, and fill what they allocate.
-        is_users = frame is not None and sites.owner(frame) == sites.USER
-        if is_users and type(array) is numpy.ndarray and array.dtype.kind in "biufc":
+        if sites.users_call() and type(array) is numpy.ndarray and array.dtype.kind in "biufc":
             fill(array.ravel("K"))
         return array
 

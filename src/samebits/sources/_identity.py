@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import transparent, wrap
 
 FIXED, SEED, ADDRESS = range(3)
@@ -36,7 +36,7 @@ def record_births() -> None:
         wrap(torch.nn.Module, "__setstate__", born)
 
     when_imported("torch", in_torch)
-    when_imported("concurrent.futures._base", lambda module: wrap(module.Future, "__init__", born))
+    wrap_on_import("concurrent.futures._base", "Future.__init__", born)
 
 
 def birth(value: object) -> int:

@@ -16,8 +16,7 @@ from samebits.plan import Pins
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import Hooks
-from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap
+from samebits.runtime.imports import wrap_on_import
 from samebits.runtime.session import Session
 
 _FIRST_RANK = "rank-0"
@@ -32,9 +31,7 @@ class Pinning:
         self._take_up_lane()
         session.in_new_process.append(self._take_up_lane)
         session.in_process_task.append(self._take_up_lane)
-        when_imported(
-            "torch.distributed.distributed_c10d", lambda module: wrap(module, "init_process_group", self._join_ranks)
-        )
+        wrap_on_import("torch.distributed.distributed_c10d", "init_process_group", self._join_ranks)
 
     def keep_seeded(self, restart: Callable[[], None]) -> None:
         """Call `restart` whenever `global_seed` has changed."""

@@ -79,10 +79,9 @@ class _Clock:
 
     def _read(self, real: float, wall: bool) -> tuple[float, float] | None:
         """The time to show and the shift to add to it, or None to show the real time."""
-        frame = sites.caller()
-        if frame is None or sites.owner(frame) != sites.USER:
+        session, site = self._session, sites.users_call()
+        if site is None:
             return None
-        session, site = self._session, sites.site_of(frame)
         moment = session.turn(MOMENT, site, sites.DIRECT if wall else sites.THROUGH_LIBRARY, group=MOMENT.name)
         pace = FASTER if session.turn(PACE, site, sites.THROUGH_LIBRARY, group=PACE.name) else 1.0
         if self._controlled:

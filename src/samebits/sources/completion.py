@@ -16,7 +16,7 @@ from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import for_program, guarded
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
 from samebits.sources._identity import birth
@@ -60,9 +60,9 @@ def install(session: Session) -> None:
     """Make each line that takes results as they finish a knob."""
     patches = _Patches(session)
     when_imported("concurrent.futures", patches.patch_futures)
-    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit))
-    when_imported("concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit))
-    when_imported("multiprocessing.pool", lambda module: wrap(module.Pool, "imap_unordered", patches.imap_unordered))
+    wrap_on_import("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit)
+    wrap_on_import("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit)
+    wrap_on_import("multiprocessing.pool", "Pool.imap_unordered", patches.imap_unordered)
     when_imported("torch", patches.patch_loader)
 
 
@@ -75,7 +75,7 @@ def pin(pinning: Pinning) -> None:
             loader.in_order = True
             tell(pinning.session, "in_order=False is overridden, so that batches come in order", sites.trace_back()[0])
 
-    when_imported("torch", lambda torch: wrap(torch.utils.data.DataLoader, "__init__", construct))
+    wrap_on_import("torch", "utils.data.DataLoader.__init__", construct)
 
 
 def _submit(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:

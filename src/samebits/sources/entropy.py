@@ -15,7 +15,7 @@ from samebits import causes
 from samebits.recording.facts import Source
 from samebits.recording.hashing import hash_text
 from samebits.runtime import sites
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import wrap_on_import
 from samebits.runtime.patching import wrap
 from samebits.runtime.session import Session
 
@@ -50,9 +50,7 @@ def install(session: Session) -> None:
     control = session.plan.inputs.control
 
     def controlled_bytes(size: int) -> bytes | None:
-        frame = sites.caller()
-        while frame is not None and (frame.f_globals.get("__name__") in _MIDDLEMEN or sites.owner(frame) == sites.OURS):
-            frame = frame.f_back
+        frame = sites.caller(*_MIDDLEMEN)
         whose = None if frame is None else sites.owner(frame)
         if whose != sites.USER and not (whose == sites.LIBRARY and "libraries" in control):
             return None
@@ -76,10 +74,9 @@ def install(session: Session) -> None:
         return real if controlled is None else type(real)(bytes=controlled, version=1)
 
     def process_id(original: Callable[[], int]) -> int:
-        frame = sites.caller()
-        if frame is None or sites.owner(frame) != sites.USER:
+        if (site := sites.users_call()) is None:
             return original()
-        setting = session.turn(PID, sites.site_of(frame), sites.THROUGH_LIBRARY, group=PID.name)
+        setting = session.turn(PID, site, sites.THROUGH_LIBRARY, group=PID.name)
         if "pid" not in control:
             return original()
         return _FIRST_FALSE_PID + 16 * (int(hash_text(session.name), 16) % 100_003) + 1009 * setting
@@ -90,4 +87,4 @@ def install(session: Session) -> None:
     wrap(os, "getpid", process_id)
     if "random" in sys.modules:  # Otherwise it binds our stand-in by itself.
         wrap(sys.modules["random"], "_urandom", random_bytes)
-    when_imported("uuid", lambda module: wrap(module, "uuid1", uuid1))
+    wrap_on_import("uuid", "uuid1", uuid1)

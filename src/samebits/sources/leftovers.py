@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits import causes, variables
-from samebits.files.caches import is_within
+from samebits.files.caches import shown
 from samebits.plan import leftover_knob
 from samebits.recording.facts import Source
 from samebits.runtime import sites
-from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import on_audit, wrap
+from samebits.runtime.reads import on_read
 from samebits.runtime.session import Session
 
 WHAT = "the files that an earlier run left"
@@ -22,19 +22,14 @@ _READ, _LOOKED_AT, _UNSEEN = sites.DIRECT, sites.THROUGH_LIBRARY, 1
 
 
 def _source(path: str) -> Source:
-    project = os.environ.get(variables.PROJECT, os.sep)
-    shown = os.path.relpath(path, project) if is_within(path, project) else path
+    name = shown(path, os.environ.get(variables.PROJECT, os.sep))
     return Source(
         GROUP,
         causes.LEFTOVER_STATE,
-        meaning=f"a run finds {shown} as an earlier run left it, and that changes its results",
+        meaning=f"a run finds {name} as an earlier run left it, and that changes its results",
         pin="the files that a run starts with",
         fix="make the results the same with and without it, or clear it before each run (--prepare)",
     )
-
-
-def _opens_to_read(flags: int) -> bool:
-    return flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC
 
 
 def install(session: Session) -> None:
@@ -63,10 +58,8 @@ def install(session: Session) -> None:
         if path in carried:
             touch(path, weight)
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "sqlite3.connect" or (event == "open" and _opens_to_read(arguments[2])):
-            reach(arguments[0], _READ)
-        elif event in ("os.listdir", "os.scandir") and sites.trace_back()[1] != sites.THROUGH_IMPORT:
+    def list_folder(event: str, arguments: tuple[Any, ...]) -> None:
+        if sites.trace_back()[1] != sites.THROUGH_IMPORT:
             folder = absolute(arguments[0] or os.curdir)
             reach(folder, _LOOKED_AT)
             for leftover in carried:
@@ -77,12 +70,8 @@ def install(session: Session) -> None:
         reach(path, _LOOKED_AT)
         return original(path, *args, **kwargs)
 
-    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        reach(args[0] if args else kwargs.get("filename"), _READ)
-        return original(*args, **kwargs)
-
     for leftover in carried:  # Native code may read it without our seeing.
         touch(leftover, _UNSEEN)
-    on_audit({"open", "sqlite3.connect", "os.listdir", "os.scandir"}, audit)
+    on_read(lambda path: reach(path, _READ))
+    on_audit({"os.listdir", "os.scandir"}, list_folder)
     wrap(os, "stat", stat)
-    when_imported("safetensors.torch", lambda module: wrap(module, "load_file", load))

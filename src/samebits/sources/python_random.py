@@ -59,13 +59,6 @@ def pin(pinning: Pinning) -> None:
     when_imported("random", lambda module: _Pin(pinning, module))
 
 
-def _maker() -> FrameType | None:
-    frame = sites.caller()
-    while frame is not None and (frame.f_globals.get("__name__") == "random" or sites.owner(frame) == sites.OURS):
-        frame = frame.f_back
-    return frame
-
-
 def _serves_the_standard_library(maker: FrameType | None) -> bool:
     """Temporary names, above all, must stay unpredictable."""
     return maker is None or sites.owner(maker) == sites.STDLIB
@@ -92,7 +85,8 @@ class _Pin:
             if seed is None and self._pinning.session.is_between_tasks:  # It asks for what every task gets from us.
                 return self._take_over()
             self._is_ours = False
-        if seed is None and not _serves_the_standard_library(maker := _maker()) and not _is_librarys_own(maker):
+        maker = sites.caller("random") if seed is None else None
+        if not (_serves_the_standard_library(maker) or _is_librarys_own(maker)):
             seed = self._pinning.private_seed(PRIVATE.name, maker)
         original(generator, seed)
 
@@ -132,7 +126,7 @@ class _Patches:
             return original(generator, seed)
         if is_global:
             self._global.before_seed()
-        if seed is None and not _serves_the_standard_library(_maker()):
+        if seed is None and not _serves_the_standard_library(sites.caller("random")):
             seed = seed_at_caller(self._session, PRIVATE, _flips)
         original(generator, seed)
 

@@ -103,7 +103,7 @@ def conflicts(torch: Any) -> list[str]:
     found = {
         "deterministic algorithms are switched off": not torch.are_deterministic_algorithms_enabled(),
         "cudnn.benchmark = True lets timings choose a GPU's algorithms": torch.backends.cudnn.benchmark,
-        "cudnn.deterministic = False is at weight with the pinned switches": not torch.backends.cudnn.deterministic,
+        "cudnn.deterministic = False is at odds with the pinned switches": not torch.backends.cudnn.deterministic,
     }
     return [conflict for conflict, holds in found.items() if holds]
 

@@ -17,7 +17,7 @@ from samebits.recording.facts import Source, Unpinned
 from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import current_part
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import at_fork, replace, transparent, wrap
 from samebits.runtime.session import Session, sleep
 from samebits.runtime.threads import around_run
@@ -56,7 +56,7 @@ def install(session: Session) -> None:
     patches = _Patches(session)
     when_imported("threading", patches.patch_threading)
     when_imported("queue", patches.patch_queue)
-    when_imported("concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", patches.submit))
+    wrap_on_import("concurrent.futures.thread", "ThreadPoolExecutor.submit", patches.submit)
 
 
 class _Patches:
@@ -131,8 +131,7 @@ class _Patches:
             self._give_way(_FEW - (number * (2 * setting - 1)) % _FEW, nudge=number < _FEW)
 
     def _start(self, original: Callable[[Any], None], thread: Any) -> None:
-        frame, scheduler = sites.caller(), self._scheduler
-        by_user = frame is not None and sites.owner(frame) == sites.USER
+        by_user, scheduler = sites.users_call(), self._scheduler
         turned = self._turn() if by_user else None
         if turned is not None:
             around_run(self._part, thread, lambda run: (self._begin(*turned), run())[1])  # type: ignore[func-returns-value]

@@ -7,18 +7,18 @@ old ones removed, each by way of a hidden name too. So whatever has a checkpoint
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
 import tempfile
 from pathlib import Path
 
+from samebits.files.sums import sha256_of
+
 SUMS, VALUES, METADATA = "SHA256SUMS", "values.json", ".metadata"
 NAME = re.compile(r"checkpoint-(\d{8,})")
 _HIDDEN = ".samebits-partial-"
 _SUM_LINE = re.compile(r"([0-9a-f]{64}) [ *]([^/]+)")
-_CHUNK_BYTES = 1 << 20
 
 
 class Damaged(Exception):
@@ -89,15 +89,6 @@ def _sync(folder: Path) -> None:
         os.close(descriptor)
 
 
-def sum_of(path: Path) -> str:
-    """The SHA-256 digest of a file."""
-    state = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            state.update(chunk)
-    return state.hexdigest()
-
-
 def listed_sums(checkpoint: Path) -> dict[str, str]:
     """By the name of the file. Raises Damaged."""
     try:
@@ -114,7 +105,7 @@ def verify(checkpoint: Path, sums: list[tuple[str, str]]) -> None:
     """Raises Damaged unless each of these files has its sum."""
     for name, digest in sums:
         try:
-            is_whole = sum_of(checkpoint / name) == digest
+            is_whole = sha256_of(checkpoint / name) == digest
         except (OSError, ValueError) as error:
             raise Damaged(f"cannot read {name}: {getattr(error, 'strerror', error)}") from error
         if not is_whole:

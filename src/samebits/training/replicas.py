@@ -9,6 +9,7 @@ import torch
 
 from samebits import torch_internals as internals
 from samebits.errors import ReplicaMismatchError
+from samebits.listing import listed
 from samebits.recording.digest import digest_tensor
 from samebits.training.ranks import gathered
 
@@ -31,7 +32,5 @@ def insist_on_same(ours: dict[str, str], situation: str, advice: str) -> None:
     if ranks := odd_one_out([tuple(each.items()) for each in theirs]):
         odd, usual = (theirs[rank] for rank in ranks)
         names = [name for name in usual | odd if odd.get(name) != usual.get(name)] or ["the order of the parameters"]
-        others = f" and {len(names) - 1} more" if names[1:] else ""
-        raise ReplicaMismatchError(
-            f"{situation}: rank {ranks[0]} differs from rank {ranks[1]} in {names[0]}{others}; {advice}"
-        )
+        where = f"rank {ranks[0]} differs from rank {ranks[1]} in {listed(names, 1)}"
+        raise ReplicaMismatchError(f"{situation}: {where}; {advice}")

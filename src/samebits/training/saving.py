@@ -15,6 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from samebits.errors import CheckpointError
+from samebits.files.sums import sha256_of
 from samebits.recording import generators
 from samebits.recording.digest import digest_tensor
 from samebits.runtime.portability import is_portable
@@ -133,7 +134,7 @@ def _write(staging: Path, contents: _Contents) -> None:
         return sorted(os.listdir(staging))
 
     names = from_first(write_values)[rank::ranks]
-    sums = from_each(lambda: {name: directory.sum_of(staging / name) for name in names})
+    sums = from_each(lambda: {name: sha256_of(staging / name) for name in names})
     from_first(lambda: directory.commit(staging, {name: digest for each in sums for name, digest in each.items()}))
 
 

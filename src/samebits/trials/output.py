@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import samebits
-from samebits.recording.hashing import hasher
 
 _TAIL_BYTES = 1 << 15
 _LINES = {"stdout": 10, "stderr": 30}
@@ -27,12 +26,3 @@ def tail(folder: Path) -> str:
         shown = (_CONTROL.sub("", line.rstrip("\r").rpartition("\r")[2]) for line in text.split("\n"))
         lines += [line for line in shown if line.strip()][-count:]
     return "\n".join(lines)
-
-
-def digest(path: Path) -> str:
-    state = hasher()
-    if path.exists():
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                state.update(block)
-    return state.hexdigest()

@@ -10,13 +10,14 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from samebits import variables
 from samebits.errors import SamebitsError
 from samebits.files import supervisors
 from samebits.files.rollback import Rollback
+from samebits.files.sums import sha256_of
 from samebits.launch import recordings
 from samebits.launch.environment import trial_environment
 from samebits.launch.stdin import Replay
@@ -35,28 +36,21 @@ _POLL_SECONDS = 0.05
 _STRAGGLER_SECONDS = 20
 
 
+@dataclass
 class Runner:
     """Runs one command under plan after plan, with its files guarded."""
 
-    def __init__(
-        self,
-        command: list[str],
-        workspace: Workspace,
-        *,
-        pins: Pins | None = None,
-        record_options: RecordOptions | None = None,
-        prepare: str | None = None,
-        timeout: float | None = None,
-        progress: Callable[[int, str, int], None] = lambda number, purpose, steps: None,
-    ) -> None:
-        self._command = command
-        self._workspace = workspace
-        self._pins, self._record_options = pins, record_options or RecordOptions()
-        self._prepare = prepare
-        self._timeout = timeout
-        self._progress = progress
-        self._stdin = Replay(workspace.scratch / "stdin")
-        self.runs = 0
+    command: list[str]
+    workspace: Workspace
+    pins: Pins | None = None
+    record_options: RecordOptions = field(default_factory=RecordOptions)
+    prepare: str | None = None
+    timeout: float | None = None
+    progress: Callable[[int, str, int], None] = lambda number, purpose, steps: None
+    runs: int = 0
+
+    def __post_init__(self) -> None:
+        self._stdin = Replay(self.workspace.scratch / "stdin")
         adopt_orphans()
 
     def __call__(
@@ -64,23 +58,22 @@ class Runner:
     ) -> ScratchRecording:
         """Run the target until it ends, `until` holds, or the time-out or `patience` (in seconds) has passed."""
         self.runs += 1
-        folder = self._workspace.scratch / f"run-{self.runs}"
+        folder = self.workspace.scratch / f"run-{self.runs}"
         folder.mkdir()
         (folder / "plan.json").write_text(to_json(plan))
         recording = ScratchRecording(folder)
         streams = StreamReader(str(folder))
-        limit = min(seconds for seconds in (self._timeout, patience, float("inf")) if seconds is not None)
+        limit = min(seconds for seconds in (self.timeout, patience, float("inf")) if seconds is not None)
         started = time.monotonic()
         supervisor = self._start_supervisor(plan, folder, recording.sbr_path)
         try:
-            stopped = self._follow(
-                supervisor, recording, None if plan.output.passive else streams, purpose, until, started + limit
-            )
+            followed = None if plan.output.passive else streams
+            stopped = self._follow(supervisor, recording, followed, purpose, until, started + limit)
         finally:
             with _uninterrupted():
                 report = self._dismiss(supervisor, folder)
         if not plan.output.keep_files:
-            self._workspace.share_space(folder.name)
+            self.workspace.share_space(folder.name)
         seconds = time.monotonic() - started
         recording.add(streams.read_rest())
         tail = output.tail(folder)
@@ -97,7 +90,7 @@ class Runner:
             status=report.status,
             seconds=seconds,
             output=tail,
-            stdout_digest=output.digest(folder / "stdout"),
+            stdout_digest=sha256_of(folder / "stdout") if (folder / "stdout").exists() else "",
             changes=report.rollback.changes if plan.output.keep_files else {},
             rewritten=report.rollback.rewritten if plan.output.keep_files else [],
             caches=report.rollback.caches,
@@ -106,26 +99,26 @@ class Runner:
         return recording
 
     def _start_supervisor(self, plan: Plan, folder: Path, sbr_path: str) -> subprocess.Popen[bytes]:
-        environment = trial_environment(os.environ, self._command, plan, self._pins, str(folder))
+        environment = trial_environment(os.environ, self.command, plan, self.pins, str(folder))
         if plan.output.sbr:
-            begun = recordings.begin(sbr_path, self._command, self._pins, self._record_options)
+            begun = recordings.begin(sbr_path, self.command, self.pins, self.record_options)
             environment[variables.RECORD] = to_json(begun)
         job = Job(
-            command=self._command + plan.start.arguments,
+            command=self.command + plan.start.arguments,
             environment=environment,
-            prepare=self._prepare,
+            prepare=self.prepare,
             stdin=self._stdin.open(),
             folder=str(folder),
-            home=self._workspace.home,
-            project=self._workspace.project,
+            home=self.workspace.home,
+            project=self.workspace.project,
             leftovers=plan.carried(),
-            keep_in=str(self._workspace.kept / folder.name),
+            keep_in=str(self.workspace.kept / folder.name),
         )
         supervisor = subprocess.Popen(
             supervisors.command("supervisor"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            pass_fds=(job.stdin, self._workspace.lock),
+            pass_fds=(job.stdin, self.workspace.lock),
             start_new_session=True,
         )
         os.close(job.stdin)
@@ -146,14 +139,14 @@ class Runner:
         """Returns why the trial must be stopped, or None once it has ended by itself."""
         assert supervisor.stdout is not None
         last_event = time.monotonic()
-        self._progress(self.runs, purpose, 0)
+        self.progress(self.runs, purpose, 0)
         while not select.select([supervisor.stdout], [], [], _POLL_SECONDS)[0]:
             if streams is None:
                 if until(recording):
                     return "cut"
             elif recording.add(streams.read()):
                 last_event = time.monotonic()
-                self._progress(self.runs, purpose, recording.steps())
+                self.progress(self.runs, purpose, recording.steps())
                 if until(recording):
                     return "cut"
             if _reached_limit(recording, time.monotonic() - last_event):
@@ -169,11 +162,9 @@ class Runner:
             report = Report(**fields | {"rollback": Rollback(**fields["rollback"])})
         else:
             kill_descendants()
-            rollback = self._workspace.roll_back(folder, self._workspace.kept / folder.name)
-            report = Report(
-                error=f"the process guarding it ended with status {supervisor.returncode}", rollback=rollback
-            )
-        self._workspace.take_note(self.runs, report)
+            report = Report(error=f"the process guarding it ended with status {supervisor.returncode}")
+            report.rollback = self.workspace.roll_back(folder, self.workspace.kept / folder.name)
+        self.workspace.take_note(self.runs, report)
         if report.rollback.errors:
             raise SamebitsError("could not restore these files:\n  " + "\n  ".join(report.rollback.errors))
         return report

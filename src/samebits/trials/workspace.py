@@ -12,11 +12,14 @@ import time
 from pathlib import Path
 
 from samebits.errors import SamebitsError
+from samebits.files.caches import shown
 from samebits.files.history import LOG
 from samebits.files.home import home
 from samebits.files.journal import Journal
-from samebits.files.keeping import CONFLICTS, Keep, shown
+from samebits.files.keeping import CONFLICTS, Keep
+from samebits.files.replacing import standard_stream
 from samebits.files.rollback import Rollback, roll_back
+from samebits.listing import listed
 from samebits.recording.hashing import hash_text
 from samebits.trials.supervisor import Report, stop_tasks
 
@@ -76,14 +79,13 @@ class Workspace:
         return notes
 
     def _names(self, paths: set[str]) -> str:
-        names = sorted(shown(path, self.project) for path in paths)
-        return ", ".join(names[:_MOST_NAMED]) + (" and more" if names[_MOST_NAMED:] else "")
+        return listed(sorted(shown(path, self.project) for path in paths), _MOST_NAMED)
 
     def take_note(self, run: int, report: Report) -> None:
         """Remember what a trial's supervisor has to say of the user's files."""
         self._notes += [f"in run {run}, {note}" for note in report.rollback.notes]
         self._doubtful.update(report.rollback.doubtful)
-        self._changed_by_others |= {path for path in report.changed_by_others if not _is_our_output(path)}
+        self._changed_by_others |= {path for path in report.changed_by_others if not standard_stream(path)}
         self.not_observed += [what for what in dict.fromkeys(report.not_observed) if what not in self.not_observed]
 
     def roll_back(self, trial: Path, keep_in: Path, *, ended: float | None = None) -> Rollback:
@@ -140,9 +142,3 @@ class Workspace:
             shutil.rmtree(check / "scratch", ignore_errors=True)
             with contextlib.suppress(OSError):
                 check.rmdir()
-
-
-def _is_our_output(path: str) -> bool:
-    with contextlib.suppress(OSError):
-        return any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2))
-    return False

@@ -11,6 +11,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from samebits.analysis.describe import result_words, weights_first
 from samebits.analysis.ignoring import Ignored
@@ -31,17 +32,23 @@ _MOST_LISTED = 10
 Lanes = tuple[SbrLane, SbrLane]
 
 
+class Scope(NamedTuple):
+    """The options of `diff` and `verify` that narrow what is compared."""
+
+    steps: int | None = None
+    ignore: tuple[str, ...] = ()
+    ignore_readouts: bool = False
+
+
 class ByOrder(Matching[SbrRecording]):
-    """The other run must have every result of the reference, within `steps`."""
+    """The other run must have every result of the reference, within the scope."""
 
     is_one_program = False
 
-    def __init__(
-        self, reference: SbrRecording, other: SbrRecording, steps: int | None, ignored: Ignored, *, readouts: bool
-    ) -> None:
+    def __init__(self, reference: SbrRecording, other: SbrRecording, scope: Scope) -> None:
         super().__init__(reference, other)
-        self.recordings, self.limit = (reference, other), LAST_STEP if steps is None else steps
-        self.ignored, self.has_readouts = ignored, readouts
+        self.recordings, self.limit = (reference, other), scope.steps or LAST_STEP
+        self.ignored, self.has_readouts = Ignored(scope.ignore), not scope.ignore_readouts
         #: Whether each is known to hold its whole run.
         self.complete = [reference.is_complete, False]
         #: Why it is no pass even if nothing differs.

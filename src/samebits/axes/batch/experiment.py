@@ -16,9 +16,8 @@ _CAUSE = causes.Cause("batch-size", causes.ALGORITHMIC)
 
 def vary(check: AxisCheck) -> str:
     """Turn what the probe saw into findings."""
-    recording = check.trials.run(
-        check.plan.but(settings={check.axis: 1}), "with single rows beside each batch"
-    ).recording
+    plan = check.plan.but(settings={check.axis: 1})
+    recording = check.trials.run(plan, "with single rows beside each batch").recording
     tests = recording.facts(RowTest)
     skipped = list(
         dict.fromkeys(f"the call{at_site(test.site)}: {test.reason}" for test in tests if test.outcome == SKIPPED)

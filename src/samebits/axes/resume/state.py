@@ -6,7 +6,6 @@ Each generator, model and optimizer is taken at its first use from that step on,
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import pickle
 import sys
@@ -25,8 +24,8 @@ from samebits.recording.hashing import hash_text
 from samebits.recording.model import MAIN
 from samebits.runtime import patching, sites
 from samebits.runtime.faults import guarded
-from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import on_undo, transparent, wrap, wrap_path
+from samebits.runtime.imports import wrap_on_import
+from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Session
 
 _AT_SAVE = "generators at the save"
@@ -46,7 +45,7 @@ def observe(session: Session, restore: Restore) -> None:
     session.before_save.append(state.before_save)
 
     for module, path in _LOADERS:
-        when_imported(module, functools.partial(wrap_path, path=path, around=state.load))
+        wrap_on_import(module, path, state.load)
 
 
 class _State:

@@ -14,7 +14,7 @@ from samebits.recording.hashing import hash_text
 from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import guarded
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import on_undo, wrap
 from samebits.runtime.session import Session
 
@@ -55,7 +55,7 @@ def install(session: Session) -> None:
             config.nproc_per_node = session.turn(COUNT, None, sites.DIRECT) or config.nproc_per_node
         return original(config, *args, **kwargs)
 
-    when_imported("torch.distributed.launcher.api", lambda module: wrap(module, "launch_agent", launch))
+    wrap_on_import("torch.distributed.launcher.api", "launch_agent", launch)
     when_imported("torch", lambda torch: _observe(session, torch))
 
 

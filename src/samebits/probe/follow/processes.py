@@ -17,7 +17,7 @@ from samebits.recording.model import BACKGROUND, MAIN, WORKER
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import for_program
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import at_fork, wrap
 from samebits.runtime.session import POOL, Lane, Session
 
@@ -35,8 +35,8 @@ def follow(session: Session) -> None:
     wrap(os, "system", interpreters.run_shell)
     wrap(os, "execv", interpreters.execute)
     wrap(os, "execve", interpreters.execute)
-    when_imported("subprocess", lambda module: wrap(module.Popen, "__init__", interpreters.open_subprocess))
-    when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", interpreters.start))
+    wrap_on_import("subprocess", "Popen.__init__", interpreters.open_subprocess)
+    wrap_on_import("multiprocessing.process", "BaseProcess.start", interpreters.start)
     when_imported("multiprocessing.spawn", interpreters.patch_spawn)
 
 
@@ -46,7 +46,7 @@ def follow_forks(session: Session) -> _Forks:
     with session.probe:
         at_fork(before=forks.before_fork, after_in_child=forks.after_fork)
         wrap(os, "_exit", forks.exit)
-        when_imported("multiprocessing.process", lambda module: wrap(module.BaseProcess, "start", forks.start))
+        wrap_on_import("multiprocessing.process", "BaseProcess.start", forks.start)
     return forks
 
 

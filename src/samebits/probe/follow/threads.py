@@ -7,7 +7,7 @@ from typing import Any
 
 from samebits.recording.model import BACKGROUND, MAIN, TASK, WORKER
 from samebits.runtime import sites
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.patching import on_undo, transparent, wrap
 from samebits.runtime.session import Lane, Session
 from samebits.runtime.threads import around_run
@@ -42,13 +42,9 @@ def follow(session: Session) -> None:
     _sessions.append(session)
     on_undo(_sessions.pop)
     with session.probe:
-        when_imported("threading", lambda module: wrap(module.Thread, "start", _start_thread))
-        when_imported(
-            "concurrent.futures.thread", lambda module: wrap(module.ThreadPoolExecutor, "submit", _submit(TASK))
-        )
-        when_imported(
-            "concurrent.futures.process", lambda module: wrap(module.ProcessPoolExecutor, "submit", _submit(MAIN))
-        )
+        wrap_on_import("threading", "Thread.start", _start_thread)
+        wrap_on_import("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit(TASK))
+        wrap_on_import("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit(MAIN))
         when_imported("multiprocessing.pool", _patch_pool)
 
 
@@ -65,9 +61,9 @@ def _new_lane(label: str, role: str) -> Lane:
 
 
 def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
-    session, frame = _sessions[-1], sites.caller()
+    session = _sessions[-1]
     # A pool starts as many threads as it happens to need, so they must not shift the numbers of the program's own.
-    lane = _new_lane("thread" if frame and sites.owner(frame) == sites.USER else "helper", BACKGROUND)
+    lane = _new_lane("thread" if sites.users_call() else "helper", BACKGROUND)
 
     def run_in_lane(run: Callable[[], None]) -> None:
         session.lane = lane

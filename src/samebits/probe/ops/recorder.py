@@ -27,8 +27,8 @@ from samebits.recording.facts import RECORDED_OPS
 from samebits.recording.model import IN_PLACE, OPAQUE, SHARED, VIEW, Op
 from samebits.runtime import backlog
 from samebits.runtime.faults import Part, current_part
-from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import on_undo, shielded, transparent, wrap
+from samebits.runtime.imports import wrap_on_import
+from samebits.runtime.patching import on_undo, shielded, transparent
 from samebits.runtime.portability import is_portable
 from samebits.runtime.session import Lane, Session, now
 from samebits.runtime.sinks import OPS
@@ -61,9 +61,7 @@ def _install(session: Session, part: Part, *, is_experiment: bool) -> _Mode:
     if session.plan.observe.ops and variables.TRIAL in os.environ:  # It cannot be undone, so not in the user's process.
         _keep_freed_memory()
     if session.plan.observe.ops or not is_experiment:
-        when_imported(
-            internals.COMPILED_GRAPH_MODULE, lambda module: wrap(module.CompiledFxGraph, "__call__", recorder.region)
-        )
+        wrap_on_import(internals.COMPILED_GRAPH_MODULE, "CompiledFxGraph.__call__", recorder.region)
     return mode
 
 

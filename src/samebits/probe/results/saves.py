@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from samebits.recording.model import SAVE, WORKER
 from samebits.runtime import sites
-from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap_path
+from samebits.runtime.imports import wrap_on_import
 from samebits.runtime.session import Session
 
 _USER = (sites.USER,)
@@ -76,12 +75,8 @@ def observe(session: Session) -> None:
 
 def wrap_savers(around: Callable[..., Any]) -> None:
     """Route every function that saves tensors to `around(saver, original, *args, **kwargs)`."""
-
-    def patch(saver: Saver, module: Any) -> None:
-        wrap_path(module, saver.function, functools.partial(around, saver))
-
     for saver in _SAVERS:
-        when_imported(saver.module, functools.partial(patch, saver))
+        wrap_on_import(saver.module, saver.function, functools.partial(around, saver))
 
 
 def _destination(saver: Saver, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

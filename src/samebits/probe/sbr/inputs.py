@@ -19,7 +19,8 @@ from samebits.recording.sbr.writer import note
 from samebits.runtime import claims, sites
 from samebits.runtime.faults import current_part
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import on_audit, replace, wrap
+from samebits.runtime.patching import replace
+from samebits.runtime.reads import on_read
 
 SOURCE, DATA = "source", "data"
 
@@ -82,26 +83,14 @@ def observe(options: RecordOptions, write: Callable[[list[bytes]], None], blind:
         finally:
             busy.now = False
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if (
-            event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC
-        ) or event == "sqlite3.connect":
-            read(arguments[0])
-
-    def open_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        read(args[0] if args else kwargs.get("filename"))
-        return original(*args, **kwargs)
-
     def patch_torch(torch: Any) -> None:
         """This is how safetensors opens a file."""
         from_file = torch.UntypedStorage.from_file
         replace(torch.UntypedStorage, "from_file", staticmethod(functools.partial(open_natively, from_file)))
 
     with part:
-        on_audit({"open", "sqlite3.connect"}, audit)
+        open_natively = on_read(read)
         when_imported("torch", patch_torch)
-        for module in ("safetensors.torch", "safetensors.numpy"):
-            when_imported(module, lambda module: wrap(module, "load_file", open_natively))
 
 
 def _is_data(path: str, options: RecordOptions) -> bool:
@@ -127,12 +116,6 @@ def _note(role: str, path: str, options: RecordOptions) -> bytes | None:
         for at in range(_BLOCKS if size > _SMALL_BYTES else 0):
             sample.update(os.pread(file.fileno(), _BLOCK_BYTES, at * (size - _BLOCK_BYTES) // (_BLOCKS - 1)))
         sampled = sample.hexdigest() if size > _SMALL_BYTES else ""
-        return note(
-            "file",
-            role=role,
-            path=shown(path, options.root),
-            size=size,
-            sample=sampled,
-            sha256=whole and whole.hexdigest(),
-        )
+        name = shown(path, options.root)
+        return note("file", role=role, path=name, size=size, sample=sampled, sha256=whole and whole.hexdigest())
     return None

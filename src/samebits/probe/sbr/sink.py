@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import functools
 import hashlib
 import linecache
 import math
-import os
 import sys
 import zlib
 from collections.abc import Callable
@@ -230,9 +228,7 @@ class SbrSink(Sink):
                 self._writer.append(notes + frames)
         except OSError as error:
             self._has_failed = True
-            if claims.claim("cannot record"):
-                with contextlib.suppress(OSError):
-                    os.write(2, os.fsencode(f"samebits: the recording stops here, and the program goes on: {error}\n"))
+            claims.say_once(f"the recording stops here, and the program goes on: {error}", key="cannot record")
 
 
 @functools.lru_cache(maxsize=1 << 14)
