@@ -38,17 +38,15 @@ class Comparison(Generic[M]):
         """The first of each lane that has one, earliest first."""
         return sorted((each for key, each in self._firsts.items() if key[0] == severity), key=self.matching.order)
 
-    def advance(self) -> Comparison[M]:
-        """Compare what the other run has come to, while it goes on."""
-        for sequence in self.matching.sequences(is_final=False):
+    def advance(self, *, is_final: bool = False) -> Comparison[M]:
+        """Compare what the other run has come to. Once it `is_final`, neither recording grows any more."""
+        for sequence in self.matching.sequences(is_final=is_final):
             self._follow(sequence)
         return self
 
     def finish(self) -> Comparison[M]:
-        """Compare the rest, once neither recording grows any more."""
-        for sequence in self.matching.sequences(is_final=True):
-            self._follow(sequence)
-        return self
+        """Compare all the rest."""
+        return self.advance(is_final=True)
 
     def _follow(self, sequence: Sequence) -> None:
         matching, is_decided = self.matching, False

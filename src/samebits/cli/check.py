@@ -52,13 +52,11 @@ def _resume_arguments(text: str | None, axes: list[str]) -> list[str]:
 @click.command(cls=TargetCommand, short_help="Run a program more than once, and explain any difference.")
 @click.option("--runs", type=click.IntRange(min=2), default=2, metavar="N", help="Runs that must agree (default 2).")
 @click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Stop each run after N steps.")
-@reporting.timeout_option
-@reporting.prepare_option
+@reporting.trial_options
 @click.option("--vary", type=_Axes(), multiple=True, metavar="AXES", help=f"Also change {', '.join(AXES)}, or all.")
 @click.option("--vary-env", type=_Assignment(), multiple=True, metavar="NAME=VALUE", help="Also change a variable.")
 @click.option("--resume-args", metavar="ARGS", help="With --vary resume: what the program needs to resume.")
-@reporting.json_option
-@reporting.html_option
+@reporting.report_options
 @reporting.certificate_option
 @pinned_option
 @pin_options

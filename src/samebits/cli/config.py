@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import reprlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -61,6 +63,11 @@ def _learn_secrets(key: str, value: Any) -> None:
             from samebits.masking import learn
 
             learn([f"--{key}", each])
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that adds these options to a command, in this order."""
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 def hint(word: str, known: list[str]) -> str:

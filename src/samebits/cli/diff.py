@@ -17,11 +17,8 @@ if TYPE_CHECKING:
 @click.command(cls=ConfiguredCommand, short_help="Compare two recordings, or two checkpoints.")
 @click.argument("a")
 @click.argument("b")
-@reporting.ignore_option
-@reporting.steps_option
-@reporting.readouts_option
-@reporting.json_option
-@reporting.html_option
+@reporting.scope_options
+@reporting.report_options
 def diff(a: str, b: str, as_json: bool, html: str | None, **scope: Any) -> None:
     """Find the first step, tensor and op at which two recordings differ, and what changed between the runs.
 

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from typing import Any
 
 import click
 
 from samebits.cli import reporting
+from samebits.cli.config import together
 from samebits.cli.failures import COULD_NOT_TELL
 from samebits.cli.report_files import PAGE
 from samebits.doctor import EXPERIMENTS
 
 
-def _experiment_options(command: Any) -> Any:
-    for name, (_, about) in reversed(EXPERIMENTS.items()):
-        command = click.option(f"--{name}", is_flag=True, help=about)(command)
-    return command
-
-
 @click.command(short_help="Show by experiment what is reproducible on this machine.")
-@_experiment_options
+@together(*(click.option(f"--{name}", is_flag=True, help=about) for name, (_, about) in EXPERIMENTS.items()))
 @click.option("--all", "everything", is_flag=True, help="All of these, in one screen. This is the default.")
-@reporting.json_option
-@reporting.html_option
+@reporting.report_options
 def doctor(everything: bool, as_json: bool, html: str | None, **chosen: bool) -> None:
     """Measure stock PyTorch, and then the same work with samebits's cure. Bits are compared, not tolerances.
 

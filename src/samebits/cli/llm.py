@@ -14,6 +14,7 @@ import click
 from click.core import ParameterSource
 
 from samebits.cli import reporting
+from samebits.cli.config import together
 from samebits.cli.report_files import PAGE
 from samebits.errors import SamebitsError
 
@@ -46,12 +47,6 @@ def _url(ctx: click.Context, param: click.Parameter, url: str | None) -> str | N
     raise click.BadParameter("it must be a URL such as http://localhost:8000/v1")
 
 
-def _column_options(command: Any) -> Any:
-    for field in reversed(_FIELDS):
-        command = click.option(f"--{field}-column", metavar="NAME", help=f"The default is {field}.")(command)
-    return command
-
-
 @click.command(short_help="Measure how often a language model's answers agree.")
 @click.option("--model", metavar="NAME", help="A Hugging Face model or folder, or with --endpoint the server's model.")
 @click.option("--endpoint", callback=_url, metavar="URL", help="An OpenAI-compatible server.")
@@ -70,9 +65,8 @@ def _column_options(command: Any) -> Any:
 @click.option("--key-variable", default="OPENAI_API_KEY", metavar="NAME", help="The default is OPENAI_API_KEY.")
 @click.option("-o", "--output", metavar="FILE", help="Save the server's responses here, and resume from here.")
 @click.option("--answer", callback=_pattern, metavar="REGEX", help="Finds the answer in a response.")
-@_column_options
-@reporting.json_option
-@reporting.html_option
+@together(*(click.option(f"--{field}-column", metavar="NAME", help=f"The default is {field}.") for field in _FIELDS))
+@reporting.report_options
 @click.argument("more_responses", nargs=-1, metavar="")
 def llm(
     answer: re.Pattern[str] | None, as_json: bool, html: str | None, more_responses: tuple[str, ...], **options: Any

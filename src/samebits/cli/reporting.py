@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from samebits.cli import failures, streams
+from samebits.cli.config import together
 from samebits.cli.report_files import CERTIFICATE, PAGE, ReportFile
 from samebits.errors import SamebitsError
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from samebits.analysis.findings import Outcome
     from samebits.report.progress import Progress
     from samebits.trials.runner import Runner
+
+
+_SECONDS = click.FloatRange(min=0, min_open=True)
 
 
 def _finite(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
@@ -35,29 +39,36 @@ def _note_json(ctx: click.Context, param: click.Parameter, as_json: bool) -> boo
     return as_json
 
 
-steps_option = click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Compare only the first N steps.")
-timeout_option = click.option(
-    "--timeout",
-    type=click.FloatRange(min=0, min_open=True),
-    callback=_finite,
-    metavar="SECONDS",
-    help="Give up on a run that takes longer.",
+#: The fields of `Scope`.
+scope_options = together(
+    click.option(
+        "--ignore",
+        multiple=True,
+        metavar="PATTERN",
+        help="Leave out the entries, files and watched values whose names match, as in a shell. May be repeated.",
+    ),
+    click.option("--steps", type=click.IntRange(min=1), metavar="N", help="Compare only the first N steps."),
+    click.option(
+        "--ignore-readouts/--no-ignore-readouts",
+        help="Pass over the values that the program reads out, such as timings.",
+    ),
 )
-prepare_option = click.option("--prepare", metavar="CMD", help="A shell command to run before each run.")
-readouts_option = click.option(
-    "--ignore-readouts/--no-ignore-readouts", help="Pass over the values that the program reads out, such as timings."
+trial_options = together(
+    click.option(
+        "--timeout", type=_SECONDS, callback=_finite, metavar="SECONDS", help="Give up on a run that takes longer."
+    ),
+    click.option("--prepare", metavar="CMD", help="A shell command to run before each run."),
 )
-ignore_option = click.option(
-    "--ignore",
-    multiple=True,
-    metavar="PATTERN",
-    help="Leave out the entries, files and watched values whose names match, as in a shell. May be repeated.",
-)
-json_option = click.option(
-    "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print the report as one JSON object."
-)
-html_option = click.option(
-    "--html", callback=PAGE.check_option, metavar="FILE", help="Also write the report as a page."
+report_options = together(
+    click.option(
+        "--json",
+        "as_json",
+        is_flag=True,
+        is_eager=True,
+        callback=_note_json,
+        help="Print the report as one JSON object.",
+    ),
+    click.option("--html", callback=PAGE.check_option, metavar="FILE", help="Also write the report as a page."),
 )
 certificate_option = click.option(
     "--certificate", callback=CERTIFICATE.check_option, metavar="FILE", help="If it passes, write an in-toto Statement."

@@ -30,13 +30,9 @@ class _Verify(TargetCommand):
 @click.command(cls=_Verify, short_help="Run a program again, and compare it with a recording.")
 @click.argument("file")
 @click.option("--bisect", is_flag=True, expose_value=False, help="For git bisect run: exit with 125 if it cannot tell.")
-@reporting.ignore_option
-@reporting.steps_option
-@reporting.readouts_option
-@reporting.timeout_option
-@reporting.prepare_option
-@reporting.json_option
-@reporting.html_option
+@reporting.scope_options
+@reporting.trial_options
+@reporting.report_options
 @reporting.certificate_option
 @click.option(
     "--pinned/--no-pinned", help="The default, for the options below too, is what the recording was made with."

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samebits.doctor import measures
-from samebits.doctor.results import Result, Row, Table, json_from, listed
+from samebits.doctor.results import Result, Row, json_from, listed
 from samebits.kernels.context import portable
 from samebits.recording.fingerprints import fingerprint
 from samebits.runtime.processors import using_threads
@@ -30,19 +30,17 @@ def run() -> Result:
     """Vary what chooses the algorithm of one convolution."""
     result, data = Result(), _data(16, "cpu")
     rows = _on_the_cpu(*data)
-    result.tables.append(
-        Table("cpu", "A convolution and its gradients on the CPU: the share of elements that change", rows)
-    )
+    result.add_table("cpu", "A convolution and its gradients on the CPU: the share of elements that change", rows)
     causes = [row["varied"] for row in rows if any(row[key] for key in row if key != "varied")]
     holds = []
     if result.can_cure():
         with portable():
             cured = _on_the_cpu(*data)
-        result.tables.append(Table("portable", "The same under portable()", cured))
+        result.add_table("portable", "The same under portable()", cured)
         holds.append(not any(row[key] for row in cured for key in row if key != "varied"))
     if torch.cuda.is_available():
         *stock, pinned = rows = [_in_fresh_processes(mode, "cuda") for mode in _MODES]
-        result.tables.append(Table("cuda", "Fresh processes, which meet the shapes in other orders", rows))
+        result.add_table("cuda", "Fresh processes, which meet the shapes in other orders", rows)
         causes += [f"cudnn.{row['mode']}" for row in stock if row["shapes_that_differ"]]
         holds.append(not pinned["shapes_that_differ"])
     else:

@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
 
 
 def train(seeds: Seeds, steps: int) -> Outcome:
+    """For this many steps of the environment."""
     torch.default_generator.manual_seed(seeds.initialisation)
     net = nn.Sequential(nn.Linear(4, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, 2))
     target, optimizer = copy.deepcopy(net), torch.optim.Adam(net.parameters(), lr=3e-3, fused=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from samebits.doctor.results import Result, Row, Table, distinct, listed, on_each_thread_count
+from samebits.doctor.results import Result, Row, distinct, listed, on_each_thread_count
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _COUNT, _ORDERS, _CHUNKS = 1 << 17, 12, (64, 100, 256, 1000, 4096, 30000)
@@ -24,7 +24,7 @@ def run() -> Result:
     terms = _terms(chance)
     orders = [torch.randperm(len(terms), generator=chance) for _ in range(_ORDERS)]
     rows = [row for dtype in DTYPES for row in _rows(terms.to(dtype), orders, torch.sum)]
-    result.tables.append(Table("stock", f"torch.sum of the same {len(terms):,} numbers", rows))
+    result.add_table("stock", f"torch.sum of the same {len(terms):,} numbers", rows)
     varying = [row for row in rows if row["results"] > 1]
     words = f"up to {max(row['results'] for row in rows)} results, by {listed(row['varied'] for row in varying)}"
     result.found(bool(varying), words, "keep one order, or use samebits.exact.sum")
@@ -33,7 +33,7 @@ def run() -> Result:
 
         # The sums of chunks are rounded, whoever adds them, so the cure for chunking is to sum the whole.
         rows = [row for dtype in DTYPES for row in _rows(terms.to(dtype), orders, exact_sum, chunks=False)]
-        result.tables.append(Table("samebits", "samebits.exact.sum", rows))
+        result.add_table("samebits", "samebits.exact.sum", rows)
         result.cure(all(row["results"] == 1 and row["error_ulp"] <= 0.5 for row in rows), "1 result, correctly rounded")
     return result
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.doctor.results import Result, Row, Table, distinct, listed, on_each_thread_count
+from samebits.doctor.results import Result, Row, distinct, listed, on_each_thread_count
 from samebits.kernels.context import portable
 from samebits.runtime.processors import using_threads
 
@@ -71,15 +71,15 @@ def run() -> Result:
         return rows
 
     stock = rows_of(METHODS)
-    result.tables.append(Table("stock", f"Distinct results on a graph of {_NODES} nodes and {_EDGES:,} edges", stock))
+    result.add_table("stock", f"Distinct results on a graph of {_NODES} nodes and {_EDGES:,} edges", stock)
     advice = "use portable() and sort the edges, or samebits.exact.index_add"
     result.found(bool(_causes(stock)), f"bits change with {listed(_causes(stock))}", advice)
     if result.can_cure():
         with portable():
             cured = rows_of(METHODS)
         exact = rows_of({"samebits.exact.index_add": _ExactPassing.apply})
-        result.tables.append(Table("portable", "Under portable(), which adds in the order of the edges", cured))
-        result.tables.append(Table("exact", "With exact sums", exact))
+        result.add_table("portable", "Under portable(), which adds in the order of the edges", cured)
+        result.add_table("exact", "With exact sums", exact)
         holds = set(_causes(cured)) <= {_ORDER} and not _causes(exact)
         result.cure(holds, "the same bits; with exact sums, in any edge order")
     return result

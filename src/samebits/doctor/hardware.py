@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from samebits.doctor import known_answers
-from samebits.doctor.results import Result, Row, Table, listed
+from samebits.doctor.results import Result, Row, listed
 from samebits.kernels.context import portable
 from samebits.runtime import processors
 
@@ -29,7 +29,7 @@ def run() -> Result:
                 test(core)
     if len(rows) == 1:
         result.skipped.append("each core alone: this system does not let a thread choose one")
-    result.tables.append(Table("cores", "Each kind of kernel in each dtype", rows))
+    result.add_table("cores", "Each kind of kernel in each dtype", rows)
     bad, good = ([str(row["core"]) for row in rows[1:] if bool(row["wrong"]) == is_bad] for is_bad in (True, False))
     result.cure(not any(row["wrong"] for row in rows), f"{len(expected)} of {len(expected)} right on every core")
     if bad and good:

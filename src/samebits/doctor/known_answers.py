@@ -13,10 +13,12 @@ from torch.nn.grad import conv1d_weight
 
 
 def committed() -> dict[str, str]:
+    """The digests that every sound processor gives, by kernel and dtype."""
     return dict(json.loads(resources.files(__package__).joinpath("known_answers.json").read_bytes()))
 
 
 def digest(tensors: Iterable[torch.Tensor]) -> str:
+    """Of their values as float64."""
     return xxhash.xxh3_64_hexdigest(b"".join(x.detach().double().numpy().tobytes() for x in tensors))
 
 

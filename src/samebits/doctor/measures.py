@@ -14,6 +14,7 @@ _BINS, _LEAST_DISTINCT = 24, 8
 
 
 def v_s(value: float, reference: float) -> float:
+    """How far a number is from its reference, as a share of that."""
     return 1 - abs(value / reference)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samebits.doctor import measures
-from samebits.doctor.results import Plot, Result, Row, Table, distinct, on_each_thread_count
+from samebits.doctor.results import Plot, Result, Row, distinct, on_each_thread_count
 from samebits.runtime.processors import using_threads
 
 Strategy = Callable[[Tensor], Tensor]
@@ -43,7 +43,7 @@ def run() -> Result:
     with using_threads(count := max(2, torch.get_num_threads())):
         rows = {name: _measure(name, strategy, terms, result) for name, strategy in chosen.items()}
     title = f"{_SUMS} sums of {_TERMS:,} float32 on {count} threads, each run against the first"
-    result.tables.append(Table("strategies", title, list(rows.values())))
+    result.add_table("strategies", title, list(rows.values()))
     exact = rows.pop(_EXACT, None)
     racing, split = (sum(row[key] > 1 for row in rows.values()) for key in ("results", "results_by_threads"))
     words = f"of {len(rows)} inexact ways, {racing} vary between runs and {split} between thread counts"

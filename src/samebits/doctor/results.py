@@ -53,6 +53,10 @@ class Result:
     error: str | None = None
     seconds: float = 0.0
 
+    def add_table(self, key: str, title: str, rows: list[Row]) -> None:
+        """`key` is its name in the JSON report."""
+        self.tables.append(Table(key, title, rows))
+
     def found(self, differs: bool, words: str, advice: str) -> None:
         """Fill in whether PyTorch's own kernels differ here."""
         self.stock_differs = differs

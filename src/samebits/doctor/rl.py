@@ -7,7 +7,7 @@ import statistics
 
 from samebits.doctor import dqn
 from samebits.doctor.dqn import Outcome, Seeds
-from samebits.doctor.results import Plot, Result, Row, Table, is_installed
+from samebits.doctor.results import Plot, Result, Row, is_installed
 from samebits.kernels.context import portable
 from samebits.runtime.processors import using_threads
 
@@ -34,7 +34,7 @@ def run() -> Result:
             pinned["threads, under portable()"] = [trained(1), trained(2)]
     rows = [_row(name, runs) for name, runs in (pinned | groups).items()]
     title = f"The mean return of the last {_LAST_EPISODES} episodes, after {_STEPS:,} steps"
-    result.tables.append(Table("sources", title, rows))
+    result.add_table("sources", title, rows)
     for name, runs in groups.items():
         series = {f"seed {seed}": run.returns for seed, run in enumerate(runs)}
         result.plots.append(Plot(f"Returns, with only the {name} freed", "step", series))

@@ -15,6 +15,7 @@ from samebits.runtime.processors import using_threads
 
 
 def run_all(names: list[str], progress: Callable[[str], None]) -> dict[str, Result]:
+    """One that breaks off gives a result with an `error`."""
     results = {}
     for number, name in enumerate(names, 1):
         progress(f"{number} of {len(names)}: {name}")

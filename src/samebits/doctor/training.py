@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from samebits.doctor.results import Plot, Result, Row, Table, distinct
+from samebits.doctor.results import Plot, Result, Row, distinct
 from samebits.kernels.context import portable
 from samebits.runtime.processors import using_threads
 
@@ -29,14 +29,8 @@ class _Run:
 
 
 def _cnn() -> nn.Module:
-    layers = [
-        nn.Conv2d(3, 8, 3, padding=1, bias=False),
-        nn.BatchNorm2d(8),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Conv2d(8, 16, 3),
-    ]
-    return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(64, _CLASSES))
+    layers = [nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Conv2d(8, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, _CLASSES))
 
 
 def run() -> Result:
@@ -61,7 +55,7 @@ def run() -> Result:
         }
         for name, (a, b) in pairs.items()
     }
-    result.tables.append(Table("pairs", f"Two runs of a small CNN, after {_STEPS} steps", list(rows.values())))
+    result.add_table("pairs", f"Two runs of a small CNN, after {_STEPS} steps", list(rows.values()))
     losses = {"1 thread": usual.losses, _ULP: pairs[_ULP][1].losses, "2 threads": pairs[_THREADS][1].losses}
     result.plots = [
         Plot("The relative distance between the weights", "step", _by_step(distances), is_logarithmic=True),

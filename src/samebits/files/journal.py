@@ -18,21 +18,7 @@ from typing import BinaryIO
 
 from samebits.files import history as events
 from samebits.files.caches import cache_of, is_within
-from samebits.files.history import (
-    ABSENT,
-    CACHE,
-    FILE,
-    FOLDER,
-    LINK,
-    LOG,
-    SPECIAL,
-    Change,
-    Entry,
-    History,
-    PathHistory,
-    kind_of,
-    status_of,
-)
+from samebits.files.history import Change, Entry, History, PathHistory, kind_of, status_of
 from samebits.files.replacing import discard
 from samebits.files.reservations import OWNER, Reservations, name_for
 
@@ -65,13 +51,13 @@ class Journal:
         owner = open(os.path.join(self.folder, OWNER), "wb", buffering=0)  # noqa: SIM115
         fcntl.flock(owner, fcntl.LOCK_EX)
         owner.write(os.fsencode(project))
-        open(os.path.join(self.folder, LOG), "xb").close()
+        open(os.path.join(self.folder, events.LOG), "xb").close()
         return owner
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep every other process and thread out, and bring the history up to date. Fails once it is rolled back."""
-        with open(os.path.join(self.folder, LOG), "r+b") as log:
+        with open(os.path.join(self.folder, events.LOG), "r+b") as log:
             fcntl.flock(log, fcntl.LOCK_EX)
             try:
                 if not os.fstat(log.fileno()).st_nlink:
@@ -108,7 +94,11 @@ class Journal:
         with self._changing(path, follow=not flags & os.O_NOFOLLOW, take=not is_plain) as (path, status):
             if status is None and flags & os.O_CREAT and self._protect(path, status):
                 self.record(Change(events.CREATE, path))
-            elif kind_of(status) != FILE or flags & os.O_EXCL or not self._protect(path, status, again=not is_plain):
+            elif (
+                kind_of(status) != events.FILE
+                or flags & os.O_EXCL
+                or not self._protect(path, status, again=not is_plain)
+            ):
                 return
             inode = status.st_ino if status else 0
             if status and flags & os.O_TRUNC:
@@ -156,11 +146,11 @@ class Journal:
     def change(self, action: str, path: str, *, follow: bool = True) -> None:
         """TRUNCATE, UNSEEN or DETAILS, which is a change of the mode or the times."""
         with self._changing(path, follow=follow) as (path, status):
-            if status is None or kind_of(status) not in (FILE, FOLDER):
+            if status is None or kind_of(status) not in (events.FILE, events.FOLDER):
                 return
             is_known = path in self.history.paths
             if self._protect(path, status, again=not is_known or action != events.DETAILS):
-                self.record(Change(action, path, status.st_ino if kind_of(status) == FILE else 0))
+                self.record(Change(action, path, status.st_ino if kind_of(status) == events.FILE else 0))
 
     def fill(self, path: str, source: str) -> None:
         """A new file with the bytes of `source`, which stays as it is."""
@@ -226,7 +216,7 @@ class Journal:
     def _remove(self, path: str, status: os.stat_result | None) -> None:
         if status is None or (history := self._protect(path, status)) is None:
             return
-        if history.held is None and (history.found.kind, history.found.inode) == (FILE, status.st_ino):
+        if history.held is None and (history.found.kind, history.found.inode) == (events.FILE, status.st_ino):
             with contextlib.suppress(OSError):  # On another file system, the copy has to do.
                 os.link(path, os.path.join(self.folder, name := f"{self.history.length}.held"))
                 self.record(Change(events.HOLD, path, text=name))
@@ -242,13 +232,13 @@ class Journal:
             self._remove(source, status)
         if not self._protect(target, status_of(target), again=not is_checked, is_reachable=True):
             return
-        if kind_of(status) == FILE and source in self.history.paths:
+        if kind_of(status) == events.FILE and source in self.history.paths:
             self.record(Change(events.ARRIVE, target, status.st_ino, source))
-        elif kind_of(status) == FOLDER:
+        elif kind_of(status) == events.FOLDER:
             self.record(Change(events.MAKE_FOLDER, target))
-        elif kind_of(status) == LINK:
+        elif kind_of(status) == events.LINK:
             self.record(Change(events.MAKE_LINK, target, text=os.readlink(source)))
-        elif kind_of(status) != SPECIAL:  # It comes from a cache.
+        elif kind_of(status) != events.SPECIAL:  # It comes from a cache.
             self.record(Change(events.CREATE, target))
             self.record(Change(events.UNSEEN, target))
 
@@ -277,7 +267,7 @@ class Journal:
 
         With `again`, that includes what another program has put there since the trial last came by.
         """
-        if self.is_ignored(path) or kind_of(status) == SPECIAL:
+        if self.is_ignored(path) or kind_of(status) == events.SPECIAL:
             return None
         if status is None and not (is_reachable or _has_writable_folder(path)):
             return None
@@ -287,8 +277,8 @@ class Journal:
                     return self._save(path, status)
             return history
         cache = cache_of(path)
-        if cache and (status is None or kind_of(status) != FILE or not status.st_size):
-            self.record(Entry(path, CACHE, cache))
+        if cache and (status is None or kind_of(status) != events.FILE or not status.st_size):
+            self.record(Entry(path, events.CACHE, cache))
             return None
         if status and status.st_nlink > 1 and (other := self.history.other_name(status)):
             self.record(other.found._replace(path=path))
@@ -298,13 +288,13 @@ class Journal:
     def _save(self, path: str, status: os.stat_result | None) -> PathHistory:
         kind, earlier = kind_of(status), self.history.paths.get(path)
         if status is None:
-            self.record(Entry(path, ABSENT))
-        elif kind == LINK:
-            self.record(Entry(path, LINK, os.readlink(path)))
+            self.record(Entry(path, events.ABSENT))
+        elif kind == events.LINK:
+            self.record(Entry(path, events.LINK, os.readlink(path)))
         else:
             details = stat.S_IMODE(status.st_mode), status.st_mtime_ns, status.st_uid, status.st_gid
-            saved = self._copy(path, "saved") if kind == FILE else ""
-            file = earlier.file(status.st_ino) if earlier and kind == FILE else None
+            saved = self._copy(path, "saved") if kind == events.FILE else ""
+            file = earlier.file(status.st_ino) if earlier and kind == events.FILE else None
             mixed = None
             if file is not None and file.is_only_appended_to:  # What is to come back is the other program's share.
                 mixed = self._copy(path, "mixed")

@@ -27,6 +27,7 @@ class Model:
 def collect(
     model: Model, prompts: list[Prompt], decoding: Decoding, runs: int | None, progress: Callable[[str], None]
 ) -> Collection:
+    """Generate each prompt's response under one condition after another."""
     names, runs = list(CONDITIONS), runs or len(CONDITIONS)
     source = f"{model.name} in {model.dtype}, with {'portable' if model.portable else 'stock'} kernels"
     collection = Collection(source, prompts, [], [[] for _ in prompts], left_out=names[runs:])

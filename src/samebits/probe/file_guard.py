@@ -18,7 +18,7 @@ from samebits.files import supervisors
 from samebits.files.history import DETAILS, TRUNCATE, UNSEEN, WRITING_FLAGS
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported, wrap_on_import
-from samebits.runtime.patching import replace, wrap
+from samebits.runtime.patching import before, replace, wrap
 
 if TYPE_CHECKING:
     from samebits.files.journal import Journal
@@ -62,12 +62,12 @@ class _Guard:
 
     def install(self) -> None:
         sys.addaudithook(self._audit)
-        _before(io.FileIO, "write", lambda file, data: self._tell(self._write, _fileno(file), data))
-        _before(io.FileIO, "truncate", lambda file, *_: self._tell(self._change, _fileno(file), TRUNCATE))
-        _before(io.FileIO, "fileno", lambda file: self._tell(self._give_descriptor, _fileno(file)))
-        _before(os, "write", lambda descriptor, data: self._tell(self._write, descriptor, data))
+        wrap(io.FileIO, "write", before(lambda file, data: self._tell(self._write, _fileno(file), data)))
+        wrap(io.FileIO, "truncate", before(lambda file, *_: self._tell(self._change, _fileno(file), TRUNCATE)))
+        wrap(io.FileIO, "fileno", before(lambda file: self._tell(self._give_descriptor, _fileno(file))))
+        wrap(os, "write", before(lambda descriptor, data: self._tell(self._write, descriptor, data)))
         for name in ("dup", "dup2"):  # As `ndarray.tofile` does.
-            _before(os, name, lambda *args, **kwargs: self._tell(self._hand_over, *args[:1]))
+            wrap(os, name, before(lambda *args, **kwargs: self._tell(self._hand_over, *args[:1])))
         when_imported("subprocess", self._guard_subprocess)
         when_imported("torch", self._guard_torch)
         wrap_on_import("safetensors", "serialize_file", self._save_natively)
@@ -145,7 +145,7 @@ class _Guard:
         def start(*_: Any, stdout: Any = None, stderr: Any = None, **__: Any) -> None:
             self._tell(self._hand_over, stdout, stderr)
 
-        _before(module.Popen, "__init__", start)
+        wrap(module.Popen, "__init__", before(start))
 
     def _guard_torch(self, _: object) -> None:
         from samebits import torch_internals
@@ -185,16 +185,6 @@ class _Guard:
                 self._tell(functools.partial(self._journal.open, path + suffix, os.O_CREAT, unseen=True))
             told.append(True)
         return 0
-
-
-def _before(owner: Any, name: str, action: Callable[..., object]) -> None:
-    """Unlike an observer, this one stops the call if it raises."""
-
-    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        action(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    wrap(owner, name, around)
 
 
 def _instruction() -> object:

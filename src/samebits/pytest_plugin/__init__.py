@@ -10,17 +10,20 @@ _AFTER_PASSING = pytest.StashKey[Callable[[], None]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add --samebits-update."""
     parser.getgroup("samebits").addoption(
         "--samebits-update", action="store_true", help="Write the fingerprints of samebits_snapshot, and compare none."
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Declare the marker."""
     config.addinivalue_line("markers", "reproducible(runs=2): run the test again, and fail unless the bits agree")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+    """Take over the running of a test that has the marker."""
     marker = item.get_closest_marker("reproducible")
     if marker is None or item.config.getoption("setuponly", False):
         return None
@@ -32,6 +35,7 @@ def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """Once a test has passed, its unused snapshots may be dropped."""
     if call.when == "call" and call.excinfo is None and _AFTER_PASSING in item.stash:
         item.addfinalizer(item.stash[_AFTER_PASSING])
 

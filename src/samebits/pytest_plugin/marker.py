@@ -19,6 +19,7 @@ _LATER_RUN = "the first run of this test passed; this is run {}, whose clock may
 
 
 def run(item: pytest.Item, nextitem: pytest.Item | None, marker: pytest.Mark) -> None:
+    """Check the test, and report it to pytest as if it had run once."""
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     test = _Test(item)
     failure = test.check(marker)

@@ -29,10 +29,12 @@ def global_ones() -> dict[str, Any]:
 
 
 def is_generator(value: object) -> bool:
+    """Whether it is one whose state can be kept."""
     return issubclass(type(value), _KINDS) and not isinstance(value, random.SystemRandom)
 
 
 def state_of(generator: Any) -> Any:
+    """In the form that `set_state` takes."""
     if isinstance(generator, torch.Generator):
         with Quiet():
             return generator.get_state()
@@ -42,6 +44,7 @@ def state_of(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
+    """Put back what `state_of` gave."""
     if isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
@@ -51,6 +54,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def digest_of(generator: Any) -> str:
+    """Of its state."""
     state = state_of(generator)
     found = digest_tensor(state) if isinstance(state, torch.Tensor) else None
     return found[1] if found else hash_text(pickle.dumps(_plain(state), 2).hex())
@@ -64,11 +68,13 @@ def _plain(state: Any) -> Any:
 
 
 def digest() -> str:
+    """Of the states of all global ones."""
     return hash_text("".join(map(digest_of, global_ones().values())))
 
 
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
+    """Afterwards the global ones are as they were."""
     states = [(generator, state_of(generator)) for generator in global_ones().values()]
     try:
         yield

@@ -67,6 +67,7 @@ def _divergence_as_json(each: Divergence) -> dict[str, Any]:
 
 
 def headline(found: Agreement) -> str:
+    """What follows the verdict."""
     prompts, runs = count(len(found.collection.prompts), "prompt"), len(found.collection.runs)
     if found.verdict == DIVERGES:
         return f"the responses to {len(found.unstable):,} of {prompts} differ between {runs} runs"
@@ -77,6 +78,7 @@ def headline(found: Agreement) -> str:
 
 
 def notes(found: Agreement) -> list[str]:
+    """What the shares leave out, and what to try next."""
     lines = [f"{count(number, 'request')} failed: {reason}" for reason, number in found.failures.most_common(5)]
     if left_out := len(found.collection.prompts) - found.raw.whole:
         hidden = len(found.unstable) - (found.raw.whole - found.raw.part)
@@ -105,6 +107,7 @@ def _quoted(text: str | None, most: int = 24, *, from_end: bool = False) -> str:
 
 
 def tables(found: Agreement) -> Iterator[Table]:
+    """Those that the terminal and the page share."""
     runs = found.collection.runs
     shares = {
         f"identical responses (TARr@{len(runs)})": found.raw,
@@ -145,6 +148,7 @@ def _divergence_row(each: Divergence) -> list[str]:
 
 
 def as_text(found: Agreement) -> Text:
+    """For the terminal."""
     found = masked_copy(found)
     lines = [terminal.headline(found.verdict, headline(found)), Text(one_line(found.collection.source), "dim")]
     for heading, rows in tables(found):
@@ -156,6 +160,7 @@ def as_text(found: Agreement) -> Text:
 
 
 def as_page(found: Agreement) -> str:
+    """As HTML."""
     found = masked_copy(found)
     values = {"headline": headline(found), "tables": tables(found), "notes": notes(found)}
     return page.filled("agreement.html", found=found, **values)

@@ -37,6 +37,7 @@ def as_json(results: dict[str, Result], error: str | None = None) -> str:
 
 
 def remarks(results: dict[str, Result]) -> list[str]:
+    """A line for each experiment that broke off, and for each reason to skip a part."""
     skipped: dict[str, list[str]] = {}
     for name, result in results.items():
         for reason in result.skipped:
@@ -75,6 +76,7 @@ def _table(name: str, table: Table) -> list[RenderableType]:
 
 
 def as_text(results: dict[str, Result], *, with_tables: bool) -> RenderableType:
+    """For the terminal: the summary, after the measurements if they are asked for."""
     results = masked_copy(results)
     parts: list[RenderableType] = []
     if with_tables:
@@ -88,6 +90,7 @@ def as_text(results: dict[str, Result], *, with_tables: bool) -> RenderableType:
 
 
 def as_page(results: dict[str, Result]) -> str:
+    """As HTML."""
     results = masked_copy(results)
     plots = {name: [(plot, charts.plotted(plot)) for plot in result.plots] for name, result in results.items()}
     values = {"columns": COLUMNS, "remarks": remarks(results), "cells": cells, "about": EXPERIMENTS, "charts": charts}

@@ -12,6 +12,7 @@ from samebits.masking import masked_copy
 
 
 def console(*, stderr: bool = False) -> Console:
+    """The one that every report prints to."""
     # Rich alone would still print bold under NO_COLOR.
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(stderr=stderr, highlight=False, soft_wrap=True, color_system=None if plain else "auto")

@@ -113,6 +113,11 @@ class Hooks(list[Callable[[], None]]):
     def append(self, hook: Callable[[], None]) -> None:
         super().append(guarded(hook))
 
+    def run(self) -> None:
+        """Call them all."""
+        for hook in self:
+            hook()
+
 
 def for_program(function: Callable[..., Returned], /, *args: Any, **kwargs: Any) -> Returned:
     """Make a call in place of the one that the program asked for. What it raises is for the program to get."""

@@ -120,6 +120,17 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     return on_undo(undo)
 
 
+def before(action: Callable[..., object]) -> Callable[..., Any]:
+    """What to `wrap` around a function, for `action` to see the arguments of each call first."""
+
+    @transparent
+    def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return around
+
+
 def _inherited_constructor(cls: Any) -> Callable[..., None]:
     """`object.__init__` refuses arguments once a class has a constructor, and ours would hide that of a later base."""
 
@@ -180,6 +191,17 @@ def shielded(
         return call.result if is_made else original(*args, **kwargs)
     finally:
         call.error = None  # Its traceback leads back here, and that cycle would keep the program's tensors alive.
+
+
+def around_run(part: Part, thread: Any, around: Callable[[Callable[[], None]], None]) -> None:
+    """Have the unstarted `thread` call `around(its run method)`, `shielded` by `part`. The latest call is outermost."""
+    run = thread.run
+
+    def run_once() -> None:
+        vars(thread).pop("run", None)  # It would keep the thread alive in a cycle.
+        shielded(part, around, run, (), {})
+
+    thread.run = run_once
 
 
 def rebind(modules: Iterable[ModuleType]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.runtime.imports import wrap_on_import
-from samebits.runtime.patching import on_audit
+from samebits.runtime.patching import before, on_audit
 
 
 def on_read(action: Callable[[Any], object]) -> Callable[..., Any]:
@@ -17,10 +17,7 @@ def on_read(action: Callable[[Any], object]) -> Callable[..., Any]:
         if event != "open" or (arguments[2] & os.O_ACCMODE != os.O_WRONLY and not arguments[2] & os.O_TRUNC):
             action(arguments[0])
 
-    def open_natively(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        action(args[0] if args else kwargs.get("filename"))
-        return original(*args, **kwargs)
-
+    open_natively = before(lambda filename=None, *_, **__: action(filename))
     on_audit({"open", "sqlite3.connect"}, audit)
     for module in ("safetensors.torch", "safetensors.numpy"):
         wrap_on_import(module, "load_file", open_natively)

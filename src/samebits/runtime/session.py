@@ -130,8 +130,7 @@ class Session:
         self.name, self.role = main.name, main.role
         self.main = self.lane = main
         self.sink.restart()
-        for action in self.in_new_process:
-            action()
+        self.in_new_process.run()
 
     def close(self) -> None:
         """Record nothing more."""
@@ -213,8 +212,7 @@ class Session:
 
     def _end(self, state: str) -> None:
         if state == "finished":
-            for action in self.at_end:
-                action()
+            self.at_end.run()
         try:
             self.backlog.flush()
         except RuntimeError:  # After an error on the device, nothing can be read from it.

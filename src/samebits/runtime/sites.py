@@ -118,6 +118,12 @@ def caller(*past: str) -> FrameType | None:
     return frame
 
 
+def calling_owner(*past: str) -> int | None:
+    """The `owner` of the `caller`."""
+    frame = caller(*past)
+    return None if frame is None else owner(frame)
+
+
 def users_call() -> Site | None:
     """The line of the `caller`, if that is the user's own code."""
     frame = caller()

@@ -5,12 +5,11 @@ from __future__ import annotations
 import builtins
 import itertools
 import sys
-from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from samebits.runtime.imports import when_imported, wrap_on_import
-from samebits.runtime.patching import transparent, wrap
+from samebits.runtime.patching import before, wrap
 
 FIXED, SEED, ADDRESS = range(3)
 
@@ -25,10 +24,9 @@ _births: dict[int, int] = {}
 def record_births() -> None:
     """Number parameters, modules and futures as they are made."""
 
-    @transparent
-    def born(original: Callable[..., None], value: object, /, *args: Any, **kwargs: Any) -> None:
+    @before
+    def born(value: object, /, *_: object, **__: object) -> None:
         _births[_id(value)] = next(_serial)
-        original(value, *args, **kwargs)
 
     def in_torch(torch: Any) -> None:
         wrap(torch.nn.Parameter, "__init__", born)

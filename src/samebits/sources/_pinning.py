@@ -10,13 +10,13 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 from samebits.plan import Pins
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import Hooks
 from samebits.runtime.imports import wrap_on_import
+from samebits.runtime.patching import before
 from samebits.runtime.session import Session
 
 _FIRST_RANK = "rank-0"
@@ -31,7 +31,7 @@ class Pinning:
         self._take_up_lane()
         session.in_new_process.append(self._take_up_lane)
         session.in_process_task.append(self._take_up_lane)
-        wrap_on_import("torch.distributed.distributed_c10d", "init_process_group", self._join_ranks)
+        wrap_on_import("torch.distributed.distributed_c10d", "init_process_group", before(self._join_ranks))
 
     def keep_seeded(self, restart: Callable[[], None]) -> None:
         """Call `restart` whenever `global_seed` has changed."""
@@ -68,13 +68,11 @@ class Pinning:
         self._stream = self.session.lane.stream
         self._reseed(is_shared="/" not in self._stream and not self.pins.seed_per_rank)
 
-    def _join_ranks(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _join_ranks(self, *_: object, **__: object) -> None:
         """A child of `torch.multiprocessing.spawn` shows only here that it is a rank."""
         if not (self._is_shared or self.pins.seed_per_rank):
             self._reseed(is_shared=True)
-        return original(*args, **kwargs)
 
     def _reseed(self, *, is_shared: bool) -> None:
         self._is_shared = is_shared
-        for restart in self._restarts:
-            restart()
+        self._restarts.run()

@@ -84,14 +84,14 @@ class GlobalGenerator:
             self._before_draw()
         return original(*args, **kwargs)
 
-    def before_seed(self) -> None:
+    def before_seed(self, *_: object, **__: object) -> None:
         """The program is about to seed it."""
         if self.watching and not borrowers:
             if self._drawn_at:
                 note_late_seed(self._session, self._source)
             self.stop_watching()
 
-    def before_get_state(self) -> None:
+    def before_get_state(self, *_: object, **__: object) -> None:
         """The program may rewind to this state and expect the same draws again, so reseeding must end here."""
         if self.watching and not borrowers and sites.trace_back()[1] == sites.DIRECT:
             self._before_draw()

@@ -50,8 +50,7 @@ def install(session: Session) -> None:
     control = session.plan.inputs.control
 
     def controlled_bytes(size: int) -> bytes | None:
-        frame = sites.caller(*_MIDDLEMEN)
-        whose = None if frame is None else sites.owner(frame)
+        whose = sites.calling_owner(*_MIDDLEMEN)
         if whose != sites.USER and not (whose == sites.LIBRARY and "libraries" in control):
             return None
         site, route = sites.trace_back()

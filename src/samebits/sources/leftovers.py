@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from samebits import causes, variables
@@ -11,7 +10,7 @@ from samebits.files.caches import shown
 from samebits.plan import leftover_knob
 from samebits.recording.facts import Source
 from samebits.runtime import sites
-from samebits.runtime.patching import on_audit, wrap
+from samebits.runtime.patching import before, on_audit, wrap
 from samebits.runtime.reads import on_read
 from samebits.runtime.session import Session
 
@@ -66,12 +65,8 @@ def install(session: Session) -> None:
                 if os.path.dirname(leftover) == folder:
                     touch(leftover, _LOOKED_AT)
 
-    def stat(original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-        reach(path, _LOOKED_AT)
-        return original(path, *args, **kwargs)
-
     for leftover in carried:  # Native code may read it without our seeing.
         touch(leftover, _UNSEEN)
     on_read(lambda path: reach(path, _READ))
     on_audit({"os.listdir", "os.scandir"}, list_folder)
-    wrap(os, "stat", stat)
+    wrap(os, "stat", before(lambda path, *_, **__: reach(path, _LOOKED_AT)))

@@ -12,7 +12,7 @@ from samebits.recording.facts import Source
 from samebits.runtime import sites
 from samebits.runtime.borrowing import borrowers
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import wrap
+from samebits.runtime.patching import before, wrap
 from samebits.runtime.session import Session
 from samebits.sources._pinning import Pinning
 from samebits.sources._seeds import GlobalGenerator, seed_at_caller
@@ -99,7 +99,8 @@ class _Patches:
         wrap(sys.modules["numpy.random.bit_generator"], "randbits", self._system_seed)
         wrap(random.RandomState, "__init__", _construct)
         watching, draw = self._global.watching, self._global.draw
-        special = {"seed": self._seed, "get_state": self._saving, "set_state": self._restoring}
+        seeding, saving = before(self._global.before_seed), before(self._global.before_get_state)
+        special = {"seed": seeding, "get_state": saving, "set_state": self._restoring}
         for name in [name for name in vars(random.RandomState) if not name.startswith("_")]:
             around = special.get(name, draw)
             if hasattr(random, name):
@@ -129,14 +130,6 @@ class _Patches:
         if _is_thrown_away():
             return original(bits)
         return seed_at_caller(self._session, PRIVATE, self._flips)
-
-    def _seed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._global.before_seed()
-        return original(*args, **kwargs)
-
-    def _saving(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._global.before_get_state()
-        return original(*args, **kwargs)
 
     def _restoring(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = self._get_state(legacy=False)["state"]

@@ -78,8 +78,7 @@ def on_own_count(torch: Any, action: Callable[[int], None]) -> None:
 
     def set_num_threads(original: Callable[[int], None], count: int) -> None:
         original(count)
-        frame = sites.caller()
-        if frame is not None and sites.owner(frame) in (sites.USER, sites.LIBRARY):
+        if sites.calling_owner() in (sites.USER, sites.LIBRARY):
             action(count)
 
     wrap(torch, "set_num_threads", set_num_threads)

@@ -18,9 +18,8 @@ from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import current_part
 from samebits.runtime.imports import when_imported, wrap_on_import
-from samebits.runtime.patching import at_fork, replace, transparent, wrap
+from samebits.runtime.patching import around_run, at_fork, replace, transparent, wrap
 from samebits.runtime.session import Session, sleep
-from samebits.runtime.threads import around_run
 from samebits.sources._scheduler import Member, Scheduler, lock_class
 
 WHAT = "the order in which threads run"

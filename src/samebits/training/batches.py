@@ -51,6 +51,7 @@ class GlobalBatch(Sequence[Any]):
 
 
 def cut(draws: Iterator[Any], size: int, *, drop_last: bool) -> Iterator[list[Any]]:
+    """Into batches of this size."""
     while (batch := list(itertools.islice(draws, size))) and not (drop_last and len(batch) < size):
         yield batch
 
@@ -74,6 +75,7 @@ def sampled(make: Callable[[], Iterable[Iterable[Any]]], seed: int, epoch: int) 
 
 
 def share_of(draws: list[Draw], micro_batch_size: int, rank: int, ranks: int) -> list[list[Draw]]:
+    """The micro-batches of one batch that fall to this rank."""
     micro_batches = range(*tree.share(-(-len(draws) // micro_batch_size), rank, ranks))
     return [draws[at * micro_batch_size : (at + 1) * micro_batch_size] for at in micro_batches]
 
@@ -125,4 +127,5 @@ class Loading(Dataset[Any]):
 
 
 def unchanged(loaded: Any) -> Any:
+    """A `collate_fn` that does nothing, and can be pickled."""
     return loaded

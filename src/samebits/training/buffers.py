@@ -17,6 +17,7 @@ _UNCHANGED = torch.iinfo(torch.int64).min
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
+    """At least float32."""
     return torch.promote_types(dtype, torch.float32)
 
 

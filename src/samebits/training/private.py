@@ -12,6 +12,7 @@ from samebits.recording import generators
 
 @contextlib.contextmanager
 def warning_of_draws(roots: dict[str, object]) -> Iterator[None]:
+    """Warn if the block draws from a private generator that these objects lead to."""
     found = [(name, each, generators.digest_of(each)) for name, each in generators.within(roots, depth=4).items()]
     yield
     for name, generator, before in found:

@@ -15,6 +15,7 @@ from samebits.training.ranks import gathered
 
 
 def digests(model: torch.nn.Module) -> dict[str, str]:
+    """Of its parameters and persistent buffers, by name."""
     buffers = ((path, getattr(module, name)) for path, module, name in internals.persistent_buffers(model))
     tensors = (*model.named_parameters(), *buffers)
     return {name: found[1] for name, tensor in tensors if (found := digest_tensor(tensor))}

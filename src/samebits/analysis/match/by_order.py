@@ -201,9 +201,8 @@ class ByOrder(Matching[SbrRecording]):
         groups: dict[tuple[str, str], tuple[list[Result], list[Result]]] = {}
         for side, results in enumerate((a, b)):
             for result in results:
-                groups.setdefault((result.kind, result.label if result.kind == WATCH else ""), ([], []))[side].append(
-                    result
-                )
+                key = result.kind, result.label if result.kind == WATCH else ""
+                groups.setdefault(key, ([], []))[side].append(result)
         sampled, misfits = [each.options.samples(step) for each in self.recordings], []
         for (kind, _), (ours, theirs) in groups.items():
             if sampled == [True, False]:

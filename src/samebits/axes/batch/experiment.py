@@ -40,10 +40,8 @@ def vary(check: AxisCheck) -> str:
 
 
 def _finding(test: RowTest) -> Finding:
-    site = test.site
-    first = FirstDifference(
-        f"row {test.row} of the output of the model call{at_site(test.site)}", test.step, test.rank, site
-    )
+    site, words = test.site, f"row {test.row} of the output of the model call{at_site(test.site)}"
+    first = FirstDifference(words, test.step, test.rank, site)
     if test.op is not None:
         first = dataclasses.replace(
             first,

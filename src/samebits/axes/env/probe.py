@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from samebits import causes
 from samebits.recording.facts import Source
 from samebits.runtime import sites
-from samebits.runtime.patching import wrap
+from samebits.runtime.patching import before, wrap
 from samebits.runtime.session import Session
 
 VARIABLE = Source(
@@ -27,13 +26,12 @@ _LOOKUPS = ("get", "getenv", "setdefault", "__contains__")
 def install(session: Session) -> None:
     """Observe `os.environ`."""
 
-    def read(original: Callable[..., str], environment: Any, name: Any) -> str:
+    def read(environment: Any, name: Any) -> None:
         if name in session.plan.start.environment and environment is os.environ:
             frame = sites.caller()
             while frame is not None and sites.owner(frame) == sites.STDLIB and frame.f_code.co_name in _LOOKUPS:
                 frame = frame.f_back
             if frame is not None and sites.owner(frame) == sites.USER:
                 session.turn(VARIABLE, sites.site_of(frame), sites.DIRECT)
-        return original(environment, name)
 
-    wrap(type(os.environ), "__getitem__", read)
+    wrap(type(os.environ), "__getitem__", before(read))

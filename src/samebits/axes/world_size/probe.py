@@ -15,7 +15,7 @@ from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported, wrap_on_import
-from samebits.runtime.patching import on_undo, wrap
+from samebits.runtime.patching import before, on_undo, wrap
 from samebits.runtime.session import Session
 
 COUNT = Source(
@@ -70,9 +70,6 @@ def _observe(session: Session, torch: Any) -> None:
             shapes = [list(part.shape) for each in parameters for part in inner_tensors(each) or [each]]
             session.report(Shapes(hash_text(repr(shapes))))
 
-    def replicate(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        session.report(Replicated(sites.trace_back()[0]))
-        original(*args, **kwargs)
-
+    replicate = before(lambda *_, **__: session.report(Replicated(sites.trace_back()[0])))
     on_undo(register_optimizer_step_post_hook(guarded(stepped)).remove)
     wrap(torch.nn.parallel.DistributedDataParallel, "__init__", replicate)

@@ -18,7 +18,7 @@ from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
 from samebits.runtime.faults import for_program
 from samebits.runtime.imports import when_imported, wrap_on_import
-from samebits.runtime.patching import at_fork, wrap
+from samebits.runtime.patching import at_fork, before, wrap
 from samebits.runtime.session import POOL, Lane, Session
 
 _IDENTITY_KEY = "samebits_identity"
@@ -36,7 +36,7 @@ def follow(session: Session) -> None:
     wrap(os, "execv", interpreters.execute)
     wrap(os, "execve", interpreters.execute)
     wrap_on_import("subprocess", "Popen.__init__", interpreters.open_subprocess)
-    wrap_on_import("multiprocessing.process", "BaseProcess.start", interpreters.start)
+    wrap_on_import("multiprocessing.process", "BaseProcess.start", before(interpreters.start))
     when_imported("multiprocessing.spawn", interpreters.patch_spawn)
 
 
@@ -157,9 +157,8 @@ class _Interpreters:
         merged = self._inherited | {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
         return merged | self._search_path(merged)
 
-    def start(self, original: Callable[[Any], None], process: Any) -> None:
+    def start(self, process: Any) -> None:
         os.putenv("PYTHONPATH", self._search_path(os.environ)["PYTHONPATH"])
-        original(process)
 
     def patch_spawn(self, module: Any) -> None:
         """Under spawn and forkserver the name travels with the data that the child reads before anything else."""

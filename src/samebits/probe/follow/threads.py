@@ -8,9 +8,8 @@ from typing import Any
 from samebits.recording.model import BACKGROUND, MAIN, TASK, WORKER
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported, wrap_on_import
-from samebits.runtime.patching import on_undo, transparent, wrap
+from samebits.runtime.patching import around_run, on_undo, transparent, wrap
 from samebits.runtime.session import Lane, Session
-from samebits.runtime.threads import around_run
 
 #: Where a task finds its session after it was pickled. A child process may have none.
 _sessions: list[Session] = []
@@ -30,8 +29,7 @@ class _Task:
         outer, session.lane = session.lane, self._lane
         try:
             if self._in_process:
-                for action in session.in_process_task:
-                    action()
+                session.in_process_task.run()
             return self._function(*args, **kwargs)
         finally:
             session.lane = outer
@@ -67,8 +65,7 @@ def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
 
     def run_in_lane(run: Callable[[], None]) -> None:
         session.lane = lane
-        for action in session.in_new_thread:
-            action()
+        session.in_new_thread.run()
         run()
 
     around_run(session.probe, thread, run_in_lane)

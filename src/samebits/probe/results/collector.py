@@ -35,7 +35,7 @@ from samebits.recording.model import (
     Site,
 )
 from samebits.runtime import backlog, sites
-from samebits.runtime.patching import replace, wrap
+from samebits.runtime.patching import before, replace, wrap
 from samebits.runtime.session import Lane, Session, now, sleep
 from samebits.runtime.sinks import VALUES
 
@@ -53,12 +53,11 @@ class Results:
         self._background = Background(session)
         replace(marks, "on_watch", self._watch)
         if devices.HAS_CUDA_BUILD:
-            wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
+            wrap(torch.cuda.CUDAGraph, "capture_begin", before(self._begin_capture))
 
-    def _begin_capture(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def _begin_capture(self, *_: object, **__: object) -> None:
         self._session.backlog.flush()  # Waiting for the device would break the capture.
         self._session.cannot_observe("the ops, model calls and steps inside CUDA graphs")
-        original(*args, **kwargs)
 
     def _in_turn(self, lane: Lane, is_on_device: bool, write: Callable[[], None]) -> None:
         session = self._session
@@ -133,8 +132,7 @@ class Results:
             session.sink.end_step(lane)
         lane.end_step()
         self._background.end_step()
-        for action in session.after_step:
-            action()
+        session.after_step.run()
         if lane.step == session.plan.observe.steps and lane.role != WORKER:
             session.report(ReachedLimit(session.world_size))
             session.end("limit")

@@ -18,7 +18,7 @@ from samebits.recording.model import BACKGROUND, BEFORE, FINAL, MAIN, OUTPUT, ST
 from samebits.runtime import patching, sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
-from samebits.runtime.patching import on_undo, replace, transparent, wrap
+from samebits.runtime.patching import before, on_undo, replace, transparent, wrap
 from samebits.runtime.session import Lane, Session
 from samebits.runtime.sinks import VALUES
 
@@ -34,7 +34,7 @@ def observe(session: Session, results: Results) -> None:
     # Not a global hook: `torch.compile` would trace it, and warns about it.
     wrap(torch.nn.Module, "__call__", models.call)
     wrap(torch.autograd, "backward", models.backward)
-    wrap(torch.optim.Optimizer, "add_param_group", models.optimize)
+    wrap(torch.optim.Optimizer, "add_param_group", before(models.optimize))
     on_undo(register_optimizer_step_pre_hook(guarded(models.before_optimizer_step)).remove)
     on_undo(register_optimizer_step_post_hook(guarded(models.after_optimizer_step)).remove)
     module, cls, methods = internals.SHAPE_REHEARSAL
@@ -93,9 +93,8 @@ class _Models:
         if self._results.wanted(OUTPUT):
             self._results.add(OUTPUT, parts_of(output) or parts_of(output, objects=True), site)
 
-    def optimize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def optimize(self, *_: object, **__: object) -> None:
         self._has_optimizer = True
-        return original(*args, **kwargs)
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if patching.traced():

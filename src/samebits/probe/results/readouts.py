@@ -29,8 +29,7 @@ def observe(session: Session, results: Results) -> None:
     part = current_part()
 
     def record(name: str, tensor: torch.Tensor, value: Any) -> None:
-        frame = sites.caller()
-        whose = None if frame is None else sites.owner(frame)
+        whose = sites.calling_owner()
         if whose == sites.USER or (name == "__repr__" and whose == sites.STDLIB):
             site, route = sites.trace_back()
             counts = route == sites.DIRECT

@@ -64,8 +64,7 @@ def observe(session: Session) -> None:
         parts = parts_of(saved[0] if len(saved) == 1 else saved, objects=True)
         save_id = session.sink.name_save(session.lane) if parts else None
         results.add(SAVE, parts, sites.user_site(frame), value=save_id)
-        for action in session.before_save:
-            action()
+        session.before_save.run()
         result = original(*args, **kwargs)
         session.sink.add_destination(save_id, _destination(saver, args, kwargs))
         return result

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from samebits.files.caches import is_within
+from samebits.files.sums import sha256_of
 from samebits.plan import RecordOptions
 from samebits.recording.sbr.writer import note
 from samebits.runtime import claims, sites
@@ -110,12 +111,10 @@ def _note(role: str, path: str, options: RecordOptions) -> bytes | None:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         size, sample, whole = os.fstat(file.fileno()).st_size, hashlib.sha256(), None
         if size <= _SMALL_BYTES or (size <= _LARGE_BYTES and claims.tally("large files") <= _MOST_LARGE_FILES):
-            whole = hashlib.sha256()
-            while block := file.read(1 << 20):
-                whole.update(block)
+            whole = sha256_of(path)
         for at in range(_BLOCKS if size > _SMALL_BYTES else 0):
             sample.update(os.pread(file.fileno(), _BLOCK_BYTES, at * (size - _BLOCK_BYTES) // (_BLOCKS - 1)))
         sampled = sample.hexdigest() if size > _SMALL_BYTES else ""
         name = shown(path, options.root)
-        return note("file", role=role, path=name, size=size, sample=sampled, sha256=whole and whole.hexdigest())
+        return note("file", role=role, path=name, size=size, sample=sampled, sha256=whole)
     return None

@@ -9,7 +9,6 @@ import linecache
 import math
 import sys
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +20,7 @@ from samebits.recording.hashing import hash_text
 from samebits.recording.model import FINAL, MAIN, OUTPUT, READOUT, SAVE, TASK, WATCH, Op, Result
 from samebits.recording.sbr import layout, writer
 from samebits.runtime import claims
-from samebits.runtime.patching import wrap
+from samebits.runtime.patching import before, wrap
 from samebits.runtime.session import Lane, Session
 from samebits.runtime.sinks import OPS, VALUES, Sink
 
@@ -58,7 +57,7 @@ class SbrSink(Sink):
         self._has_failed, self._exit_status = False, None
         self.restart()
         self._saved_files = SavedFiles(session, options.root, self._note)
-        wrap(sys, "exit", self._exit)
+        wrap(sys, "exit", before(lambda status=None: setattr(self, "_exit_status", status)))
         inputs.observe(options, self._write, lambda what: self._note("blind", what=what))
         if session.name == "main":
             self._write([self._state_note("running")])
@@ -70,10 +69,6 @@ class SbrSink(Sink):
         self._finals: list[_Entry] = []
         self._root: str | None = None
         self._is_declared = False
-
-    def _exit(self, original: Callable[..., None], status: Any = None) -> None:
-        self._exit_status = status
-        original(status)
 
     def wants(self, lane: Lane, kind: str) -> bool:
         if kind == OPS:
