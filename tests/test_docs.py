@@ -41,7 +41,7 @@ def test_a_generated_page_is_up_to_date(tool, page):
 
 
 def test_the_commands_in_the_guides_have_only_options_that_exist():
-    lines = [line for page in MANUAL for line in re.findall(r"^samebits (\w+ .*)", page.read_text(), re.MULTILINE)]
+    lines = [line for page in MANUAL for line in re.findall(r"^samebits (?!will )(\w+ .*)", page.read_text(), re.MULTILINE)]
     assert len(lines) > 30
     for line in lines:
         name, *arguments = shlex.split(line, comments=True)
@@ -65,6 +65,7 @@ def test_a_broken_link_fails_the_build_of_the_site(tmp_path, page, link):
     """With the real configuration and recipe, on pages that are otherwise empty."""
     (tmp_path / "docs/guides").mkdir(parents=True)
     shutil.copy(ROOT / "docs/conf.py", tmp_path / "docs")
+    shutil.copytree(ROOT / "docs/_static", tmp_path / "docs/_static")
     for each in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md")):
         (tmp_path / each.relative_to(ROOT)).write_text("# Title\n")
     (tmp_path / page).write_text(f"# Title\n\n[good](docs/limits.md#title) and [bad]({link})\n")
