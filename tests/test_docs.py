@@ -41,7 +41,8 @@ def test_a_generated_page_is_up_to_date(tool, page):
 
 
 def test_the_commands_in_the_guides_have_only_options_that_exist():
-    lines = [line for page in MANUAL for line in re.findall(r"^samebits (?!will )(\w+ .*)", page.read_text(), re.MULTILINE)]
+    blocks = [block for page in MANUAL for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    lines = re.findall(r"^samebits (\w+ .*)", "".join(blocks), re.MULTILINE)
     assert len(lines) > 30
     for line in lines:
         name, *arguments = shlex.split(line, comments=True)

@@ -68,8 +68,10 @@ def lineage(pid: int) -> Iterator[int]:
 
 def started_with(variable: str, value: str) -> list[int]:
     """The processes that had this in their environment when they started. Linux only."""
+    if sys.platform != "linux":
+        return []
     found, wanted = [], os.fsencode(f"{variable}={value}")
-    for pid in _all() if sys.platform == "linux" else []:
+    for pid in _all():
         with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as environment:
             if wanted in environment.read().split(b"\0"):
                 found.append(pid)
