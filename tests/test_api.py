@@ -55,6 +55,11 @@ def test_the_report_names_the_cause_and_the_line(cause, noise):
     assert f"test_api.py:{noise.__code__.co_firstlineno}\n" in report
 
 
+def test_building_a_model_is_setup_whatever_ran_before():
+    torch.ones(1, requires_grad=True).sum().backward()
+    assert "aten.uniform_, setup" in failure(lambda: torch.nn.Linear(2, 1)(torch.ones(2)))
+
+
 def test_a_seed_from_before_the_call_does_not_count():
     torch.manual_seed(0)
     assert "so seed them inside it" in failure(train, (None,))

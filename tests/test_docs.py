@@ -50,7 +50,7 @@ def test_the_commands_in_the_guides_have_only_options_that_exist():
         if hasattr(command, "start_of_target"):
             arguments = arguments[: command.start_of_target(arguments)]
         known = {spelling for option in command.params for spelling in option.opts + option.secondary_opts}
-        assert {word for word in arguments if word.startswith("-")} <= known, line
+        assert {word for word in arguments if re.fullmatch(r"-\S+", word)} <= known, line
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,20 @@ def test_torch_compile_builds_the_same_graphs(project, backend):
         assert recording.steps() == 3
 
 
+def test_the_compiler_takes_a_substitute_for_a_function_that_we_wrap(project):
+    source = """
+        import os, torch
+
+        @torch.compiler.substitute_in_graph(os.listdir, skip_signature_check=True)
+        def listdir(path):
+            return ["a", "b", "c"]
+
+        print(torch.compile(lambda x: x * len(os.listdir(".")), backend="eager", fullgraph=True)(torch.ones(())))
+    """
+    project.write("train.py", source)
+    assert project.samebits("run", "train.py").stdout == project.python("train.py").stdout == "tensor(3.)\n"
+
+
 def test_a_fault_inside_a_compiled_region(project):
     project.write(
         "train.py", COMPILED.replace("BACKEND", "'inductor'").replace("optimizer =", "torch.seed()\noptimizer =")

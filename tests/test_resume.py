@@ -101,6 +101,8 @@ def test_what_is_lost_is_named_and_nothing_else(project, lost):
         assert finding["cause"] == "lost-state" and finding["explanation"].startswith(NAMES[name])
         assert finding["proved"] == ("position" not in lost and name != "average")
         assert finding["origin"] == {"file": "train.py", "line": project.line("train.py", "# origin")}
+        if finding["proved"] and findings[1:]:  # Putting back only this one was not tried, and is not enough.
+            assert "with all that differs put back" in finding["evidence"]
 
 
 BY_EPOCH = """

@@ -24,6 +24,8 @@ SHAPE_REHEARSAL = (
     ("_prepare_forward_infra", "_prepare_backward_infra"),
 )
 COMPILED_GRAPH_MODULE = "torch._inductor.output_code"
+#: Where `torch.compile` is given Python code for a built-in function.
+SUBSTITUTION = "torch._dynamo.decorators", "substitute_in_graph"
 
 no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction

@@ -85,6 +85,8 @@ def _words(change: Change) -> str:
     group, _, name = change.name.partition("/")
     if group in ("source", "data"):
         return f"{name} {'differs' if change.a and change.b else 'is read by only one run'}"
+    if group == "pins":
+        return f"the pins were {change.a or 'none'} and are {change.b or 'none'}"
     name = f"{name}'s thread count" if group == "threads" else name or f"the {group}"
     return f"{name} was {change.a or 'not set'} and is {change.b or 'not set'}"
 

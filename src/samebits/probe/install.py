@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from samebits import marks
 from samebits.runtime import patching
 from samebits.runtime.faults import guarded
-from samebits.runtime.imports import when_imported
+from samebits.runtime.imports import when_imported, wrap_on_import
 from samebits.runtime.session import Session
 
 
@@ -56,6 +56,12 @@ def hide_from_compiler(torch: Any) -> None:
     """Keep `torch.compile` from tracing our code, so that its graphs are those of a plain run."""
     from samebits import torch_internals
 
+    def substitute(original: Callable[..., Any], original_fn: Any, **options: Any) -> Any:
+        while isinstance(original_fn, patching.StandIn):  # It takes only real functions, and ours call those.
+            original_fn = original_fn.__wrapped__
+        return original(original_fn, **options)
+
+    wrap_on_import(*torch_internals.SUBSTITUTION, substitute)
     patching.traced = torch.compiler.is_dynamo_compiling
     for code in _our_code():
         torch_internals.hide_from_compiler(code, callees_too=code not in patching.transparent_code)

@@ -75,6 +75,9 @@ class Search:
             if has_helped and (not others or _when(self._put_back(others, left)[1]) < _when(left)):
                 far = f"up to step {left.first.step}" if left else "to its end"
                 evidence = f"with {suspect.name} put back by force, the resumed run matches the unbroken one {far}"
+                if others:
+                    evidence = f"with all that differs put back by force, the run matches the unbroken one {far}"
+                    evidence += f"; with all but {suspect.name}, it does not"
                 findings.append(self._lost(suspect, evidence, mismatch, proved=True))
             elif not has_helped and suspect.step <= mismatch.when[0] and _is_lost_anyway(key, suspects):
                 evidence = "it differs from the unbroken run's, but putting it back is not enough"

@@ -19,6 +19,7 @@ from samebits.runtime.session import Lane
 #: The file, the line, the label and the module.
 Place = tuple[str | None, int | None, str, str | None]
 
+NOWHERE: Place = None, None, "", None
 _NODES_REMEMBERED = 1 << 16
 
 

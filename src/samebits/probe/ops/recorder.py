@@ -19,7 +19,7 @@ from samebits import torch_internals as internals
 from samebits.probe.ops.digests import OpDigests
 from samebits.probe.ops.kept_values import KeptValues
 from samebits.probe.ops.kinds import COMPILED, OpKind, kind_of
-from samebits.probe.ops.places import Places
+from samebits.probe.ops.places import NOWHERE, Places
 from samebits.probe.ops.replay import replay
 from samebits.recording.device import settled
 from samebits.recording.digest import PLAIN_TYPES, digest_tensor
@@ -54,6 +54,7 @@ def observe(session: Session) -> None:
 def _install(session: Session, part: Part, *, is_experiment: bool) -> _Mode:
     recorder = _Recorder(session, part)
     mode = _Mode(recorder)
+    session.lane.nodes[internals.next_node_number() - 1] = NOWHERE  # In process, earlier runs have made nodes.
     if is_experiment:
         mode.enter_for_good()
         on_undo(mode.leave)
