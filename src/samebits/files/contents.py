@@ -7,10 +7,11 @@ for it. Of a write the start is kept, which is enough to tell two checkpoints ap
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -106,22 +107,15 @@ class Contents:
             return all(_is_explained(file, *piece, copies) for piece in _pieces(writes, start, end))
 
     def find_appended(self, file: int) -> list[tuple[int, int]]:
-        """Where the appended bytes lie, in order. Another writer may have got in before each."""
-        found: dict[int, int] = {}
-        size = os.fstat(file).st_size
-        for start, data in self.appended:
-            while start in found:
-                start = found[start]
-            window = os.pread(file, len(data), start)
-            if window and data.startswith(window):  # Perhaps cut short, at the end of the file.
-                found[start] = start + len(window)
-                continue
-            window, at = os.pread(file, len(data) + _BLOCK, start), 0
-            while (at := window.find(data, at)) >= 0 and start + at in found:
-                at = found[start + at] - start
-            if at >= 0 and start + at < size:
-                found[start + at] = start + at + len(data)
-        return sorted(found.items())
+        """Where the appended bytes lie: in order, a place for each append that is found, whoever got in before it."""
+        size, ours = os.fstat(file).st_size, b"".join(data for _, data in self.appended)
+        first = min((start for start, _ in self.appended), default=size)
+        if ours and size - first == len(ours):  # If the bytes add up too, in any order, nobody else has written any.
+            landed = os.pread(file, len(ours), first)
+            if landed == ours or Counter(landed) == Counter(ours):
+                sizes = (len(data) for _, data in self.appended)
+                return list(itertools.pairwise(itertools.accumulate(sizes, initial=first)))
+        return _place_longest_first(file, self.appended)
 
     def remove_appended(self, file: int) -> None:
         """Close up the open `file` over the bytes that the trial appended."""
@@ -142,6 +136,30 @@ def have_same_bytes(file: int, other: int) -> bool:
     if size != os.fstat(other).st_size:
         return False
     return all(os.pread(file, _BLOCK, at) == os.pread(other, _BLOCK, at) for at in range(0, size, _BLOCK))
+
+
+def _place_longest_first(file: int, appended: list[tuple[int, bytes]]) -> list[tuple[int, int]]:
+    """No two places overlap. In the order of time, "1" could be found inside a "21" that overtook it."""
+    places: list[tuple[int, int]] = []
+
+    def take(start: int, size: int) -> bool:
+        index = bisect.bisect_left(places, (start + size, 0))
+        if is_free := not index or places[index - 1][1] <= start:
+            places.insert(index, (start, start + size))
+        return is_free
+
+    for start, data in sorted(appended, key=lambda each: -len(each[1])):
+        window = os.pread(file, len(data), start)
+        if window and data.startswith(window) and take(start, len(window)):  # Perhaps cut short, at the file's end.
+            continue
+        window, at = os.pread(file, len(data) + _BLOCK, start), 0
+        while data and (at := window.find(data, at)) >= 0 and not take(start + at, len(data)):
+            at += 1
+        if at < 0 and places and (last := places[-1][1]) > start:
+            tail = os.pread(file, len(data), last)
+            if tail and data.startswith(tail):  # Overtaken, and then cut short.
+                take(last, len(tail))
+    return places
 
 
 def _pieces(writes: list[tuple[int, int, list[bytes]]], start: int, end: int) -> Iterator[tuple[int, int, list[bytes]]]:
