@@ -47,7 +47,7 @@ def test_every_field_of_an_outcome_in_every_output(monkeypatch, verdict, has_ten
     monkeypatch.setenv("SERVICE_TOKEN", SECRET)
     text = planted(str, {})
     files = [{"role": role, "path": text, "size": 1, "sample": text, "sha256": text} for role in ("source", "data")]
-    outcome = planted(Outcome, {"cause": "clock", "files": files})
+    outcome = planted(Outcome, {"files": files})
     outcome.verdict, outcome.details.sides = verdict, outcome.details.sides * 2
     outcome.tensors = [dataclasses.replace(row, is_same=False) for row in outcome.tensors if has_tensors]
     before = repr(outcome)
