@@ -40,7 +40,9 @@ gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	$(PYTHON) tools/on_gpu.py
 
+# Start-up is timed with bytecode, as pip installs it, even where PYTHONDONTWRITEBYTECODE is set.
 bench: .venv/dev-installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/check_cost.py
 	$(BIN)/python benchmarks/op_cost.py
 	$(BIN)/python benchmarks/run_cost.py
@@ -79,7 +81,8 @@ $(BIN)/python:
 .matrix/%/installed: pyproject.toml
 	test -x $(@D)/bin/python || \
 		$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$(word 2,$(subst -, ,$*)) pip
-	$(@D)/bin/python -m pip install --quiet torch==$(word 4,$(subst -, ,$*)) '.[portable]' pytest pytest-xdist safetensors
+	$(@D)/bin/python -m pip install --quiet torch==$(word 4,$(subst -, ,$*)) '.[portable]' \
+		pytest pytest-xdist hypothesis safetensors
 	touch $@
 
 .venv/demo-installed: pyproject.toml | $(BIN)/python

@@ -1,7 +1,8 @@
 """Marks two selections of the tests: `pytest -p suites -m quick`, or `-m core`.
 
 The first is for a first look at a change. The second runs on the oldest and the newest Python and PyTorch, with only
-pytest, safetensors and llvmlite beside our dependencies. The modules that a selection does not name are not imported.
+pytest, hypothesis, safetensors and llvmlite beside our dependencies. The modules that a selection does not name are not
+imported.
 """
 
 from pathlib import Path
