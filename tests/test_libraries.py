@@ -122,6 +122,19 @@ data = torch.nn.Tanh()(torch.tensor([trial.value for trial in study.trials])).to
         ("optimize() of optuna", "in place of a time limit"),
         ("timeout=0.5", "n_trials=20"),
     ),
+    # Every microsecond counts here, so the times that are played must be the very ones that the library saw.
+    "the times that a library measures": Program(
+        """
+import optuna
+study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+optuna.logging.disable_default_handler()
+study.optimize(lambda trial: trial.suggest_float("rate", 0, 1), n_trials=40, timeout=600)  # origin
+costs = [trial.value * trial.duration.total_seconds() for trial in study.trials]
+data = torch.nn.Tanh()(torch.tensor(costs)).tolist()
+""",
+        "clock",
+        ("optimize() of optuna", "nothing by timings"),
+    ),
     "a library's workers": Program(
         """
 import time, torchdata.nodes as nodes
@@ -204,7 +217,13 @@ def only_finding(project, source):
     return finding
 
 
-@pytest.mark.parametrize("name", swept(PROGRAMS, but=["numba", "lazy polars", "webdataset", "a buffer"]))
+@pytest.mark.parametrize(
+    "name",
+    swept(
+        PROGRAMS,
+        but=["numba", "lazy polars", "webdataset", "a buffer", "a time limit", "the times that a library measures"],
+    ),
+)
 def test_the_cause_the_line_and_the_advice(project, name):
     program = PROGRAMS[name]
     finding = only_finding(project, START + program.source + END)

@@ -104,7 +104,7 @@ class _Clock:
             shown, self._lags[clock] = played[1], (played[1] - real) / unit
         if self._tape.is_playing and is_own and clock == _WALL and not as_date:
             shown += type(real)(_SHIFT * unit)
-        return shown if is_own or self._tape.is_playing else None
+        return shown  # A second reading of the real clock would not be the one that was written down.
 
     def _turn(self, site: Site, real: float, unit: int, *, wall: bool) -> tuple[float, float]:
         """The time at the pace of this line, and the seconds by which its moment moves that."""
