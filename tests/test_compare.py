@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -51,6 +53,7 @@ TRAIN = """
     options = {*sys.argv[1:], os.environ.get("OPTION")}
     steps = int(os.environ.get("STEPS", 3)) - ("shorter" in options)
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+    model[0].requires_grad_("half-frozen" not in options)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     data = torch.Generator().manual_seed(1 + ("other-data" in options))
     for step in range(steps):
@@ -64,12 +67,14 @@ TRAIN = """
             print("norm", model[0].weight.grad.norm().item())
         if "late" in options and step == steps - 3:
             optimizer.param_groups[0]["lr"] *= 0.99
+        if "slightly" in options and step == steps - 3:
+            model[0].weight.grad *= 1.0002  # the gradient
         if "frozen" not in options:
             optimizer.step()  # the update
         optimizer.zero_grad()
         print(step, total)
     with open("log.txt", "w") as file:
-        file.write("overwritten")
+        file.write(f"option {os.environ.get('OPTION')}")
     if "crash" in options:
         sys.exit("it broke")
 """
@@ -87,6 +92,16 @@ def test_equal_bits_are_identical_and_the_files_are_restored(training):
     report = compare(training, "-m train", f"OPTION=none {sys.executable} train.py")
     assert (report["verdict"], report["runs"]) == ("identical", 4)
     assert training.snapshot() == before
+    assert "a file that both programs write does not: log.txt" in said(report)
+
+
+def test_the_python_of_an_environment_without_samebits(training, tmp_path):
+    training.python("-m", "venv", "--without-pip", tmp_path / "env")
+    [packages] = (tmp_path / "env/lib").glob("*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # The .pth files in there are not read.
+    python = tmp_path / "env/bin/python"
+    assert subprocess.run([python, "-c", "import samebits"], capture_output=True, env={}).returncode
+    assert compare(training, f"{python} train.py", "train.py pieces")["verdict"] == "rounding"
 
 
 def test_micro_batches_summed_in_python_are_rounding_and_a_further_log_is_listed(training):
@@ -103,23 +118,95 @@ def test_other_data(training):
 
 def test_a_program_that_does_less_does_not_pass(training):
     assert compare(training, "train.py", "train.py frozen")["verdict"] == "diverges"
+    [finding] = compare(training, "train.py", "train.py half-frozen")["findings"]
+    assert "leaves weights as they are" in finding["explanation"]
+    assert finding["origin"]["line"] == training.line("train.py", "# the update")
     report = compare(training, "train.py", "train.py shorter")
     assert report["verdict"] == "inconclusive" and "--steps 2 compares the steps that both take" in report["reason"]
     report = compare(training, "--steps", "2", "train.py", "train.py shorter pieces")
     assert report["verdict"] == "rounding" and "everything after the first 2 steps (--steps)" in report["not_observed"]
 
 
-def test_a_fault_beyond_the_first_stretch_is_located_by_a_closer_look(training):
+@pytest.mark.parametrize(("fault", "marker"), [("late", "# the update"), ("slightly", "# the gradient")])
+def test_a_fault_beyond_the_first_stretch_is_located_by_a_closer_look(training, fault, marker):
     training.environment["STEPS"] = "150"
-    report = compare(training, "train.py", "train.py pieces late")
+    report = compare(training, "train.py", f"train.py pieces {fault}")
     [finding] = report["findings"]
     first = finding["first_difference"]
-    assert (first["step"], first["phase"], first["line"]) == (
-        147,
-        "optimizer",
-        training.line("train.py", "# the update"),
-    )
+    assert (first["step"], first["phase"], first["line"]) == (147, "optimizer", training.line("train.py", marker))
     assert report["runs"] == 4
+
+
+def test_a_model_that_returns_its_loss_in_micro_batches_and_its_saved_buffers(project):
+    project.write(
+        "train.py",
+        """
+        import sys, torch
+        from torch import nn
+
+        class Model(nn.Sequential):
+            def forward(self, x):
+                return super().forward(x).square().mean()
+
+        torch.manual_seed(0)
+        model, norm = Model(nn.Linear(8, 4)), nn.BatchNorm1d(8, momentum=0.2 if "momentum" in sys.argv else 0.1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(2):
+            pieces = norm(torch.randn(12, 8)).detach().split(5 if sys.argv[1:] else 12)
+            for rows in pieces:
+                (model(rows) * len(rows) / 12).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.save(norm.state_dict(), "norm.pt")
+        """,
+    )
+    assert compare(project, "train.py", "train.py pieces")["verdict"] == "rounding"
+    [finding] = compare(project, "train.py", "train.py momentum")["findings"]
+    assert "the saved tensor 'running_mean'" in finding["first_difference"]["result"]
+
+
+def test_numpy_is_listed_beside_identical(project):
+    project.write("score.py", "import torch\nprint(torch.linspace(0, 1, 9).exp().numpy().mean())")
+    report = compare(project, "score.py", "score.py")
+    assert report["verdict"] == "identical" and "computes in NumPy from the tensor at score.py:2" in said(report)
+
+
+def test_a_total_that_its_parts_stop_adding_up_to_is_found(project):
+    project.write(
+        "score.py",
+        """
+        import sys, torch
+        torch.manual_seed(0)
+        weights = torch.randn(8)
+        for size in (12, 12, 11):
+            scores = (torch.randn(size, 8) @ weights).square()
+            pieces = scores.split(4) if sys.argv[1:] else [scores]
+            means = [piece.mean().item() for piece in pieces]
+            print(sum(means) / len(means))
+        """,
+    )
+    [finding] = compare(project, "score.py", "score.py pieces")["findings"]
+    assert finding["origin"]["line"] == project.line("score.py", "piece.mean()")
+
+
+def test_training_that_magnifies_the_rounding_of_float64_raises_no_alarm(project):
+    project.write(
+        "chaos.py",
+        """
+        import sys, torch
+        torch.manual_seed(0)
+        weights = torch.randn(40, requires_grad=True)
+        optimizer = torch.optim.SGD([weights], lr=1.0)
+        for step in range(120):
+            waves = weights.mul(2).cos() if sys.argv[1:] else 1 - 2 * weights.sin().square()
+            optimizer.zero_grad()
+            waves.sum().backward()
+            optimizer.step()
+        print(weights.tolist())
+        """,
+    )
+    report = compare(project, "chaos.py", "chaos.py other")
+    assert report["verdict"] == "rounding" and "training has magnified even the rounding of float64" in said(report)
 
 
 def test_bad_targets(training):
@@ -127,6 +214,8 @@ def test_bad_targets(training):
         ("nothing.py", "there is no file nothing.py"),
         ("train.py 'open", "No closing quotation"),
         ("A=1", "name the program"),
+        ("train.py && python train.py", "sh -c"),
+        ("--lr", "inside its quotes"),
     ]:
         done = training.samebits("compare", "train.py", target)
         assert done.returncode == 2 and words in done.stderr

@@ -20,6 +20,14 @@ def notebook(*sources, language="python"):
     return json.dumps({"nbformat": 4, "metadata": {"kernelspec": {"language": language}}, "cells": cells})
 
 
+def test_compare_gives_the_cell_of_each_side(project):
+    for name, power in (("old.ipynb", 2), ("new.ipynb", 3)):
+        project.write(name, notebook("import torch\nx = torch.rand(9)", f"\ny = x**{power}", "y.sum().item()"))
+    [finding] = project.report("compare", "old.ipynb", "new.ipynb")["findings"]
+    assert finding["origin"] == {"file": "new.ipynb", "cell": 3, "line": 2}
+    assert finding["counterpart"] == {"file": "old.ipynb", "cell": 3, "line": 2}
+
+
 def test_a_finding_gives_the_cell_and_its_line(project, tmp_path):
     project.write("work/train.ipynb", notebook(*FAULTY))
     before = project.snapshot()

@@ -172,6 +172,7 @@ def test_code_data_libraries_and_the_instruction_set_are_told_apart(project):
     project.record("a", "--detail", "ops", "train.py")
     project.write("train.py", CHANGING.replace("* 2", "* 3"))
     assert attempt() == (["code-change"], 4)
+    assert "samebits compare OLD NEW" in project.report("diff", "a", "b")["findings"][0]["fix"]
     assert attempt(ATEN_CPU_CAPABILITY="default") == (["instruction-set"], 3)
     project.write("train.py", CHANGING)
     project.python("-c", "import numpy as np; np.save('data.npy', np.load('data.npy')[::-1])")

@@ -10,11 +10,9 @@ import numpy
 
 from samebits.recording.nodes import (
     COLLECTIVE,
-    DRAWN,
     INNER,
-    LOADED,
     MOVED,
-    UNFOLLOWED,
+    SOURCE,
     WEIGHTS,
     WHOLE,
     Node,
@@ -44,6 +42,7 @@ class Vertex:
         "has_data",
         "inputs",
         "is_float",
+        "is_part",
         "is_void",
         "node",
         "rank",
@@ -68,7 +67,9 @@ class Vertex:
                 self.gain = max(self.gain, min(each.gain, _MOST_INHERITED))
         #: Whether it depends on more than constants.
         self.has_data: bool = any(each.has_data for each in inputs) or (self.is_float and not self.is_constant)
-        self.has_data |= bool(node.flags & (LOADED | DRAWN | UNFOLLOWED) or len(inputs) < len(node.inputs))
+        self.has_data |= bool(node.flags & SOURCE or len(inputs) < len(node.inputs))
+        #: Whether it was seen to be one of the numbers that add up to one of the other side's.
+        self.is_part = False
         for each in inputs:
             each.users.append(self)
 
@@ -109,6 +110,11 @@ class Vertex:
         """Whether its sample shows that few of its elements are repeated."""
         sample, sums = self.node.sample, self.node.sums
         return bool(sample and 8 * sample.length * WHOLE * sums.squares >= sums.absolute**2 * sample.reach)
+
+    @property
+    def is_kept_whole(self) -> bool:
+        """Whether its sample has all its values."""
+        return self.node.sample is not None and self.node.sample.reach == WHOLE
 
     def values(self) -> Any:
         """Its sample, as an array."""

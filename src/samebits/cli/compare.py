@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 class _Command(ConfiguredCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A quoted target that begins with -m or -- is no option."""
-        return super().parse_args(ctx, [f" {word}" if word.startswith(("-m ", "-- ")) else word for word in args])
+        try:
+            return super().parse_args(ctx, [f" {word}" if word.startswith(("-m ", "-- ")) else word for word in args])
+        except click.NoSuchOption as error:
+            hint = f'an option of a program goes inside its quotes, as in "train.py {error.option_name} ..."'
+            raise click.UsageError(f"compare has no option {error.option_name}; {hint}", ctx) from error
 
 
 @click.command(

@@ -63,6 +63,10 @@ class QuotedTarget(click.ParamType):  # type: ignore[type-arg]
         from samebits.masking import learn
 
         learn(words)
+        if sign := next((word for word in words if word in ("&&", "||", "|", ";", ">", "<")), None):
+            self.fail(
+                f"a target is not run by a shell, so {sign} means nothing there; write sh -c 'COMMANDS'", param, ctx
+            )
         environment = {}
         while words and (found := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
             if os.path.exists(words[0]):

@@ -211,11 +211,17 @@ def _uses_torch(recording: ScratchRecording, process: str) -> bool:
     return any(name == process and use.knob.startswith("torch.") for name, use in recording.facts_by_process(Use))
 
 
-def _list_blind_spots(recording: ScratchRecording, plan: Plan, outcome: Outcome) -> None:
+def blind_spots(recording: ScratchRecording, plan: Plan) -> list[str]:
+    """What a run says that it could not see, and what `--steps` cut off."""
     found = [fact.what for fact in recording.facts(NotObserved)] + recording.ending.not_observed
     if recording.ending.how == "limit":
         found.append(f"everything after the first {plan.observe.steps} steps (--steps)")
-    elif plan.observe.steps is not None and recording.ending.how == "finished" and not recording.steps():
+    return found
+
+
+def _list_blind_spots(recording: ScratchRecording, plan: Plan, outcome: Outcome) -> None:
+    found = blind_spots(recording, plan)
+    if plan.observe.steps is not None and recording.ending.how == "finished" and not recording.steps():
         outcome.notes.append("--steps had no effect, because the program takes no steps; samebits.step() marks one")
     found += [f"what a first run adds to the cache {shown_path(cache)}" for cache in notable_caches(recording)]
     outcome.not_observed += found

@@ -7,13 +7,17 @@ of them. The sample is chosen by value, so two tensors that share elements keep 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from samebits.recording.model import Site, site_at
 
 #: The op only copies elements; the values came from outside PyTorch; from a generator; from code that cannot be run in
-#: float64; the node is a value inside an op such as attention; or the op adds up the tensors of several ranks.
-MOVED, LOADED, DRAWN, UNFOLLOWED, INNER, COLLECTIVE = (1 << bit for bit in range(6))
+#: float64; the node is a value inside an op such as attention; the op adds up the tensors of several ranks; or the node
+#: is the part of a tensor that a view has picked.
+MOVED, LOADED, DRAWN, UNFOLLOWED, INNER, COLLECTIVE, SLICE = (1 << bit for bit in range(7))
+#: Its values were not computed in float64.
+SOURCE = LOADED | DRAWN | UNFOLLOWED
 
 # The kinds of result beside those of `model`. A *score* is what an op such as argmax chooses by.
 START, WEIGHTS, GRADIENT, SCORE = "start", "weights", "gradient", "score"
@@ -86,6 +90,8 @@ class Node(NamedTuple):
     #: How many choices rounding would have flipped, and the greatest gap between the float64 values of such a pair.
     flips: int = 0
     margin: float = 0.0
+    #: Those of its inputs to which autograd would pass a gradient.
+    tracked: Sequence[int] = ()
 
     @property
     def site(self) -> Site | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Container, Sequence
 from typing import Any
@@ -10,13 +9,14 @@ from typing import Any
 import numpy
 
 from samebits.analysis.dataflow import Dataflow, Vertex
+from samebits.analysis.match.value_index import ValueIndex
 from samebits.recording.nodes import WHOLE, Sums, rank_of
 
 #: How far apart equal values may be, for each rounding that their error is worth: if all was computed in float64, and
 #: if one side has a constant in float32 that the other has as a Python number.
 EXACT, AS_FLOAT32 = 2e-11, 2e-7
 _WIDEST = 1e-3
-_MOST_HITS = 64
+_MOST_FACTORS, _SEVERAL = 16, 4
 
 
 def distance(a: Sums, b: Sums) -> float:
@@ -38,63 +38,22 @@ def added(sums: Sequence[Sums]) -> Sums:
     return Sums(total, absolute, squares, int(odd))
 
 
-def _shape_of(vertex: Vertex) -> float:
-    """A number that no factor changes."""
-    sums = vertex.node.sums
-    return sums.absolute**2 / sums.squares if sums.squares else 0.0
+def _magnitudes(vertex: Vertex) -> Any:
+    """Those of its sample, less the small ones, which may have few good digits."""
+    if vertex.is_void or vertex.node.sums.odd:
+        return numpy.empty(0)
+    values = numpy.abs(vertex.values())
+    if not (vertex.is_float and len(values)):
+        return values
+    return values[values >= math.sqrt(values.dot(values) / len(values)) / 100]
 
 
-class _Index:
-    """The vertices of one side, sorted by what they can be found by."""
-
-    def __init__(self, flow: Dataflow) -> None:
-        self._vertices = [each for each in flow.vertices if not each.is_void]
-        self._absolutes = self._sorted([each.node.sums.absolute for each in self._vertices])
-
-    @staticmethod
-    def _sorted(keys: Any) -> tuple[Any, Any]:
-        order = numpy.argsort(keys := numpy.asarray(keys))
-        return keys[order], order
-
-    def _near(self, index: tuple[Any, Any], key: float, width: float) -> list[Vertex]:
-        first, last = index[0].searchsorted([key * (1 - width), math.nextafter(key * (1 + width), math.inf)])
-        return [self._vertices[at] for at in sorted(index[1][first:last].tolist())]
-
-    def with_size(self, vertex: Vertex, width: float) -> list[Vertex]:
-        return self._near(self._absolutes, vertex.node.sums.absolute, width)
-
-    @functools.cached_property
-    def _shapes(self) -> tuple[Any, Any]:
-        return self._sorted([_shape_of(each) for each in self._vertices])
-
-    def with_shape(self, vertex: Vertex, width: float) -> list[Vertex]:
-        return self._near(self._shapes, _shape_of(vertex), width)
-
-    @functools.cached_property
-    def by_count(self) -> dict[int, list[Vertex]]:
-        found: dict[int, list[Vertex]] = {}
-        for each in self._vertices:
-            found.setdefault(each.elements, []).append(each)
-        return found
-
-    @functools.cached_property
-    def _elements(self) -> tuple[Any, Any]:
-        samples = [each.values() for each in self._vertices]
-        magnitudes, order = self._sorted(numpy.abs(numpy.concatenate([numpy.empty(0), *samples])))
-        owners = numpy.repeat(numpy.arange(len(samples), dtype="i4"), [len(each) for each in samples])
-        return magnitudes, owners[order]
-
-    def holders(self, magnitudes: Any, widths: Any) -> dict[Vertex, Any]:
-        """For each vertex whose sample has some of these, the positions of those."""
-        keys, owners = self._elements
-        firsts, lasts = keys.searchsorted(magnitudes - widths), keys.searchsorted(magnitudes + widths, "right")
-        counts = numpy.minimum(lasts - firsts, max(_MOST_HITS, (1 << 16) // len(magnitudes)))
-        positions = numpy.repeat(numpy.arange(len(magnitudes)), counts)
-        found = owners[numpy.arange(len(positions)) + numpy.repeat(firsts - (counts.cumsum() - counts), counts)]
-        order = numpy.argsort(found, kind="stable")
-        distinct, starts = numpy.unique(found[order], return_index=True)
-        pieces = numpy.split(positions[order], starts[1:])
-        return {self._vertices[at]: piece for at, piece in zip(distinct.tolist(), pieces, strict=False)}
+def _may_be_multiple(vertex: Vertex, other: Vertex, factor: float) -> bool:
+    """The sums of a few values that lie close together have the right ratios by chance."""
+    if not (vertex.is_kept_whole and other.is_kept_whole):
+        return True
+    ours, theirs = (numpy.abs(each.values()).max(initial=0) for each in (vertex, other))
+    return math.isclose(ours, theirs * abs(factor), rel_tol=1e-5)
 
 
 class ByValue:
@@ -102,14 +61,16 @@ class ByValue:
 
     def __init__(self, flows: tuple[Dataflow, Dataflow]) -> None:
         self.flows, self.floor = flows, EXACT
-        self._others = {flows[0]: _Index(flows[1]), flows[1]: _Index(flows[0])}
+        self._others = {flows[0]: ValueIndex(flows[1]), flows[1]: ValueIndex(flows[0])}
         self._partners: dict[Vertex, list[Vertex]] = {}
         self._containers: dict[Vertex, list[Vertex]] = {}
+        self._sharers: dict[Vertex, dict[Vertex, int]] = {}
+        self._multiples: dict[Vertex, list[tuple[Vertex, float]]] = {}
 
     def with_floor(self, floor: float) -> ByValue:
         """The same, with another tolerance."""
         other = object.__new__(ByValue)
-        vars(other).update(vars(self), floor=floor, _partners={}, _containers={})
+        vars(other).update(vars(self), floor=floor, _partners={}, _containers={}, _sharers={}, _multiples={})
         return other
 
     def tolerance(self, *vertices: Vertex) -> float:
@@ -144,21 +105,10 @@ class ByValue:
 
     def containers_among(self, vertex: Vertex, among: Container[Vertex] | None) -> list[Vertex]:
         """The same, if only these count."""
-        values, sample = vertex.values(), vertex.node.sample
-        if sample is None or not len(values) or vertex.is_void or vertex.node.sums.odd:
-            return []
-        tolerance, size = self.tolerance(vertex), math.sqrt(values.dot(values) / len(values))
-        magnitudes = numpy.abs(values)
-        magnitudes = magnitudes[magnitudes >= size / 100] if vertex.is_float else magnitudes
-        holders = self._others[vertex.flow].holders(magnitudes, tolerance * numpy.maximum(magnitudes, size / 3))
+        magnitudes = _magnitudes(vertex)
         is_found, kept = numpy.zeros(len(magnitudes), bool), []
-        for holder, positions in holders.items():
-            assert holder.node.sample is not None
-            # The smaller the samples' reach, the closer their values lie together.
-            crowding = WHOLE / max(1, sample.reach, holder.node.sample.reach)
-            by_chance = len(magnitudes) * holder.node.sample.length * tolerance * crowding
-            is_evident = len(positions) >= min(2, len(magnitudes), holder.elements) or by_chance < 1e-4
-            if is_evident and len(positions) > 8 * by_chance and (among is None or holder in among):
+        for holder, positions in self._holders(vertex, magnitudes).items():
+            if among is None or holder in among:
                 if self._differs_in_few(vertex, holder, len(positions) / len(magnitudes)):
                     return []
                 is_found[positions] = True
@@ -170,6 +120,47 @@ class ByValue:
         is_inside = (ranks > 1) & (ranks < reach - 2)  # At an edge, the other sample may just have missed it.
         is_shown = reach < WHOLE and is_found[is_inside].all() and is_found[is_inside].sum() >= 3
         return kept if is_shown else []
+
+    def _holders(self, vertex: Vertex, magnitudes: Any) -> dict[Vertex, Any]:
+        """Those of the other side that have more of these values of it than by chance, and the positions of those."""
+        sample, found = vertex.node.sample, dict[Vertex, Any]()
+        if sample is None or not len(magnitudes):
+            return found
+        tolerance, size = self.tolerance(vertex), math.sqrt(magnitudes.dot(magnitudes) / len(magnitudes))
+        widths = tolerance * numpy.maximum(magnitudes, size / 3)
+        # Values that cluster, as the exponentials of small numbers do, meet by chance more often.
+        clustering = max(1.0, size / (2 * magnitudes.std() or size)) if len(magnitudes) >= 2 * _SEVERAL else 1.0
+        for holder, positions in self._others[vertex.flow].holders(magnitudes, widths).items():
+            assert holder.node.sample is not None
+            # The smaller the samples' reach, the closer their values lie together.
+            crowding = WHOLE / max(1, sample.reach, holder.node.sample.reach)
+            by_chance = len(magnitudes) * holder.node.sample.length * tolerance * crowding * clustering
+            is_evident = len(positions) >= min(2, len(magnitudes), holder.elements) or by_chance < 1e-4
+            if is_evident and len(positions) > 8 * by_chance:
+                found[holder] = positions
+        return found
+
+    def sharers(self, vertex: Vertex) -> dict[Vertex, int]:
+        """Those of the other side that have several of the values that it has and its inputs lack, and how many."""
+        if vertex not in self._sharers:
+            new = _magnitudes(vertex)
+            for each in vertex.inputs:
+                new = new[~numpy.isin(new, numpy.abs(each.values()))]
+            self._sharers[vertex] = {x: len(at) for x, at in self._holders(vertex, new).items() if len(at) >= _SEVERAL}
+        return self._sharers[vertex]
+
+    def holders(self, vertex: Vertex) -> list[Vertex]:
+        """Those of the other side that have several of its values."""
+        return [each for each, at in self._holders(vertex, _magnitudes(vertex)).items() if len(at) >= _SEVERAL]
+
+    def have_equal_elements(self, vertex: Vertex, other: Vertex) -> bool:
+        """Whether most are, as far as the samples show. After a softmax or a norm the sums may hardly move."""
+        magnitudes, theirs = _magnitudes(vertex), numpy.sort(numpy.abs(other.values()))
+        if not (len(magnitudes) and len(theirs)):
+            return True
+        widths = self.tolerance(vertex, other) * numpy.maximum(magnitudes, vertex.size / 3)
+        is_near = theirs.searchsorted(magnitudes + widths, "right") > theirs.searchsorted(magnitudes - widths)
+        return bool(2 * is_near.sum() >= min(len(magnitudes), len(theirs)))
 
     def _differs_in_few(self, vertex: Vertex, holder: Vertex, share: float) -> bool:
         """Whether the holder is its counterpart, and the samples miss where they differ."""
@@ -188,9 +179,27 @@ class ByValue:
         return self.partners(vertex) or self.containers(vertex)
 
     def multiples(self, vertex: Vertex) -> list[tuple[Vertex, float]]:
-        """Those of the other side of which it is a multiple, each with the factor."""
+        """Those of the other side of which, or of whose parts, it is a multiple, each with the factor."""
         if not vertex.is_telling or vertex.is_constant:
             return []
+        if vertex not in self._multiples:
+            self._multiples[vertex] = self._whole_multiples(vertex) or self._multiples_of_parts(vertex)
+        return self._multiples[vertex]
+
+    def _multiples_of_parts(self, vertex: Vertex) -> list[tuple[Vertex, float]]:
+        """A factor changes which values a sample keeps, so this works only for tensors that are kept whole."""
+        magnitudes, tolerance = numpy.unique(_magnitudes(vertex)), 4 * self.tolerance(vertex)
+        if len(magnitudes) < 2 * _SEVERAL or not vertex.is_kept_whole:
+            return []
+        found = []
+        for factor in self._others[vertex.flow].factors(magnitudes[: -_SEVERAL - 2 : -1], tolerance)[:_MOST_FACTORS]:
+            holders = self._holders(vertex, magnitudes / factor)
+            is_covered = holders and len(numpy.unique(numpy.concatenate(list(holders.values())))) == len(magnitudes)
+            if is_covered and abs(factor - 1) > 100 * tolerance:
+                found += [(holder, float(factor)) for holder in holders]
+        return found
+
+    def _whole_multiples(self, vertex: Vertex) -> list[tuple[Vertex, float]]:
         found, ours = [], vertex.node.sums
         for other in self._others[vertex.flow].with_shape(vertex, 4 * self.tolerance(vertex)):
             theirs = other.node.sums
@@ -198,7 +207,7 @@ class ByValue:
             scaled = Sums(theirs.total * factor, theirs.absolute * abs(factor), theirs.squares * factor**2, theirs.odd)
             tolerance = 4 * self.tolerance(vertex, other)
             is_near = tolerance < abs(abs(factor) - 1) < 100 * tolerance  # Then any small change looks like a factor.
-            if distance(ours, scaled) <= tolerance and not is_near:
+            if distance(ours, scaled) <= tolerance and not is_near and _may_be_multiple(vertex, other, factor):
                 found.append((other, factor))
         return found
 

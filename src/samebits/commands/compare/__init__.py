@@ -8,22 +8,21 @@ from collections.abc import Callable
 from samebits.analysis.findings import DIVERGES, IDENTICAL, INCONCLUSIVE, ROUNDING, Outcome, at_site
 from samebits.analysis.match.by_value import EXACT
 from samebits.commands.compare import words
-from samebits.commands.compare.accounts import History
-from samebits.commands.compare.judging import Judge, Judgement, Window
+from samebits.commands.compare.judging import Judgement
+from samebits.commands.compare.looks import Looks, Recordings, RunBoth
 from samebits.commands.compare.printed import Printed
 from samebits.errors import SamebitsError
-from samebits.experiments.verdict import why_unusable
+from samebits.experiments.verdict import blind_spots, why_unusable
+from samebits.outputs.files import FileDifference, Files, FileScope, Run
 from samebits.plan import Plan
-from samebits.recording.facts import NotObserved
 from samebits.recording.model import FINAL
-from samebits.recording.nodes import MaskedRows, Strayed, WentToNumpy
+from samebits.recording.nodes import Strayed, WentToNumpy
 from samebits.recording.scratch import ScratchRecording
 
 #: Runs the first (0) or the second (1) program under a plan, for a purpose.
 RunSide = Callable[[int, Plan, str], ScratchRecording]
-Recordings = tuple[ScratchRecording, ScratchRecording]
 
-_MOST_CLOSER_LOOKS, _MOST_LISTED = 3, 8
+_MOST_LISTED = 8
 
 
 class _Unusable(SamebitsError):
@@ -54,48 +53,32 @@ def compare(run_side: RunSide, *, steps: int | None = None, details: bool = Fals
     return outcome
 
 
-def _compare(run_both: Callable[[list[Plan], str], Recordings], plan: Plan, outcome: Outcome, *, details: bool) -> None:
-    shadowed = plan.but(shadow=True)
-    recordings = run_both([shadowed] * 2, "beside float64")
-    for recording in recordings:
-        outcome.not_observed += [fact.what for fact in recording.facts(NotObserved)] + recording.ending.not_observed
-        if recording.ending.how == "limit":
-            outcome.not_observed.append(f"everything after the first {plan.observe.steps} steps (--steps)")
-    outcome.not_observed = list(dict.fromkeys(outcome.not_observed))
-    printed, history = Printed(recordings), History()
+def _compare(run_both: RunBoth, plan: Plan, outcome: Outcome, *, details: bool) -> None:
+    recordings = run_both([plan.but(shadow=True)] * 2, "beside float64")
+    outcome.not_observed = list(dict.fromkeys(each for x in recordings for each in blind_spots(x, plan)))
     strays = [(fact, side) for side, recording in enumerate(recordings) for fact in recording.facts(Strayed)]
     # A dispatch mode can change bits, so it takes plain runs to show that they are the same.
-    if not strays and _have_same_bits(recordings) and _have_same_bits(plain := run_both([plan] * 2, "as it is")):
-        outcome.verdict, outcome.compared = IDENTICAL, plain[0].result_counts()
-        outcome.notes += Printed(plain).note()
-        return
-
-    def judge(recordings: Recordings, detail_from: tuple[int, int] | None = None) -> Judgement:
-        return Judge(recordings, printed, history, detail_from).judge(with_layers=details)
-
-    def look_closer(window: Window, *, blank_rows: bool) -> Judgement:
-        steps = min(window.steps, plan.observe.steps or window.steps)
-        plans = [shadowed.but(detail=each, steps=steps, blank_rows=blank_rows) for each in window.positions]
-        return judge(run_both(plans, "to find the op"), (window.positions[0][0], window.positions[1][0]))
-
-    judgement = judge(recordings)
-    # What fills the rows of padding hides all that agrees in the others. It may matter, so no verdict rests on this.
-    is_padded = all(recording.facts(MaskedRows) for recording in recordings)
-    if judgement.window and is_padded and (closer := look_closer(judgement.window, blank_rows=True)).finding:
-        judgement = closer
-    else:
-        for _ in range(_MOST_CLOSER_LOOKS):
-            if not (judgement.window and judgement.lacks_detail):
-                break
-            closer = look_closer(judgement.window, blank_rows=False)
-            if closer.finding or closer.doubt or not judgement.suspects:
-                judgement = closer if closer.finding or closer.doubt else judgement
-                break
-            history.excused |= judgement.suspects.keys()
-            outcome.not_observed += [f"later values of {what}" for what in list(judgement.suspects.values())[-1:]]
-            judgement = judge(recordings)
+    if not strays and _have_same_bits(recordings):
+        keeping = plan.but(keep_files=True)
+        if _have_same_bits(plain := run_both([keeping] * 2, "as it is")):
+            outcome.verdict, outcome.compared = IDENTICAL, plain[0].result_counts()
+            outcome.notes += Printed(plain).note() + _note_on_files(plain, keeping)
+            _list_unseen([], recordings, outcome)
+            return
+    looks = Looks(run_both, plan, recordings, with_layers=details)
+    judgement = looks.settle()
     outcome.findings = [*filter(None, [judgement.finding]), *(words.strayed(*each) for each in strays[:1])]
-    _conclude(judgement, recordings, printed, outcome)
+    _conclude(judgement, recordings, looks.printed, outcome)
+
+
+def _note_on_files(recordings: Recordings, plan: Plan) -> list[str]:
+    """On the first difference in a file that both write. No experiment tells a time in it from a result."""
+    files = Files(Run(plan, recordings[0]), Run(plan, recordings[1]), FileScope())
+    differing = [each for each in files.counted(is_experiment=False) if each.ours and each.theirs]
+    return [
+        f"the tensors agree, but a file that both programs write does not: {FileDifference.of(files, each).words}"
+        for each in differing[:1]
+    ]
 
 
 def _have_same_bits(recordings: Recordings) -> bool:
@@ -114,12 +97,7 @@ def _have_same_bits(recordings: Recordings) -> bool:
 
 def _conclude(judgement: Judgement, recordings: Recordings, printed: Printed, outcome: Outcome) -> None:
     outcome.details.layers = judgement.layers
-    unseen = list(judgement.not_observed)
-    for side, recording in enumerate(recordings):
-        sites = dict.fromkeys(fact.site for fact in recording.facts(WentToNumpy))
-        unseen += [f"what {words.SIDES[side]} computes in NumPy from the tensor{at_site(site)}" for site in sites]
-    more = [f"and {len(unseen) - _MOST_LISTED:,} more such things"] if unseen[_MOST_LISTED:] else []
-    outcome.not_observed += unseen[:_MOST_LISTED] + more
+    _list_unseen(list(judgement.not_observed), recordings, outcome)
     if outcome.findings:
         outcome.verdict, outcome.step = DIVERGES, outcome.findings[0].first_difference.step
     elif judgement.doubt or not judgement.matched:
@@ -129,6 +107,14 @@ def _conclude(judgement: Judgement, recordings: Recordings, printed: Printed, ou
     else:
         outcome.verdict, outcome.compared = ROUNDING, dict(judgement.matched)
         outcome.notes += [*_evidence(judgement), *printed.note()]
+
+
+def _list_unseen(unseen: list[str], recordings: Recordings, outcome: Outcome) -> None:
+    for side, recording in enumerate(recordings):
+        sites = dict.fromkeys(fact.site for fact in recording.facts(WentToNumpy))
+        unseen += [f"what {words.SIDES[side]} computes in NumPy from the tensor{at_site(site)}" for site in sites]
+    more = [f"and {len(unseen) - _MOST_LISTED:,} more such things"] if unseen[_MOST_LISTED:] else []
+    outcome.not_observed += unseen[:_MOST_LISTED] + more
 
 
 def _evidence(judgement: Judgement) -> list[str]:

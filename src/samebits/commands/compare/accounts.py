@@ -22,11 +22,13 @@ from samebits.commands.compare.agreement import Agreement
 from samebits.commands.compare.printed import Printed
 from samebits.commands.compare.totals import Totals
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH
-from samebits.recording.nodes import COLLECTIVE, GRADIENT, SCORE, START, WEIGHTS
+from samebits.recording.nodes import COLLECTIVE, DRAWN, GRADIENT, LOADED, SCORE, START, WEIGHTS
 
 #: What the program itself takes for results, and the results that matter only if nothing makes up for them.
 REPORTED, INCIDENTAL = (READOUT, WATCH), (OUTPUT, SCORE, GRADIENT, SAVE)
 _MOST_SOURCES = 64
+#: For each side, the results that are not yet accounted for.
+Unmatched = list[dict[Vertex, None]]
 
 
 class Mismatch(NamedTuple):
@@ -36,6 +38,8 @@ class Mismatch(NamedTuple):
     second: list[Vertex]
     #: Whether they have the same elements, and differ in their order.
     is_order: bool = False
+    #: Whether they are updates, and the second side's are right but leave these weights out.
+    is_left_out: bool = False
 
 
 class History:
@@ -79,7 +83,11 @@ class Accounts:
         return self._flows.index(vertex.flow)
 
     def _is_foreign(self, result: Vertex) -> bool:
-        return self.key(result) not in self._history.excused and not self._agreement.is_found(result)
+        return (
+            not result.is_part
+            and self.key(result) not in self._history.excused
+            and not self._agreement.is_found(result)
+        )
 
     def _sets(self, kind: str) -> list[list[list[Vertex]]]:
         """For each side, the sets of weights or gradients that no set of the other side has the sums of."""
@@ -108,12 +116,15 @@ class Accounts:
         ]
         firsts = [next((at for at, group in enumerate(side) if group), None) for side in foreign]
         if firsts[0] is not None and firsts[1] is not None:
+            ours, step = foreign[0][firsts[0]], foreign[0][firsts[0]][0].maker.node.step
+            if firsts[0] < firsts[1] and (theirs := sets[1][firsts[0]])[0].maker.node.step == step:
+                self.mismatches.append(Mismatch(ours, theirs, is_left_out=True))
             self.mismatches.append(Mismatch(foreign[0][firsts[0]], foreign[1][firsts[1]]))
             return
         for side, at in enumerate(firsts):
             if at is not None and at < len(sets[1 - side]):  # The other side has left these weights as they were.
                 pair = [foreign[side][at], sets[1 - side][at]]
-                self.mismatches.append(Mismatch(pair[side], pair[1 - side]))
+                self.mismatches.append(Mismatch(pair[side], pair[1 - side], is_left_out=not side))
             elif at is not None:
                 self.lone += foreign[side][at][:1]
 
@@ -129,13 +140,30 @@ class Accounts:
                 if result.is_telling and twins:
                     self.matched.append((twins[0], result))
                     self._weigh_order(twins, result)
+            if kind == OUTPUT:
+                results = self._without_partial_losses(results)
             foreign = [[each for each in side if each.is_float and self._is_foreign(each)] for side in results]
-            if all(foreign):
+            if kind == SAVE and (found := _saved_alike(*foreign)):
+                self.mismatches.append(found)
+            elif all(foreign) or (kind == SAVE and all(results)):
                 first, second = ([x for x in side if not self._agreement.is_made_up_for(x.maker)] for side in foreign)
                 if found := next(self._alike(first, second), None):
                     self.mismatches.append(found)
-                elif kind == OUTPUT:
+                elif kind in (OUTPUT, SAVE):
                     self.lone += first[:1] + second[:1]
+            elif kind == GRADIENT and not any(flow.results(WEIGHTS) for flow in self._flows):
+                counts = [sum(each.elements for each in side) for side in results]
+                self.lone += foreign[counts[1] > counts[0]][:1] if counts[0] != counts[1] else []
+
+    def _without_partial_losses(self, outputs: list[list[Vertex]]) -> list[list[Vertex]]:
+        """A model may return its loss. If one side calls it more often, that is of a micro-batch or of one rank."""
+        numbers = [[each for each in side if each.elements == 1 and each.is_float] for side in outputs]
+        if not all(numbers):
+            return outputs
+        steps = [collections.Counter(each.node.step for each in side).most_common(1)[0][1] for side in numbers]
+        if len(numbers[0]) == len(numbers[1]) and steps[0] == steps[1]:
+            return outputs
+        return [[each for each in side if each.elements > 1] for side in outputs]
 
     def _weigh_order(self, twins: list[Vertex], result: Vertex) -> None:
         """An output that nothing reads must be in the same order too."""
@@ -158,28 +186,51 @@ class Accounts:
                     yield Mismatch(together[0], together[1]) if b.node.kind == GRADIENT else Mismatch([a], [b])
 
     def _weigh_reported(self) -> None:
-        left = [_distinct(flow.results(*REPORTED)) for flow in self._flows]
+        left = [_distinct([x for x in flow.results(*REPORTED) if not self._is_data(x)]) for flow in self._flows]
         self._match_by_name(left)
         self._match_whole(left)
+        self._match_pieces(left)
+        self._match_totals(left)
+        self._match_printed(left)
+        self._weigh_rest(list(left[0]), list(left[1]))
+
+    def _is_data(self, result: Vertex) -> bool:
+        """Whether it is integers that were drawn or loaded on both sides, and that one hands to Python to work with."""
+        is_source = (
+            result.node.kind == READOUT and result.maker.node.flags & (DRAWN | LOADED) and not result.maker.inputs
+        )
+        return bool(is_source) and not result.is_float and self._agreement.is_found(result.maker)
+
+    def _match_pieces(self, left: Unmatched) -> None:
         pieces = [(x, self._pairing.containers_among(x, left[1 - side])) for side in (0, 1) for x in left[side]]
         for result, containers in pieces:
             if containers and not (result.elements > 1 and any(x.node.shape == result.node.shape for x in containers)):
                 del left[self._side(result)][result]
-                self.matched += [(containers[0], result)] if self._side(result) else [(result, containers[0])]
-        for side in (0, 1):
-            for result in list(left[side]):
-                if self.key(result) in self._history.excused or (
-                    result.elements == 1 and result.is_telling and self._is_made_of_parts(result)
-                ):
-                    del left[side][result]
+                self._add_matched(result, containers[0])
+
+    def _match_totals(self, left: Unmatched) -> None:
+        totals = [x for side in left for x in side if x.elements == 1 and x.is_telling and self._is_made_of_parts(x)]
+        for side in left:
+            for result in [x for x in side if x.is_part or self.key(x) in self._history.excused]:
+                del side[result]
+        for result in totals:
+            left[self._side(result)].pop(result, None)
+
+    def _match_printed(self, left: Unmatched) -> None:
         for result in [x for at in (0, 1) for x in left[at] if self._is_printed(x, left[1 - at])]:
             side = self._side(result)
             del left[side][result]
             self.printed += [result] if any(each.is_float for each in left[1 - side]) else []
             for source in [each for each in self._agreement.ancestry(result) if each.is_telling][-_MOST_SOURCES:]:
                 for other in self._pairing.counterparts(source)[:1]:
-                    self.matched.append((other, source) if side else (source, other))
-        first, second = ([x for x in side if self.key(x) not in self._history.excused] for side in left)
+                    self._add_matched(source, other)
+
+    def _add_matched(self, *pair: Vertex) -> None:
+        first, second = sorted(pair, key=self._side)
+        self.matched.append((first, second))
+
+    def _weigh_rest(self, first: list[Vertex], second: list[Vertex]) -> None:
+        """Of the results that nothing accounts for, the first two that stand for the same thing are a mismatch."""
         foreign = {each for each in first + second if not each.is_float or self._is_foreign(each)}
         self.lone += [each for each in first + second if each in foreign and each.is_float]
         anchors = [each for each in self.matched if each[1].is_telling]
@@ -199,7 +250,7 @@ class Accounts:
                     self.mismatches.append(Mismatch([a], [b], is_order))
                     return
 
-    def _match_by_name(self, left: list[dict[Vertex, None]]) -> None:
+    def _match_by_name(self, left: Unmatched) -> None:
         """Values that both sides watch under one name, equally often, are equal in every way or are a mismatch."""
         named: list[dict[str, list[Vertex]]] = [collections.defaultdict(list), collections.defaultdict(list)]
         for side, flow in enumerate(self._flows):
@@ -214,7 +265,7 @@ class Accounts:
                 else:
                     self.mismatches.append(Mismatch([a], [b], is_order=is_equal))
 
-    def _match_whole(self, left: list[dict[Vertex, None]]) -> None:
+    def _match_whole(self, left: Unmatched) -> None:
         pairing = self._pairing
         for b in list(left[1]):
             if b.is_void:
@@ -233,9 +284,9 @@ class Accounts:
         if self._pairing.counterparts(result):
             return False
         if parts := self._totals(1 - side).parts_of(result, self._pairing.tolerance(result)):
-            readouts = [user for each in parts for user in each.users if user.node.kind in REPORTED]
-            self._history.excused.update(self.key(each) for each in readouts if not self._agreement.is_found(each))
-            self.matched += [(parts[-1], result) if side else (result, parts[-1])]
+            for readout in (user for each in parts for user in each.users if user.node.kind in REPORTED):
+                readout.is_part = True
+            self._add_matched(result, parts[-1])
         return bool(parts)
 
     def _is_printed(self, result: Vertex, others: Iterable[Vertex]) -> bool:
@@ -282,6 +333,13 @@ class Accounts:
         if printed.agrees and (not a.is_float or any(map(self._sums_up_found, pair))):
             return False
         return a in foreign and b in foreign and (is_last or is_shown)
+
+
+def _saved_alike(first: list[Vertex], second: list[Vertex]) -> Mismatch | None:
+    """What both sides save under one name must agree, even if nothing reads it, as running statistics are not."""
+    named = {(each.node.label, each.elements): each for each in reversed(first)}
+    pairs = ((named.get((each.node.label, each.elements)), each) for each in second)
+    return next((Mismatch([a], [b]) for a, b in pairs if a), None)
 
 
 def _is_partial(gradient: Vertex) -> bool:

@@ -7,10 +7,10 @@ import heapq
 import math
 
 from samebits.analysis.dataflow import FEW, Vertex, reached
-from samebits.analysis.match.by_value import ByValue
-from samebits.recording.nodes import DRAWN, LOADED, MOVED, UNFOLLOWED, WEIGHTS
+from samebits.analysis.match.by_value import EXACT, ByValue
+from samebits.commands.compare.overlaps import Overlaps
+from samebits.recording.nodes import DRAWN, LOADED, MOVED, SLICE, SOURCE, WEIGHTS
 
-SOURCE = LOADED | DRAWN | UNFOLLOWED
 #: Their output may be much smaller than an input, and still depends on all of it.
 _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
 #: The other side has its values; has not, but has those of something computed from it; has a multiple; has none.
@@ -21,7 +21,7 @@ class Agreement:
     """Works each answer out when it is asked for."""
 
     def __init__(self, pairing: ByValue) -> None:
-        self.pairing = pairing
+        self.pairing, self.overlaps = pairing, Overlaps(pairing, self.is_found)
         self._standings: dict[Vertex, str] = {}
         self._beyond_repair: set[Vertex] = set()
 
@@ -81,7 +81,8 @@ class Agreement:
                 most = math.inf if is_product else 2 * vertex.elements
                 leading.update(each for each in inputs if each.elements <= most or not each.is_float)
             elif vertex in leading:
-                leading.update(each for each in inputs if each.elements <= 2 * vertex.elements or not each.is_float)
+                most = 2 * vertex.elements - bool(vertex.node.flags & SLICE)
+                leading.update(each for each in inputs if each.elements <= most or not each.is_float)
         return leading
 
     def standing(self, vertex: Vertex) -> str:
@@ -96,7 +97,7 @@ class Agreement:
         if vertex in self._standings:
             return []
         is_mask = not vertex.is_float or vertex.is_void
-        return vertex.inputs if is_mask or self._copied_from(vertex) else []
+        return vertex.inputs if is_mask or self._copied_from(vertex) else _masks_of(vertex)
 
     def _copied_from(self, vertex: Vertex) -> list[Vertex]:
         if not vertex.node.flags & MOVED or vertex in self._standings or self.pairing.partners(vertex):
@@ -114,16 +115,37 @@ class Agreement:
         takes = sources or (_adds_mask(vertex) and not self.pairing.partners(vertex))
         if takes and (self._is_misled(vertex) or self.has_rival(vertex)) and not self.is_harmless(vertex):
             return LOST
+        masks = [each for each in _masks_of(vertex) if not each.is_void]
+        is_other_choice = masks and self.overlaps.has_other_choice(vertex) and not self.is_harmless(vertex)
+        if is_other_choice or self._is_other_draw(vertex):
+            return LOST
         if vertex.is_void:  # It may be a mask of zeros and -inf.
             return LOST if any(not x.is_telling and self._standings.get(x) == LOST for x in vertex.inputs) else FOUND
         if sources and not vertex.node.kind and all(self._standings[each] == FOUND for each in sources):
             return FOUND
+        if any(self._standings[x] == LOST and x.elements == vertex.elements for x in sources) and not vertex.node.kind:
+            return HARMLESS if self.is_harmless(vertex) else LOST
         is_filled = not vertex.inputs and vertex.is_constant and not (vertex.is_telling or vertex.node.flags & DRAWN)
-        if is_filled or self.is_found(vertex) or vertex.node.position < vertex.flow.detail_from:
+        if is_filled or self._is_surely_found(vertex) or vertex.node.position < vertex.flow.detail_from:
             return FOUND
-        if self.is_harmless(vertex) or self._is_bookkeeping(vertex):
+        if self.is_harmless(vertex) or self._is_bookkeeping(vertex) or self.overlaps.is_padded(vertex):
             return HARMLESS
-        return MULTIPLE if self.pairing.multiples(vertex) else LOST
+        is_dropped_out = any(each.is_float and self._standings[each] == LOST for each in _masks_of(vertex))
+        return MULTIPLE if not is_dropped_out and self.pairing.multiples(vertex) else LOST
+
+    def _is_surely_found(self, vertex: Vertex) -> bool:
+        """With a wide tolerance, some large tensor has any single number."""
+        may_be_chance = vertex.elements == 1 and vertex.is_telling and self.pairing.floor > EXACT
+        return bool(self.pairing.partners(vertex)) if may_be_chance else self.is_found(vertex)
+
+    def _is_other_draw(self, vertex: Vertex) -> bool:
+        """A backward pass that draws again may get the numbers that the other side draws in its next step."""
+        if vertex.node.phase != "backward":
+            return False
+        if vertex.node.flags & DRAWN:
+            partners = [each for each in self.pairing.partners(vertex) if each.node.step == vertex.node.step]
+            return not any(self.pairing.are_in_order(vertex, each) for each in partners)
+        return not vertex.is_telling and any(x.node.flags & DRAWN and self._is_other_draw(x) for x in vertex.inputs)
 
     def _is_misled(self, vertex: Vertex) -> bool:
         """Whether its mask or its indices come from floats that are lost."""
@@ -135,7 +157,9 @@ class Agreement:
         return any(each.is_float for each in reached(integers, lambda x: [] if x.is_float else lost(x.inputs)))
 
     def _is_bookkeeping(self, vertex: Vertex) -> bool:
-        """Masks, counts and indices come in many forms. One is lost only if the other side has another of its size."""
+        """Masks, constants and indices have many forms. One is lost only if the other side has another as large."""
+        if vertex.node.flags & LOADED and vertex.is_float and vertex.elements < FEW:  # It may be in Python there.
+            return all(self.is_found(x) for x in self.pairing.as_large(vertex) if x.node.flags & LOADED)
         if vertex.is_float or vertex.node.flags & SOURCE or vertex.node.kind:
             return False
         if any(self._standings[each] in (LOST, MULTIPLE) for each in vertex.inputs):
@@ -155,14 +179,23 @@ class Agreement:
     def has_rival(self, vertex: Vertex) -> bool:
         """Whether the other side takes as many elements, but others, from the same tensor as this copying op."""
         pairing = self.pairing
-        for source in vertex.inputs:
-            if source.is_float == vertex.is_float and not source.is_constant and not vertex.node.kind:
-                for user in (user for partner in pairing.partners(source) for user in partner.users):
-                    takes = (user.node.flags & MOVED and not user.node.kind) or _adds_mask(user)
-                    is_alike = takes and user.elements == vertex.elements
-                    if is_alike and not pairing.partners(user) and not self.is_harmless(user):
-                        return True
-        return False
+        if vertex.node.kind:
+            return False
+
+        def takes(each: Vertex) -> bool:
+            is_copy = (each.node.flags & MOVED and not each.node.kind) or _adds_mask(each)
+            return bool(is_copy) and not pairing.partners(each) and not self.is_harmless(each)
+
+        ours = reached([vertex], lambda x: x.inputs if x is vertex or takes(x) else [])
+        sources = [x for x in ours if x is not vertex and x.is_float == vertex.is_float and not x.is_constant]
+        partners = [partner for source in sources for partner in pairing.partners(source)]
+        theirs = reached(partners, lambda x: filter(takes, x.users))
+        return any(each.elements == vertex.elements and takes(each) for each in theirs)
+
+
+def _masks_of(vertex: Vertex) -> list[Vertex]:
+    """And its indices."""
+    return [each for each in vertex.inputs if each.elements > 1 and not each.is_telling]
 
 
 def _adds_mask(vertex: Vertex) -> bool:

@@ -7,76 +7,48 @@ lost tensor, such as a mask or a table of positions, the search goes on in that 
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from samebits.analysis.dataflow import Vertex, reached
-from samebits.analysis.match.by_value import ByValue, distance
-from samebits.commands.compare.agreement import FOUND, LOST, MULTIPLE, SOURCE, Agreement
-from samebits.recording.nodes import INNER, MOVED
+from samebits.commands.compare import factors, nearby
+from samebits.commands.compare.agreement import LOST, MULTIPLE, Agreement
+from samebits.recording.nodes import MOVED
 
-_LOOKED_AT, _ENOUGH = 24, 3
-_IN_ANOTHER_ORDER = 4
-_NEAR = 1e-3
+_MOST_WEIGHED = 500
+#: A branch that leaves the main path at most this many ops back is part of it.
+_BESIDE = 3
 
 
 class Blame(NamedTuple):
     """An op, and what it has led to."""
 
     op: Vertex
-    #: The lost tensors on the way from it to the results.
+    #: The lost tensors on the way to the results, from the first that has no partner.
     lost: list[Vertex]
-    #: If its output is only a multiple of the other side's: that one, and the factor.
-    multiple: tuple[Vertex, float] | None = None
+    #: If its output is only a multiple of the other side's.
+    multiple: factors.Multiple | None = None
 
 
 def blame(agreement: Agreement, results: list[Vertex]) -> Blame:
     """The results are of one side."""
-    standing = agreement.standing
-
-    def lost_inputs(vertex: Vertex) -> list[Vertex]:
-        return [each for each in vertex.inputs if standing(each) == LOST]
-
-    def deepest_found(vertex: Vertex) -> tuple[int, int]:
-        depths = [each.depth for each in vertex.inputs if standing(each) != LOST and each.is_telling]
-        return max(depths, default=-1), -vertex.node.time
-
-    def search(starts: list[Vertex]) -> Blame:
-        cone = reached(starts, lost_inputs)
-        op = max(cone, key=deepest_found)
-        while inputs := lost_inputs(op):
-            op = max(reached(inputs, lost_inputs), key=deepest_found)
-        among = set(cone)
-        lost = reached([op], lambda vertex: among.intersection(vertex.users))
-        for each in op.inputs:
-            if standing(each) == MULTIPLE and _is_used_alike(agreement.pairing, each, op):
-                return scaled(each, lost)
-        return Blame(_with_other_option(agreement.pairing, lost) or op, lost)
-
-    def scaled(vertex: Vertex, lost: list[Vertex]) -> Blame:
-        found = _where_scaled(agreement, vertex, lost)
-        factors = [each for each in lost_inputs(found.op) if each.elements == 1]  # As the norm is in clipping.
-        return search(factors) if factors else found
-
     writers = [each for result in results for each in result.inputs] or results
-    if starts := [each for each in writers if standing(each) == LOST]:
-        return search(starts)
-    if multiples := [each for each in writers if standing(each) == MULTIPLE]:
-        return scaled(multiples[0], [])
+    # Other choices may have the same sums, so the scores that they were made by count too.
+    scores = [each for each in reached(writers, lambda x: [] if x.is_float else x.inputs) if each.is_float]
+    for tensors in (writers, scores):
+        if starts := [each for each in tensors if agreement.standing(each) == LOST]:
+            return _Search(agreement).back_from(starts)
+    if multiples := [each for each in writers if agreement.standing(each) == MULTIPLE]:
+        return _Search(agreement).scaled(multiples[0], [])
     return Blame(computed_by(results[0].maker), [])  # It lacks an op that the other side goes on to.
 
 
-def _with_other_option(pairing: ByValue, lost: list[Vertex]) -> Vertex | None:
-    """One of the first lost ops that the other side has too, but never with these switches, such as align_corners.
-
-    Ops that commute may stand in another order, and then agreement is lost a little before the fault.
-    """
-    other = pairing.flows[lost[0].flow is pairing.flows[0]]
-    for vertex in [each for each in lost if not each.node.flags & (MOVED | INNER)][:_IN_ANOTHER_ORDER]:
-        theirs = {each.node.switches for each in other.vertices if each.node.op == vertex.node.op}
-        if theirs and vertex.node.switches not in theirs:
-            return vertex
-    return None
+def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) -> tuple[Blame, Blame]:
+    """For the results of the two sides."""
+    theirs, ours = blame(agreement, first), blame(agreement, second)
+    are_lost = theirs.lost and ours.lost and not ours.multiple
+    if are_lost and (term := factors.scaled_term(agreement.pairing, ours.op, theirs.lost[0])):
+        return theirs, Blame(computed_by(term[0]), ours.lost, term[1])
+    return theirs, ours
 
 
 def computed_by(vertex: Vertex) -> Vertex:
@@ -86,48 +58,58 @@ def computed_by(vertex: Vertex) -> Vertex:
     return vertex
 
 
-def _is_used_alike(pairing: ByValue, scaled: Vertex, op: Vertex) -> bool:
-    """Unless the other side does with its tensor what this side does, the factor may only be a matter of form."""
-    users = [user for other, _ in pairing.multiples(scaled) for user in other.users if not user.node.kind]
-    alike = [user for user in users if user.node.base == op.node.base]
-    return not alike or any(user.node.scalars == op.node.scalars for user in alike)
+class _Search:
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement, self._pairing, self._standing = agreement, agreement.pairing, agreement.standing
 
+    def back_from(self, starts: list[Vertex]) -> Blame:
+        """These are lost."""
+        cone = reached(starts, self._lost_inputs)
+        # A tensor that is partly right has a true counterpart, so the fault is not behind it.
+        surely_wrong = next((x for x in cone[:_MOST_WEIGHED] if self._agreement.overlaps.share_right(x)), None)
+        op = first = max(reached([surely_wrong], self._lost_inputs) if surely_wrong else cone, key=self._deepest_found)
+        while inputs := self._suspects(op):
+            op = max(reached(inputs, self._suspects), key=self._deepest_found)
+        among = {*cone, *reached([first], self._suspects)}
+        lost = reached([op], lambda vertex: among.intersection(vertex.users))
+        later = nearby.with_other_option(self._pairing, lost)
+        is_main = self._deepest_found(op)[0] >= self._deepest_found(first)[0] - _BESIDE
+        if not later and (is_main or not any(each.is_telling for each in self._suspects(first))):
+            later = nearby.most_nearly_right(self._agreement, first, among)
+        if later:
+            return Blame(later, lost)
+        for each in op.inputs:
+            if self._standing(each) == MULTIPLE and factors.is_to_blame(self._agreement, each, lost):
+                return self.scaled(each, lost)
+        likeliest = nearby.likeliest(self._agreement, lost)
+        if likeliest.node.time < op.node.time and self._standing(likeliest) == LOST and self._lost_inputs(likeliest):
+            before = self.back_from([likeliest])  # As with rows of a table that a wrong token has picked.
+            return before._replace(lost=before.lost + lost)
+        return Blame(likeliest, lost)
 
-def _where_scaled(agreement: Agreement, vertex: Vertex, lost: list[Vertex]) -> Blame:
-    """The op that brought the factor in."""
-    multiples = agreement.pairing.multiples
+    def scaled(self, vertex: Vertex, lost: list[Vertex]) -> Blame:
+        """It is a multiple. Its factor may itself be computed, as the norm is in clipping."""
+        vertex, multiple = factors.first_scaled(self._agreement, vertex)
+        op = computed_by(vertex)
+        inputs = self._lost_inputs(op)
+        if earlier := [x for x in inputs if x.elements == 1 or (x.node.flags & MOVED and x.elements == op.elements)]:
+            before = self.back_from(earlier)
+            return before._replace(lost=[*before.lost, op, *lost])
+        return Blame(op, lost, multiple)
 
-    def explains(source: Vertex) -> bool:
-        powers = [abs(factor) ** power for _, factor in multiples(source) for power in (1, 2, 0.5, -1)]
-        return any(math.isclose(abs(factor), x, rel_tol=1e-6) for _, factor in multiples(vertex) for x in powers)
+    def _lost_inputs(self, vertex: Vertex) -> list[Vertex]:
+        return [each for each in vertex.inputs if self._standing(each) == LOST]
 
-    while source := next((x for x in vertex.inputs if agreement.standing(x) == MULTIPLE and explains(x)), None):
-        vertex = source
-    multiple = max(multiples(vertex), key=lambda pair: (agreement.standing(pair[0]) != FOUND, -pair[0].node.time))
-    return Blame(computed_by(vertex), lost, multiple)
+    def _suspects(self, vertex: Vertex) -> list[Vertex]:
+        """Its lost inputs, and a table that it reads beside the main path and that has more than the other side's."""
+        inputs = self._lost_inputs(vertex)
+        if vertex.node.dtype == "bool":  # The integers that a mask is made from come in too many forms.
+            return [each for each in inputs if each.is_float or each.node.dtype == "bool"]
+        is_padded, depth = self._agreement.overlaps.is_padded, max((each.depth for each in vertex.inputs), default=0)
+        if vertex.node.base not in nearby.BY_ELEMENT:
+            return inputs
+        return inputs or [x for x in vertex.inputs if (x.depth < depth or is_padded(vertex)) and is_padded(x)]
 
-
-def is_slight(found: Blame, strict: Agreement, loose: Agreement) -> bool | None:
-    """Whether the first tensors that come of the op are found with the loose tolerance. None if they do not show it."""
-    if found.multiple:
-        return any(_is_close(each, strict, loose) for each in [found.op, *found.lost[:_ENOUGH]] if each.is_telling)
-    apart, computed = 0, [each for each in found.lost if each.is_telling and not each.node.flags & (MOVED | SOURCE)]
-    for vertex in computed[:_LOOKED_AT]:
-        if _is_close(vertex, strict, loose):
-            return True
-        apart += bool(_near_misses(vertex, strict))
-        if apart == _ENOUGH:
-            return False
-    return None
-
-
-def _near_misses(vertex: Vertex, strict: Agreement) -> list[Vertex]:
-    others = [x for x in strict.pairing.as_large(vertex) if distance(vertex.node.sums, x.node.sums) < _NEAR]
-    return [each for each in others if not strict.is_found(each)]
-
-
-def _is_close(vertex: Vertex, strict: Agreement, loose: Agreement) -> bool:
-    """Whether the loose tolerance gives it a counterpart that has no better partner."""
-    if others := _near_misses(vertex, strict):
-        return any(loose.pairing.are_equal(vertex, each) for each in others)
-    return any(each.elements != vertex.elements for each in loose.pairing.containers(vertex))
+    def _deepest_found(self, vertex: Vertex) -> tuple[int, int]:
+        depths = [each.depth for each in vertex.inputs if self._standing(each) != LOST and each.is_telling]
+        return max(depths, default=-1), -vertex.node.time

@@ -9,17 +9,20 @@ from typing import NamedTuple
 
 from samebits.analysis.dataflow import Dataflow, Vertex, reached
 from samebits.analysis.details import Layer
-from samebits.analysis.findings import Finding, at_site
-from samebits.analysis.match.by_value import AS_FLOAT32, ByValue, distance
+from samebits.analysis.findings import Finding
+from samebits.analysis.match.by_value import AS_FLOAT32, EXACT, ByValue, distance
 from samebits.commands.compare import words
 from samebits.commands.compare.accounts import Accounts, History, Mismatch
-from samebits.commands.compare.agreement import SOURCE, Agreement
-from samebits.commands.compare.blame import blame, is_slight
+from samebits.commands.compare.agreement import Agreement
+from samebits.commands.compare.blame import blame, blame_both
+from samebits.commands.compare.detached import find_detached
 from samebits.commands.compare.layers import layers
+from samebits.commands.compare.nearby import other_suspects
 from samebits.commands.compare.precision import lost_precision
 from samebits.commands.compare.printed import Printed
+from samebits.commands.compare.slight import is_slight
 from samebits.recording.model import Site
-from samebits.recording.nodes import LOADED, START, UNFOLLOWED, WEIGHTS
+from samebits.recording.nodes import LOADED, SOURCE, START, UNFOLLOWED, WEIGHTS
 from samebits.recording.scratch import ScratchRecording
 
 #: Code that cannot be followed may be this many times as far off as the tensors that it was given.
@@ -37,6 +40,10 @@ class Window(NamedTuple):
     positions: list[list[int]]
     steps: int
 
+    def widened(self) -> Window:
+        """As far back as a closer look can go."""
+        return self._replace(positions=[[max(0, last - _OPS_IN_WINDOW), last] for _, last in self.positions])
+
 
 @dataclass
 class Judgement:
@@ -48,6 +55,8 @@ class Judgement:
     #: Where the finding lies, and whether these runs did not look closely there.
     window: Window | None = None
     lacks_detail: bool = False
+    #: Where the first difference lies, if it is small and these runs did not look closely enough to tell its cause.
+    slight: Window | None = None
     #: What `History.excused` is to get if a closer look shows no difference, and each in words.
     suspects: dict[tuple[object, ...], str] = field(default_factory=dict)
     #: How many results of each kind agree, their greatest distance in float64, and each side's greatest error.
@@ -113,7 +122,11 @@ class Judge:
             return strict, accounts, mismatch
         floor = max(AS_FLOAT32, min(_WIDEST_FLOOR, self._blur(strict, mismatch)))
         loose = Agreement(strict.pairing.with_floor(floor))
-        slight = is_slight(blame(strict, mismatch.second), strict, loose) if self._has_detail(mismatch) else True
+        slight: bool | None = True
+        if self._has_detail(mismatch):
+            slight = is_slight(blame(strict, mismatch.second), strict, loose)
+        elif self._judgement.floor <= EXACT:
+            self._judgement.slight = _window([mismatch.first[-1], mismatch.second[-1]])
         if slight is False:
             return strict, accounts, mismatch
         loosely = Accounts(loose, self._printed, self._history)
@@ -160,7 +173,9 @@ class Judge:
             judgement.finding = words.less_accurate(pairing, loss)
             pair = [next(iter(pairing.counterparts(loss.result)), loss.counterpart), loss.result]
             judgement.window = _window(sorted(pair, key=lambda each: self._flows.index(each.flow)))
-            judgement.lacks_detail = not loss.op.flow.has_detail_of(loss.result.maker)
+            judgement.lacks_detail = not loss.op.flow.has_detail_of(
+                loss.result.maker if loss.result.flow is loss.op.flow else loss.shown
+            )
             return loss.op if loss.op.flow is self._flows[1] else loss.counterpart, True
         if mismatch:
             step = mismatch.second[0].node.step
@@ -170,8 +185,13 @@ class Judge:
 
     def _explain(self, agreement: Agreement, accounts: Accounts, mismatch: Mismatch) -> Vertex:
         judgement, pairing = self._judgement, agreement.pairing
-        first, second = blame(agreement, mismatch.first), blame(agreement, mismatch.second)
-        judgement.finding = words.different(pairing, mismatch, first, second)
+        first, second = blame_both(agreement, mismatch.first, mismatch.second)
+        others = [] if second.multiple else other_suspects(agreement, second.op, second.lost)
+        judgement.finding = words.different(pairing, mismatch, first, second, others)
+        if mismatch.is_left_out:
+            judgement.finding = words.left_out(mismatch)
+        elif second.op.node.phase == "backward" and (detached := find_detached(pairing, second.op)):
+            judgement.finding = words.detached(pairing, judgement.finding, mismatch, detached)
         judgement.window = _window([mismatch.first[-1], mismatch.second[-1]])
         judgement.lacks_detail = not self._has_detail(mismatch)
         judgement.suspects = {accounts.key(x): words.result_words(x) for x in mismatch.first + mismatch.second}
@@ -188,10 +208,17 @@ class Judge:
     def _take_stock(
         self, agreement: Agreement, accounts: Accounts, cut: tuple[Vertex, Vertex] | None, mismatch: Mismatch | None
     ) -> None:
-        judgement, pairing = self._judgement, agreement.pairing
-        ends = [each.node.time for each in ([mismatch.first[0], mismatch.second[0]] if mismatch else cut or [])]
-        ends = ends or [math.inf, math.inf]  # type: ignore[list-item]
-        judgement.floor = max(judgement.floor, pairing.floor)
+        """Of the stretch, up to the mismatch or the cut."""
+        last = (mismatch.first[0], mismatch.second[0]) if mismatch else cut
+        ends = [float(each.node.time) for each in last] if last else [math.inf, math.inf]
+        self._judgement.floor = max(self._judgement.floor, agreement.pairing.floor)
+        self._count_matched(agreement.pairing, accounts, ends)
+        self._count_flips(ends)
+        self._list_lone(accounts, ends)
+        self._list_unfollowed(agreement.pairing)
+
+    def _count_matched(self, pairing: ByValue, accounts: Accounts, ends: list[float]) -> None:
+        judgement = self._judgement
         for a, b in accounts.matched:
             if b.node.time <= ends[1]:
                 judgement.matched[b.node.kind or a.node.kind] += 1
@@ -203,49 +230,33 @@ class Judge:
         for result in accounts.printed:
             what = f"more of {words.result_words(result)} than the digits that the other program prints"
             judgement.not_observed[what] = None
+
+    def _count_flips(self, ends: list[float]) -> None:
+        flips = self._judgement.flips
         for side, flow in enumerate(self._flows):
-            for node in (
-                x.node for x in flow.vertices if x.node.flips and flow.judged_until < x.node.time <= ends[side]
-            ):
-                count, margin = judgement.flips.get(key := (side, node.op, node.site), (0, 0.0))
-                judgement.flips[key] = count + node.flips, max(margin, node.margin)
+            for node in (each.node for each in flow.vertices):
+                if node.flips and flow.judged_until < node.time <= ends[side]:
+                    count, margin = flips.get(key := (side, node.op, node.site), (0, 0.0))
+                    flips[key] = count + node.flips, max(margin, node.margin)
+
+    def _list_lone(self, accounts: Accounts, ends: list[float]) -> None:
+        judgement = self._judgement
         for result in accounts.lone:
-            side = self._flows.index(result.flow)
-            is_cut_off = result.flow.recording.ending.how == "limit" and result.node.kind == WEIGHTS
-            if result.node.time < ends[side] and not is_cut_off:
-                what = (
-                    words.result_words(result)
-                    if result.node.kind != WEIGHTS
-                    else f"the update of step {result.maker.node.step}"
-                )
-                judgement.not_observed[f"{what}: only {words.SIDES[side]} has that"] = None
-                if result.node.kind == WEIGHTS and all(flow.results(WEIGHTS, START) for flow in self._flows):
-                    steps = result.maker.node.step
-                    judgement.doubt = judgement.doubt or (
-                        f"{words.SIDES[side]} goes on to update weights after the other has ended"
-                        + (f"; --steps {steps} compares the steps that both take" if steps else "")
-                    )
-        self._list_unfollowed(pairing)
+            side, is_update = self._flows.index(result.flow), result.node.kind == WEIGHTS
+            if result.node.time >= ends[side] or (is_update and result.flow.recording.ending.how == "limit"):
+                continue
+            step = result.maker.node.step
+            what = f"the update of step {step}" if is_update else words.result_words(result)
+            judgement.not_observed[f"{what}: only {words.SIDES[side]} has that"] = None
+            if is_update and not judgement.doubt and all(flow.results(WEIGHTS, START) for flow in self._flows):
+                hint = f"; --steps {step} compares the steps that both take" if step else ""
+                judgement.doubt = f"{words.SIDES[side]} goes on to update weights after the other has ended{hint}"
 
     def _list_unfollowed(self, pairing: ByValue) -> None:
         for side, flow in enumerate(self._flows):
-            for vertex in flow.vertices:
-                node = vertex.node
-                if (
-                    node.flags & UNFOLLOWED
-                    and vertex.is_float
-                    and not (node.phase == "setup" and pairing.partners(vertex))
-                ):
-                    what = "native code or NumPy" if node.op == "native code" else node.op.removesuffix(".default")
-                    where = (
-                        f"before{at_site(node.site).removeprefix(' at')}"
-                        if node.op == "native code"
-                        else at_site(node.site).strip()
-                    )
-                    self._judgement.not_observed[
-                        f"what {what} computes {where} in {words.SIDES[side]}: it cannot be run in float64, so its "
-                        "output is taken as it is"
-                    ] = None
+            for vertex in (each for each in flow.vertices if each.node.flags & UNFOLLOWED and each.is_float):
+                if not (vertex.node.phase == "setup" and pairing.partners(vertex)):
+                    self._judgement.not_observed[words.unfollowed(vertex, side)] = None
 
 
 def _window(results: list[Vertex]) -> Window:

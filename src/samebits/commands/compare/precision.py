@@ -41,7 +41,7 @@ def lost_precision(pairing: ByValue) -> Loss | None:
         for result in flow.results(READOUT, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
             if result.is_telling and _matters(result) and (loss := _loss_in(pairing, result, typical)):
                 return loss
-        if loss := _loss_in_numbers(pairing, flow):
+        if loss := _loss_in_numbers(pairing, flow) or _loss_without_autograd(pairing, flow):
             return loss
     return None
 
@@ -59,6 +59,18 @@ def _loss_in_numbers(pairing: ByValue, flow: Dataflow) -> Loss | None:
         if sum(map(math.log, ratios)) / len(ratios) > least:
             result, other = pairs[ratios.index(max(ratios))]
             return Loss(result, result.node.error, other.node.error, *_where_lost(pairing, result, other, times=1.5))
+    return None
+
+
+def _loss_without_autograd(pairing: ByValue, flow: Dataflow) -> Loss | None:
+    """A side that works out its gradients by hand has its weights only as the counterparts of the other side's."""
+    other = pairing.flows[flow is pairing.flows[0]]
+    for result in other.results(WEIGHTS) if not flow.results(WEIGHTS) else ():
+        tensor = min(pairing.partners(result), key=lambda each: each.node.error, default=None)
+        if tensor and tensor.is_telling and tensor.elements >= FEW and tensor.node.error > _LEAST_LOSS:
+            base = result.maker
+            if _is_far_greater(tensor, base.budget, base):
+                return Loss(result, tensor.node.error, base.budget, *_where_lost(pairing, tensor, base))
     return None
 
 
@@ -124,7 +136,7 @@ def _where_lost(
         return min(found, key=lambda each: each.node.error, default=None)
 
     def is_affected(vertex: Vertex) -> bool:
-        other = least_error(vertex)
+        other = _counterpart(pairing, vertex) if not vertex.is_constant else None
         return vertex.node.error > times * max(_FLOAT32, other.budget if other else 0.0)
 
     def real_inputs(vertex: Vertex) -> list[Vertex]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from samebits import causes
 from samebits.analysis.dataflow import Vertex, reached
-from samebits.analysis.findings import Finding, FirstDifference, at_site
+from samebits.analysis.findings import Finding, FirstDifference, at_site, shown_site
 from samebits.analysis.match.by_value import ByValue, distance
 from samebits.commands.compare.accounts import Mismatch
 from samebits.commands.compare.blame import Blame, computed_by
+from samebits.commands.compare.detached import Detached
 from samebits.commands.compare.precision import Loss
 from samebits.recording.model import COMPILED_REGION, OUTPUT, READOUT, SAVE, WATCH
-from samebits.recording.nodes import DRAWN, GRADIENT, LOADED, MOVED, SCORE, START, UNFOLLOWED, WEIGHTS, Strayed
+from samebits.recording.nodes import DRAWN, GRADIENT, INNER, LOADED, MOVED, SCORE, START, UNFOLLOWED, WEIGHTS, Strayed
 
 DIFFERENT_FUNCTION = causes.Cause("different-function", causes.ARGUMENTS)
 LOST_PRECISION = causes.Cause("lost-precision", causes.ALGORITHMIC)
@@ -26,8 +28,9 @@ _RESULTS = {
     SAVE: "the saved tensor",
     SCORE: "the scores of the choice",
     GRADIENT: "the gradient",
-    WEIGHTS: "the updated weights",
+    WEIGHTS: "the updated value",
 }
+_MOST_SUSPECTS = 3
 _CONSTANT_OPS = {"mul", "div", "add", "sub", "erfinv", "clamp"}
 _NOISE = {"bernoulli", "multinomial", "native_dropout", "exponential", "poisson", "rand_like", "randn_like"}
 
@@ -47,6 +50,15 @@ def op_words(vertex: Vertex) -> str:
     return node.op.removesuffix(".default") + (f" ({node.scalars})" if node.scalars else "")
 
 
+def unfollowed(vertex: Vertex, side: int) -> str:
+    """For the list of what was not observed."""
+    node = vertex.node
+    what = f"{node.op.removesuffix('.default')} computes{at_site(node.site)}"
+    if node.op == "native code":
+        what = f"native code or NumPy computes before{at_site(node.site).removeprefix(' at')}"
+    return f"what {what} in {SIDES[side]}: it cannot be run in float64, so its output is taken as it is"
+
+
 def _figure(error: float) -> str:
     return f"{error:.1e}" if math.isfinite(error) else "NaN or infinity"
 
@@ -63,7 +75,8 @@ def phase_of(vertex: Vertex) -> str:
 
 
 def _first_difference(op: Vertex, result: Vertex, detail: str) -> FirstDifference:
-    node = op.node
+    # Of an op that was opened, it names the whole.
+    node = reached([op], lambda each: each.users if each.node.flags & INNER else [])[-1].node
     detail += f"; the op is called from {node.library}" if node.library else ""
     return FirstDifference(
         result_words(result), node.step, op.rank, node.site, None, node.op, node.module, phase_of(op), detail
@@ -101,11 +114,13 @@ def _gap_words(mismatch: Mismatch) -> str:
     return f"is about {_figure(distance(a.node.sums, b.node.sums))} of its size away from the first program's"
 
 
-def different(pairing: ByValue, mismatch: Mismatch, first: Blame, second: Blame) -> Finding:
-    """`first` and `second` are the ops that each side blames."""
+def different(pairing: ByValue, mismatch: Mismatch, first: Blame, second: Blame, others: list[Vertex]) -> Finding:
+    """`first` and `second` are the ops that each side blames. `others` are further suspects on the second side."""
     op, other, result = second.op, first.op, mismatch.second[0]
     draws = (op.node.flags | other.node.flags) & DRAWN
-    if _is_input(op) or (_is_input(other) and not second.lost):
+    if _is_input(op) or (
+        _is_input(other) and (not second.lost or any(x.node.op == "input" and not x.leads_to(START) for x in op.inputs))
+    ):
         cause, meaning = DIFFERENT_INPUT, "the two programs start from different weights or data"
         fix = "give both the same weights and data: load them from one file, or draw them in the same order"
     elif draws:
@@ -116,6 +131,12 @@ def different(pairing: ByValue, mismatch: Mismatch, first: Blame, second: Blame)
     else:
         cause, meaning = DIFFERENT_FUNCTION, "from here on the two programs compute different things, even in float64"
         fix = "make this line compute what its counterpart does"
+        if op.node.site == other.node.site:
+            fix = "both programs run this line, so look at the settings, weights and code that it is given"
+        sites = [site for site in dict.fromkeys(each.node.site for each in others) if site and site != op.node.site]
+        if sites:
+            listed = ", ".join(map(shown_site, sites[:_MOST_SUSPECTS]))
+            fix += f"; if the fault is not here, it is most likely at {listed}"
     if mismatch.is_order:
         detail = "the elements that it computes are read out in another order"
     elif second.multiple:
@@ -128,13 +149,44 @@ def different(pairing: ByValue, mismatch: Mismatch, first: Blame, second: Blame)
     elif op.inputs:
         detail = f"the first program has its inputs, but not its output: {op_words(op)} here, {op_words(other)} there"
     else:
-        detail = f"the first program has no tensor with these {op.elements:,} values"
+        detail = f"the first program has no such tensor of shape {op.node.shape}"
     evidence = (
         f"with every op run in float64, {result_words(result)} {_gap_words(mismatch)}; "
         f"rounding explains {pairing.tolerance(result):.0e} at most"
     )
     difference = _first_difference(op, result, detail)
     return Finding(cause, False, op.node.site, meaning, evidence, fix, difference, counterpart=other.node.site)
+
+
+def left_out(mismatch: Mismatch) -> Finding:
+    """The second side updates fewer weights."""
+    result, op = mismatch.first[0], mismatch.second[0].maker
+    return Finding(
+        DIFFERENT_FUNCTION,
+        False,
+        op.node.site,
+        "the second program leaves weights as they are that the first one updates",
+        f"with every op run in float64, the second program has {result_words(result)} nowhere",
+        "see that they get a gradient and are in the optimizer; look for requires_grad, detach() and no_grad()",
+        _first_difference(op, result, "the other weights get the same update in both"),
+        counterpart=result.maker.node.site,
+    )
+
+
+def detached(pairing: ByValue, finding: Finding, mismatch: Mismatch, found: Detached) -> Finding:
+    """`finding` is about a gradient that differs."""
+    side = pairing.flows.index(found.op.flow)
+    first, second = reversed(found) if side else found
+    detail = f"{SIDES[side]} passes no gradient through this, and {SIDES[1 - side]} does"
+    return dataclasses.replace(
+        finding,
+        cause=DIFFERENT_FUNCTION,
+        origin=second.node.site,
+        counterpart=first.node.site,
+        meaning="the two programs compute the same values here, but differentiate them differently",
+        fix="put detach() and torch.no_grad() where the first program has them, and nowhere else",
+        first_difference=_first_difference(second, mismatch.second[0], detail),
+    )
 
 
 def less_accurate(pairing: ByValue, loss: Loss) -> Finding:

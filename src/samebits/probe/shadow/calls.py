@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samebits import torch_internals as internals
-from samebits.probe.shadow import choices, opening
+from samebits.probe.shadow import choices, opening, slices
 from samebits.probe.shadow.graph import BRIEF, Graph
 from samebits.probe.shadow.kinds import Kind, mapped, tensors_in
 from samebits.probe.shadow.places import Where
@@ -17,8 +17,6 @@ from samebits.probe.shadow.sums import MASKED, is_float
 from samebits.probe.shadow.twins import wide_dtype
 from samebits.recording.nodes import COLLECTIVE, DRAWN, LOADED, MOVED, SCORE, UNFOLLOWED, MaskedRows, Node
 
-#: What the real op finds is what the program must act on.
-_REAL_ONLY = {"_amp_foreach_non_finite_check_and_unscale": "found_inf"}
 _ATTENDING = {"_softmax", "_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"}
 
 
@@ -37,7 +35,7 @@ class Call:
         #: Each twin that is read, the nodes that wrote it, and its position if it came in a list.
         self._read: list[tuple[torch.Tensor, list[Node], int | None]] = []
         self._storages: set[torch.UntypedStorage] = set()
-        self._has_floats = False
+        self._has_floats, self._tracked = False, list[int]()
         self._twins = {name: self._twin_argument(name, value) for name, value in self._named.items()}
         self._flags = kind.flags
 
@@ -55,7 +53,10 @@ class Call:
         self._storages.add(values.untyped_storage())
         if name in kind.outs:
             return torch.empty(0, dtype=wide_dtype(tensor.dtype), device=tensor.device)
-        twin, nodes = self._graph.read(values, self._where)
+        read = Graph.read if name in kind.unread else slices.read
+        twin, nodes = read(self._graph, values, self._where)
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self._tracked += [node.number for node in nodes]
         self._has_floats |= is_float(tensor)
         self._storages.add(twin.untyped_storage())
         if name not in kind.unread:
@@ -126,7 +127,10 @@ class Call:
         if kind.base == "native_dropout" and self._named["train"]:
             self._flags = 0
             return [twins["input"] * outputs[1] / max(1 - self._named["p"], 1e-300), outputs[1]]
-        if kind.flags & DRAWN:
+        # A GradScaler's ops take only float32. What the real ones find is also what the program must act on.
+        if kind.base == "_amp_foreach_non_finite_check_and_unscale":
+            return [*(each * twins["inv_scale"] for each in twins["self"]), outputs[-1]]
+        if kind.flags & DRAWN or kind.base == "_amp_update_scale":
             return outputs
         if kind.base == "_to_copy" and self._is_loaded_in_float64() and outputs[0].is_floating_point():
             self._flags = LOADED  # As if NumPy had rounded it, which the other program may have had it do.
@@ -145,9 +149,7 @@ class Call:
             self._flags = UNFOLLOWED
             return outputs
         for real, twin in zip(outputs, exact, strict=True):
-            if real is self._named.get(_REAL_ONLY.get(kind.base, "")):
-                twin.copy_(real)
-            elif is_float(real) and (twin.dtype != wide_dtype(real.dtype) or twin.layout != real.layout):
+            if is_float(real) and (twin.dtype != wide_dtype(real.dtype) or twin.layout != real.layout):
                 self._flags = UNFOLLOWED
         are_alike = all(real.shape == twin.shape for real, twin in zip(outputs, exact, strict=True))
         if not (are_alike or torch.Tag.dynamic_output_shape in self._op.tags) or self._flags & UNFOLLOWED:
@@ -192,6 +194,8 @@ class Call:
             inputs = [node for _, nodes, _ in reads for node in nodes] + (inner[position] if inner[position:] else [])
             if kind.switch_names:
                 fields["switches"] = kind.switches(self._named)
+            if self._tracked and is_float(real):
+                fields["tracked"] = self._tracked
             if flags & UNFOLLOWED:
                 fields["blur"] = max((node.error for node in inputs), default=0.0)
             if flags & MOVED and self._is_choice(real):

@@ -14,7 +14,7 @@ from samebits.probe.shadow import sums
 from samebits.probe.shadow.places import Where
 from samebits.probe.shadow.sums import is_float
 from samebits.probe.shadow.twins import Twins, geometry_of, overlap, whole
-from samebits.recording.nodes import DRAWN, LOADED, MOVED, UNFOLLOWED, Node, Nodes, Sample
+from samebits.recording.nodes import DRAWN, LOADED, MOVED, SOURCE, UNFOLLOWED, Node, Nodes, Sample
 from samebits.runtime.session import Session, now
 
 _BATCH, _MOST_WRITERS = 512, 64
@@ -116,7 +116,7 @@ class Graph:
         by_number, shown = {node.number: node for node in inputs}, twin if real is None else real
         numbers = sums.as_numbers(twin)
         values = sums.flat(numbers)
-        is_source = flags & (LOADED | DRAWN | UNFOLLOWED)
+        is_source = flags & SOURCE
         size = max(size, self.sample_size, BRIEF if is_source else 0)
         if "error" not in fields and real is None:
             fields["error"] = max((node.error for node in by_number.values()), default=0.0)

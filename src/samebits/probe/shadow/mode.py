@@ -11,11 +11,12 @@ import torch
 
 from samebits import devices
 from samebits import torch_internals as internals
-from samebits.probe.shadow import compiled, results
+from samebits.probe.shadow import compiled, results, slices
 from samebits.probe.shadow.calls import Call, dense
 from samebits.probe.shadow.graph import Graph
 from samebits.probe.shadow.kinds import Kind, kind_of, tensors_in
 from samebits.probe.shadow.places import Locator, Where
+from samebits.probe.shadow.twins import Slice, geometry_of
 from samebits.recording.digest import PLAIN_TYPES
 from samebits.recording.model import WORKER
 from samebits.recording.nodes import UNFOLLOWED
@@ -108,12 +109,14 @@ class _Mode(internals.DispatchMode):
     def _run(self, op: Any, kind: Kind, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         graph, lane = self._graph, self._current_lane()
         if kind.is_view:
-            if internals.next_node_number() - 1 not in lane.nodes:
-                self._locator.find(lane)
-            return kernel(*args, **kwargs)
+            return self._run_view(kind, kernel, lane, args, kwargs)
         where = self._locator.find(lane)
         graph.position += 1
         tensors = tensors_in([*args, *kwargs.values()])
+        if kind.base == "copy" and _are_storages(tensors):  # As by copy.deepcopy.
+            result = kernel(*args, **kwargs)
+            graph.twins.copy_storage(tensors[1], tensors[0])
+            return result
         is_usual = all(map(_is_followed, tensors)) and str(kwargs.get("device")) != "meta" and "mkldnn" not in kind.base
         if is_usual and not (kind.is_fresh or kind.is_import or kind.is_custom):
             return Call(graph, op, kind, where, args, kwargs).run(kernel)
@@ -128,6 +131,15 @@ class _Mode(internals.DispatchMode):
                 self._take_as_it_is(kind, tensor, inputs, where)
         return result
 
+    def _run_view(self, kind: Kind, kernel: Callable[..., Any], lane: Lane, args: Any, kwargs: Any) -> Any:
+        if internals.next_node_number() - 1 not in lane.nodes:
+            self._locator.find(lane)
+        result = kernel(*args, **kwargs)
+        if self._graph.sample_size and args and _is_plain(args[0]):
+            op = functools.cache(lambda: (kind.name, kind.scalars(args, kwargs), self._locator.find(lane)))
+            slices.note(self._graph, args[0], list(filter(_is_plain, tensors_in(result))), lambda: Slice(*op()))
+        return result
+
     def _take_as_it_is(self, kind: Kind, tensor: torch.Tensor, inputs: list[Any], where: Where) -> None:
         """The output of an op that could not be run on twins, unless ops that could have made it."""
         graph = self._graph
@@ -136,6 +148,11 @@ class _Mode(internals.DispatchMode):
             twin = graph.twins.view(tensor, copy) if tensor.is_floating_point() else tensor
             blur = max((node.error for node in inputs), default=0.0)
             graph.wrote(tensor, graph.add(kind.name, UNFOLLOWED, inputs, where, tensor, twin, blur=blur))
+
+
+def _are_storages(tensors: list[torch.Tensor]) -> bool:
+    are_bytes = all(_is_plain(x) and x.dtype == torch.uint8 and x.dim() == 1 and not geometry_of(x) for x in tensors)
+    return are_bytes and len(tensors) == 2 and tensors[0].shape == tensors[1].shape
 
 
 def _is_followed(tensor: torch.Tensor) -> bool:

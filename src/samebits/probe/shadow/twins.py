@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy
 import torch
 
+from samebits.probe.shadow.places import Where
 from samebits.recording.digest import MEMORY
 from samebits.recording.hashing import hash_number
 from samebits.recording.nodes import Node
@@ -16,6 +17,16 @@ from samebits.recording.nodes import Node
 _PIECES, _PIECE_BYTES = 64, 512
 #: The offset, the shape and the strides of a view.
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(slots=True)
+class Slice:
+    """The op that picked a part of a storage, and the node of that part once another op has read it."""
+
+    op: str
+    scalars: str
+    where: Where
+    node: Node | None = None
 
 
 @dataclass(slots=True)
@@ -30,6 +41,8 @@ class Copy:
     writers: dict[Geometry | None, Node] = field(default_factory=dict)
     #: Whether PyTorch allocated it and no op has written to it.
     is_fresh: bool = False
+    #: The views of a part of it that were made lately.
+    slices: dict[Geometry | None, Slice] = field(default_factory=dict)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -108,6 +121,21 @@ class Twins:
         if stamp != copy.stamp:
             copy.values = None
         return stamp != copy.stamp
+
+    def copy_storage(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """All the bytes of one storage have been copied to another."""
+        known, stamp = self._copies.get(source.untyped_storage(), {}), _stamp(target)
+        copies = {
+            dtype: Copy(
+                each.size,
+                stamp,
+                None if each.values is None else each.values.to(target.device, copy=True),
+                dict(each.writers),
+            )
+            for dtype, each in known.items()
+            if each.writers and each.stamp == _stamp(source)
+        }
+        self._copies[target.untyped_storage()] = copies
 
     def other_writers(self, tensor: torch.Tensor) -> list[Node]:
         """The nodes that wrote its storage, under any dtype."""

@@ -1,0 +1,145 @@
+"""Where two programs take different routes, the first op without a partner may be only another form of the other's.
+
+Values alone cannot tell then. These rules move the blame to a likelier op nearby, and list the others that it may be.
+Each takes the *lost* tensors that come of that first op, in order, with the op itself at their head.
+"""
+
+from __future__ import annotations
+
+from samebits.analysis.dataflow import Vertex, reached
+from samebits.analysis.match.by_value import ByValue, distance
+from samebits.commands.compare.agreement import LOST, Agreement
+from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
+
+_LOOKED_AT, _IN_ANOTHER_ORDER = 24, 4
+#: A tensor that is no more ops than this from the inputs is a weight or a batch.
+_SHALLOW = 3
+_ALIKE = 0.2
+_REARRANGING = {"clone", "index", "index_select", "gather", "roll", "flip", "repeat", "cat", "stack", "constant_pad_nd"}
+BY_ELEMENT = {
+    *("add", "sub", "rsub", "mul", "div", "neg", "addcmul", "addcdiv", "lerp", "exp", "log", "pow", "sqrt"),
+    *("cos", "sin", "clamp", "minimum", "maximum", "index_put"),
+}
+
+
+def with_other_option(pairing: ByValue, lost: list[Vertex]) -> Vertex | None:
+    """One of the first lost ops that the other side has too, but never with these switches, such as align_corners.
+
+    Ops that commute may stand in another order, and then agreement is lost a little before the fault.
+    """
+    other = pairing.flows[lost[0].flow is pairing.flows[0]]
+    for vertex in [each for each in lost if not each.node.flags & (MOVED | INNER)][:_IN_ANOTHER_ORDER]:
+        theirs = {each.node.switches for each in other.vertices if each.node.op == vertex.node.op}
+        if theirs and vertex.node.switches not in theirs:
+            return vertex
+    return None
+
+
+def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Vertex | None:
+    """If ops that work element by element go on to get more values right, the last that treats elements unequally."""
+
+    def following(vertex: Vertex) -> list[Vertex]:
+        users = [each for each in vertex.users if each in lost]
+        return [
+            x for x in users if x.node.flags & MOVED or (x.elements >= vertex.elements and x.node.base in BY_ELEMENT)
+        ]
+
+    stretch = reached([op], following)[:_LOOKED_AT]
+    partly = max(stretch, key=agreement.overlaps.share_right)
+    if op.node.flags & MOVED or agreement.overlaps.share_right(partly) <= 1.5 * agreement.overlaps.share_right(op):
+        return None
+    before = reached([partly], lambda vertex: [each for each in vertex.inputs if each in stretch])
+    picking = [x for x in before if any(each.node.flags & SLICE or not each.is_float for each in x.inputs)]
+    return picking[-1] if picking else partly
+
+
+def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
+    """By the kinds of the ops, where no value speaks for one."""
+    op = lost[0]
+    if op.node.base == "to_copy" and op.is_float and not any(each.is_float for each in op.inputs):
+        return lost[:2][-1]  # The cast of a mask picks nothing.
+    if op.node.flags & MOVED:
+        return _first_copy(agreement, op)
+    return _other_choice(agreement, op) or _rearranging(agreement, op) or _after_sums(agreement, lost) or op
+
+
+def _other_choice(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """The op may read values that the other side has, but not the ones that it has here. Where were they picked?"""
+
+    def picked_otherwise(vertex: Vertex) -> list[Vertex]:
+        is_plain = vertex is op or vertex.node.flags & MOVED or vertex.node.base in BY_ELEMENT
+        return list(filter(agreement.overlaps.has_other_choice, vertex.inputs)) if is_plain else []
+
+    def is_by_lost_index(vertex: Vertex) -> bool:
+        indices = [each for each in vertex.inputs if not each.is_float and not each.node.flags & SOURCE]
+        return _is_own_copy(agreement, vertex) and any(agreement.standing(each) == LOST for each in indices)
+
+    if op.node.phase != "optimizer" and (first := reached([op], picked_otherwise)[0]) is not op:
+        return first
+    return next(filter(is_by_lost_index, op.inputs), None)
+
+
+def _is_own_copy(agreement: Agreement, vertex: Vertex) -> bool:
+    return bool(vertex.node.flags & MOVED) and vertex.is_telling and not agreement.pairing.partners(vertex)
+
+
+def _first_copy(agreement: Agreement, op: Vertex) -> Vertex:
+    """Of a chain of copies, the first picks the elements."""
+    while True:
+        copies = [each for each in op.inputs if _is_own_copy(agreement, each) and not agreement.is_harmless(each)]
+        if len(copies) != 1:
+            return op
+        op = copies[0]
+
+
+def _rearranging(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """If the line of `op` has been right before, the copy on the way to it that may have misplaced the elements."""
+    if not _was_right(agreement, op):
+        return None
+    copies = [each for each in _copies_before(op) if each.node.base in _REARRANGING and each.is_telling]
+    if new := [each for each in copies if not _was_right(agreement, each)]:
+        return new[-1]
+    return next((each for each in copies if not _is_embedding(each)), None)
+
+
+def _is_embedding(vertex: Vertex) -> bool:
+    tables = [each for each in vertex.inputs if each.is_float]
+    return len(tables) < len(vertex.inputs) and all(each.depth <= 1 for each in tables)
+
+
+def _copies_before(op: Vertex) -> list[Vertex]:
+    before = reached(op.inputs, lambda each: each.inputs if each.node.flags & MOVED else [])
+    return [each for each in before if each.node.flags & MOVED and each.depth > _SHALLOW]
+
+
+def _was_right(agreement: Agreement, vertex: Vertex) -> bool:
+    """Whether an earlier such call on this line has led to something that the other side has."""
+
+    def call(each: Vertex) -> tuple[object, ...]:
+        return each.node.line, each.node.file, each.node.op, each.node.flags & MOVED or each.node.scalars
+
+    earlier = (each for each in vertex.flow.vertices if each.node.time < vertex.node.time)
+    return any(call(each) == call(vertex) and each.is_telling and agreement.is_harmless(each) for each in earlier)
+
+
+def _after_sums(agreement: Agreement, lost: list[Vertex]) -> Vertex | None:
+    """A sum or a square that the other side has nothing like is a step on the way. The op that uses it is meant."""
+    if lost[0].node.base not in ("sum", "pow") or _has_counterpart(agreement, lost[0]):
+        return None
+    return next((each for each in lost if each.node.base not in ("sum", "pow", "add", "neg", "stack")), None)
+
+
+def _has_counterpart(agreement: Agreement, vertex: Vertex) -> bool:
+    """Whether the other side gets similar values from the same op, which this side lacks."""
+    near = (x for x in agreement.pairing.as_large(vertex) if distance(vertex.node.sums, x.node.sums) < _ALIKE)
+    return any(x.node.base == vertex.node.base and not agreement.is_found(x) for x in near)
+
+
+def other_suspects(agreement: Agreement, op: Vertex, lost: list[Vertex]) -> list[Vertex]:
+    """The copies that lead to the op that is blamed, and the lost ops as far as the first that has a counterpart."""
+    suspects = [each for each in _copies_before(op) if each.node.base != "to_copy"]
+    for vertex in [each for each in lost if each.is_telling][:_LOOKED_AT]:
+        suspects.append(vertex)
+        if _has_counterpart(agreement, vertex):
+            break
+    return suspects
