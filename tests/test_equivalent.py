@@ -1,5 +1,6 @@
 """`samebits.assert_equivalent`, and through it the ops that the run in float64 has to follow."""
 
+import copy
 import math
 import re
 import warnings
@@ -154,6 +155,70 @@ def test_modules_with_other_weights_are_different_input():
     second.load_state_dict(first.state_dict())
     samebits.assert_equivalent(first, second, args=[tensor(3, 8)])
     assert first.weight.grad is None
+
+
+def test_a_softmax_over_the_wrong_dimension_is_found_though_its_sums_hardly_move():
+    def attend(x, dim):
+        scores = (x @ x.T / 1000).masked_fill(torch.ones(8, 8).triu(1) > 0, -torch.inf)
+        shares = scores.softmax(dim)
+        return shares @ x
+
+    report = report_of(lambda x: attend(x, 1), lambda x: attend(x, 0), tensor(8, 16))
+    assert "first difference aten._softmax" in report and "rounding explains 2e-07" not in report, report
+
+
+def test_a_missing_or_a_further_detach_is_found_on_its_line():
+    def weighted(x, stops):
+        share = (x * 2).sigmoid()
+        with torch.set_grad_enabled(not stops):
+            weight = share.cos()
+        return weight * x.exp()
+
+    for stops, side in ((True, "second"), (False, "first")):
+        report = report_of(lambda x, s=stops: weighted(x, not s), lambda x, s=stops: weighted(x, s), tensor(8, 16))
+        assert "aten.cos" in report and f"the {side} program passes no gradient" in report, report
+
+
+def test_a_wrong_slice_is_found_on_its_line():
+    def shifted(x, by):
+        rows = x.tanh()[by : by + 4]
+        return rows.exp()
+
+    report = report_of(lambda x: shifted(x, 1), lambda x: shifted(x, 2), tensor(8, 16))
+    assert "first difference aten.slice.Tensor" in report, report
+
+
+def test_a_deep_copy_and_a_grad_scaler_keep_the_exact_values():
+    def step(x, scale):
+        weight = torch.nn.Parameter(copy.deepcopy((x.detach() * 3).bfloat16()).float())
+        optimizer, scaler = torch.optim.SGD([weight], lr=0.1), torch.amp.GradScaler("cpu", init_scale=scale)
+        scaler.scale(weight.sin().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return weight.detach()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        samebits.assert_equivalent(lambda x: step(x, 8.0), lambda x: step(x, 3.0 * 8), args=[tensor(8, 16)])
+
+
+def test_values_go_by_key_and_their_shapes_and_plain_numbers_count():
+    x = tensor(8, 16)
+    samebits.assert_equivalent(lambda x: {"a": x.sin(), "b": x.cos()}, lambda x: {"b": x.cos(), "a": x.sin()}, args=[x])
+    assert report_of(lambda x: {"a": x.sin(), "b": x.cos()}, lambda x: {"b": x.sin(), "a": x.cos()}, x)
+    assert "shapes [(8,)], and the rewrite of [(8, 1)]" in report_of(lambda x: x.sum(1), lambda x: x.sum(1, True), x)
+    assert "the rewrite of []" in report_of(torch.sin, lambda x: None, x)
+    assert "is 2 where the first program has 1" in report_of(lambda x: (x, 1.0), lambda x: (x, 2.0), x)
+    assert report_of(lambda x: x.detach().numpy() * 2, lambda x: x.detach().numpy() * 3, x)
+
+
+def test_buffers_count_and_a_write_to_an_argument_or_a_lost_gradient_is_said():
+    x, layer = tensor(8, 16), torch.nn.Linear(16, 4)
+    assert "'running_mean'" in report_of(torch.nn.BatchNorm1d(16), torch.nn.BatchNorm1d(16, momentum=0.9), x)
+    with pytest.warns(samebits.ReproducibilityWarning, match="only the rewrite writes to its arguments"):
+        samebits.assert_equivalent(torch.tanh, torch.tanh_, args=[x])
+    with pytest.warns(samebits.ReproducibilityWarning, match="the gradient of weight: only the first program"):
+        samebits.assert_equivalent(layer, lambda x: x @ layer.weight.detach().T + layer.bias, args=[x])
 
 
 def test_other_random_draws_are_another_function():
@@ -331,7 +396,7 @@ def test_bad_arguments_and_the_functions_own_errors():
 
 def test_it_leaves_the_process_and_the_arguments_as_they_were():
     x, state, tolist = tensor(4, 4), torch.get_rng_state(), torch.Tensor.tolist
-    samebits.assert_equivalent(lambda x, by: x.mul_(by), lambda x, by: x / (1 / by), args=[x], kwargs={"by": 3})
+    samebits.assert_equivalent(lambda x, by: x.mul_(by), lambda x, by: x.div_(1 / by), args=[x], kwargs={"by": 3})
     assert torch.equal(x, tensor(4, 4)) and not x.requires_grad
     assert torch.equal(state, torch.get_rng_state()) and torch.Tensor.tolist == tolist
     assert torch.backends.mha.get_fastpath_enabled() and (x / 3).sum().item() == float(np.float32((x / 3).sum()))

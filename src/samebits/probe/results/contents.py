@@ -72,6 +72,13 @@ def tensors_of(value: object) -> list[tuple[str, torch.Tensor]]:
     return walk.found
 
 
+def values_of(value: object) -> list[tuple[str, torch.Tensor]]:
+    """As `tensors_of`, with numbers and NumPy arrays as tensors too."""
+    walk = _Values()
+    list(walk.parts(value, "", 0))
+    return walk.found
+
+
 class _Walk:
     def __init__(self, objects: bool, scalars: bool, later: bool, seen: Seen | None) -> None:
         self._objects, self._scalars, self._later, self._seen = objects, scalars, later, seen
@@ -131,6 +138,16 @@ class _Tensors(_Walk):
             yield from super().parts(value, name, depth)
         elif not (depth and is_generator_state(value)):
             self.found.append((name, value))
+
+
+class _Values(_Tensors):
+    def parts(self, value: Any, name: str, depth: int) -> Iterator[Part]:
+        is_array = self._numpy is not None and isinstance(value, self._numpy.ndarray | self._numpy.generic)
+        if is_array and value.dtype.kind in "biufc":
+            value = torch.tensor(value.copy())
+        elif isinstance(value, int | float):
+            value = torch.tensor(value, dtype=torch.float64)
+        return super().parts(value, name, depth)
 
 
 def _key_name(key: object) -> str:
