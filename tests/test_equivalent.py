@@ -114,6 +114,17 @@ def test_a_constant_in_float32_or_cut_short_is_rounding():
     assert "different-function" in report_of(nn.GELU("tanh"), gelu(0.7979), tensor(16, 32))
 
 
+def test_the_small_values_that_one_side_picks_out_of_a_tensor_have_lost_no_precision():
+    def scores(x):
+        return ((x @ x.T).bfloat16() / 5).float()
+
+    def by_hand(x):
+        return -scores(x).log_softmax(1)[range(48), range(48)].mean()
+
+    x = F.normalize(tensor(48, 64)) * 7.5
+    samebits.assert_equivalent(lambda x: F.cross_entropy(scores(x), torch.arange(48)), by_hand, args=[x])
+
+
 def test_cancellation_and_overflow_are_lost_precision():
     def variance(x):
         squares, mean = x.square().mean(-1), x.mean(-1)

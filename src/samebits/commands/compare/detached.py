@@ -10,7 +10,11 @@ from typing import NamedTuple
 
 from samebits.analysis.dataflow import Vertex, reached
 from samebits.analysis.match.by_value import ByValue
+from samebits.commands.compare.blame import computed_by
 from samebits.recording.nodes import INNER
+
+#: The ops that find the maximum for a softmax, of rows or of a graph's edges.
+_MAXIMA = {"max", "amax", "scatter_reduce", "index_reduce", "segment_reduce"}
 
 
 class Detached(NamedTuple):
@@ -43,7 +47,7 @@ def _detached_in(pairing: ByValue, stretch: list[Vertex]) -> Detached | None:
             for x in pairing.counterparts(vertex)
             if not (x.node.flags & INNER or x.node.kind or x.node.phase == "backward")
         ]
-        if vertex.node.base in ("max", "amax") or (others and not all(_has_gradient(x) for x in others)):
+        if computed_by(vertex).node.base in _MAXIMA or (others and not all(_has_gradient(x) for x in others)):
             return None  # The maximum cancels out of a softmax.
         if others and vertex.is_telling:
             if any(map(_enters_as_constant, others)):

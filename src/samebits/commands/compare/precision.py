@@ -8,7 +8,7 @@ from typing import NamedTuple
 from samebits.analysis.dataflow import FEW, Dataflow, Vertex, reached
 from samebits.analysis.match.by_value import ByValue
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH, Site
-from samebits.recording.nodes import GRADIENT, INNER, SCORE, WEIGHTS
+from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, WEIGHTS
 
 _FLOAT32 = 2.0**-24
 #: No smaller error is a loss. Two ways to compute in float32 differ much in accuracy, and two in 16 bits little.
@@ -108,9 +108,17 @@ def _loss_in(pairing: ByValue, result: Vertex, typical: dict[tuple[str, int], fl
     usual = max(other.budget, typical.get((result.node.kind, other.node.step), 0.0)) if other else 0.0
     for tensor in tensors:
         counterpart = _counterpart(pairing, tensor)
-        if counterpart and _is_far_greater(tensor, base := max(usual, counterpart.budget), counterpart):
+        if counterpart and _is_far_greater(tensor, base := max(usual, _error_in(counterpart, tensor)), counterpart):
             return Loss(result, tensor.node.error, base, *_where_lost(pairing, tensor, counterpart))
     return None
+
+
+def _error_in(counterpart: Vertex, tensor: Vertex) -> float:
+    """An error is relative to a whole tensor. A part that has its small values may have as much of it as any other."""
+    # A piece of an op that was opened has no real values, and is given the error of what it is picked from.
+    wholes = reached([counterpart], lambda x: x.inputs if x.node.flags & INNER and x.node.flags & MOVED else [])
+    sizes = [each.size for each in wholes if each.is_float and each.elements > tensor.elements]
+    return counterpart.budget * max([tensor.size, *sizes]) / tensor.size
 
 
 def _is_far_greater(tensor: Vertex, base: float, counterpart: Vertex) -> bool:
