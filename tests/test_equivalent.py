@@ -190,6 +190,17 @@ def test_a_missing_or_a_further_detach_is_found_on_its_line():
         assert "aten.cos" in report and f"the {side} program passes no gradient" in report, report
 
 
+def test_a_term_of_a_loss_that_is_averaged_by_itself_takes_no_blame():
+    def reference(x):
+        return (x.tanh().exp().sin() + x.cos()).mean()
+
+    def rewrite(x):
+        penalty = (x + 0.1).cos()  # the penalty
+        return x.tanh().exp().sin().mean() + penalty.mean()
+
+    assert_blames(report_of(reference, rewrite, tensor(8, 16)), "different-function", "the penalty")
+
+
 def test_a_wrong_slice_is_found_on_its_line():
     def shifted(x, by):
         rows = x.tanh()[by : by + 4]

@@ -72,15 +72,18 @@ class _Search:
             op = max(reached(inputs, self._suspects), key=self._deepest_found)
         among = {*cone, *reached([first], self._suspects)}
         lost = reached([op], lambda vertex: among.intersection(vertex.users))
+        multiples = (each for each in op.inputs if self._standing(each) == MULTIPLE)
+        scaled = next((self.scaled(x, lost) for x in multiples if factors.is_to_blame(self._agreement, x, lost)), None)
+        if scaled and not scaled.multiple:  # Its factor is computed, and is lost.
+            return scaled
         later = nearby.with_other_option(self._pairing, lost)
         is_main = self._deepest_found(op)[0] >= self._deepest_found(first)[0] - _BESIDE
         if not later and (is_main or not any(each.is_telling for each in self._suspects(first))):
             later = nearby.most_nearly_right(self._agreement, first, among)
         if later:
             return Blame(later, lost)
-        for each in op.inputs:
-            if self._standing(each) == MULTIPLE and factors.is_to_blame(self._agreement, each, lost):
-                return self.scaled(each, lost)
+        if scaled:
+            return scaled
         likeliest = nearby.likeliest(self._agreement, lost)
         if likeliest.node.time < op.node.time and self._standing(likeliest) == LOST and self._lost_inputs(likeliest):
             before = self.back_from([likeliest])  # As with rows of a table that a wrong token has picked.
@@ -112,4 +115,6 @@ class _Search:
 
     def _deepest_found(self, vertex: Vertex) -> tuple[int, int]:
         depths = [each.depth for each in vertex.inputs if self._standing(each) != LOST and each.is_telling]
+        if not self._lost_inputs(vertex) and nearby.is_term_by_itself(self._pairing, vertex):
+            depths = []
         return max(depths, default=-1), -vertex.node.time

@@ -39,10 +39,10 @@ def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Ve
     """If ops that work element by element go on to get more values right, the last that treats elements unequally."""
 
     def following(vertex: Vertex) -> list[Vertex]:
+        # An op that broadcasts would have more right values only for having more values.
         users = [each for each in vertex.users if each in lost]
-        return [
-            x for x in users if x.node.flags & MOVED or (x.elements >= vertex.elements and x.node.base in BY_ELEMENT)
-        ]
+        alike = [x for x in users if x.node.base in BY_ELEMENT and x.elements == vertex.elements]
+        return [x for x in users if x.node.flags & MOVED or x.node.base == "index_put" or x in alike]
 
     stretch = reached([op], following)[:_LOOKED_AT]
     partly = max(stretch, key=agreement.overlaps.share_right)
@@ -51,6 +51,15 @@ def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Ve
     before = reached([partly], lambda vertex: [each for each in vertex.inputs if each in stretch])
     picking = [x for x in before if any(each.node.flags & SLICE or not each.is_float for each in x.inputs)]
     return picking[-1] if picking else partly
+
+
+def is_term_by_itself(pairing: ByValue, op: Vertex) -> bool:
+    """Whether it sums up a term of a loss, which the other side first adds to other terms."""
+    if op.elements > 1 or op.node.base not in ("sum", "mean"):
+        return False
+    users = [user for each in op.inputs for other in pairing.partners(each) for user in other.users]
+    users = [each for each in users if each.node.phase != "backward"]
+    return bool(users) and all(each.node.base in ("add", "sub") for each in users)
 
 
 def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
