@@ -365,6 +365,17 @@ def loader_worker_id(process: Any) -> int | None:
     return arguments.get("worker_id")
 
 
+@contextlib.contextmanager
+def as_loader_worker(info: object) -> Iterator[None]:
+    """Inside, `get_worker_info` returns this."""
+    module: Any = torch.utils.data._utils.worker
+    usual, module._worker_info = module._worker_info, info
+    try:
+        yield
+    finally:
+        module._worker_info = usual
+
+
 def loader_iterator_class() -> Any:
     """The iterator of a DataLoader with workers. The names below are what samebits patches in it."""
     return torch.utils.data.dataloader._MultiProcessingDataLoaderIter

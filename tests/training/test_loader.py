@@ -203,7 +203,8 @@ class Stream(data.IterableDataset):
 @pytest.mark.parametrize(
     ("dataset", "options", "words"),
     [
-        (Stream(), {}, "map-style data set.*Stream"),
+        (Stream(), {"shuffle": True}, "IterableDataset"),
+        (Stream(), {"batch_size": 5, "micro_batch_size": 2}, "a multiple of micro_batch_size"),
         (iter([1]), {}, "map-style"),
         ([1], {"micro_batch_size": 0}, "at least 1"),
         ([1], {"micro_batch_size": 1, "batch_size": None}, "needs a batch_size"),

@@ -20,6 +20,7 @@ def _rank(folder, rank, ranks, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if ranks:
         options = {"rank": rank, "world_size": ranks, "timeout": timedelta(seconds=120)}
         dist.init_process_group("gloo", init_method=f"file://{folder}/store", **options)
@@ -37,8 +38,10 @@ def _rank(folder, rank, ranks, function, arguments):
 
 def start(folder, ranks, function, *arguments):
     """With 0 ranks, there is one process and no group."""
+    # One of those processes may import a framework, and start ranks that then have it.
+    context = multiprocessing.get_context("fork") if multiprocessing.parent_process() else _CONTEXT
     processes = [
-        _CONTEXT.Process(target=_rank, args=(folder, rank, ranks, function, arguments)) for rank in range(ranks or 1)
+        context.Process(target=_rank, args=(folder, rank, ranks, function, arguments)) for rank in range(ranks or 1)
     ]
     for process in processes:
         process.start()

@@ -84,23 +84,25 @@ def restored() -> Iterator[None]:
 
 
 def within(roots: Mapping[str, object], *, depth: int) -> dict[str, Any]:
-    """The private generators that attributes and short containers lead to, each under its shortest path."""
-    found: dict[str, Any] = {}
-    seen = {
+    """The private generators that are `reachable`, by their paths."""
+    shared = {
         id(getattr(each, "__self__", each))
         for each in (torch.default_generator, random.getstate, numpy.random.get_state)
     }
+    return {path: each for path, each in reachable(roots, depth=depth) if is_generator(each) and id(each) not in shared}
+
+
+def reachable(roots: Mapping[str, object], *, depth: int) -> Iterator[tuple[str, Any]]:
+    """The objects that attributes and short containers lead to, each under its shortest path."""
+    seen: dict[int, object] = {}
     level = list(roots.items())
     for _ in range(depth + 1):
         level, current = [], level
         for path, value in current:
             if id(value) not in seen:
-                seen.add(id(value))
-                if is_generator(value):
-                    found[path] = value
-                else:
-                    level += _members(path, value)
-    return found
+                seen[id(value)] = value
+                yield path, value
+                level += [] if is_generator(value) else _members(path, value)
 
 
 def _members(path: str, value: Any) -> list[tuple[str, object]]:

@@ -6,12 +6,13 @@ import contextlib
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, get_worker_info
 
+from samebits import torch_internals as internals
 from samebits.runtime.processors import using_threads
 from samebits.training import private, streams, tree
 
@@ -45,6 +46,18 @@ class GlobalBatch(Sequence[Any]):
 
     def __len__(self) -> int:
         return len(self._micro_batches)
+
+    @property
+    def micro_batches(self) -> int:
+        """How many all ranks have together."""
+        return -(-self.size // self._micro_batch_size)
+
+    def to(self, *args: Any, **kwargs: Any) -> GlobalBatch:
+        """The batch with its tensors on a device, which is how Lightning moves it."""
+        moved = internals.map_tensors(lambda tensor: tensor.to(*args, **kwargs), self._micro_batches)
+        # A tokenizer's output is no container that PyTorch knows, and moves itself.
+        moved = [x.to(*args, **kwargs) if isinstance(x, Mapping) and hasattr(x, "to") else x for x in moved]
+        return replace(self, _micro_batches=moved)
 
     def __repr__(self) -> str:
         return f"<batch {self._name[2]} of epoch {self._name[1]}: {self.size} samples, {len(self)} micro-batches here>"
@@ -93,23 +106,31 @@ def _name_of(index: Any) -> object:
     return repr(index)
 
 
+@contextlib.contextmanager
+def like_a_worker() -> Iterator[None]:
+    """For loading in the main process. A worker has one thread, and rounding depends on the count."""
+    with streams.borrowed(), using_threads(1):
+        yield
+
+
+def start_worker(dataset: Any, start: Callable[[int], None] | None, worker: int) -> None:
+    """The `worker_init_fn` of a data set that wraps another. The user's own finds that one in `get_worker_info`."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if start is not None:
+        start(worker)
+
+
 class Loading(Dataset[Any]):
     """The data set that PyTorch's loader is given. Its indices are tasks."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool, start: Any) -> None:
-        self._dataset, self._collate, self._is_batched, self._start = dataset, collate, is_batched, start
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
+        self._dataset, self._collate, self._is_batched = dataset, collate, is_batched
         self._has_looked = False
-
-    def start_worker(self, worker: int) -> None:
-        object.__setattr__(get_worker_info(), "dataset", self._dataset)
-        if self._start is not None:
-            self._start(worker)
 
     def __getitem__(self, task: Task) -> tuple[int, list[Any]]:
         with contextlib.ExitStack() as stack:
             if get_worker_info() is None:
-                stack.enter_context(streams.borrowed())
-                stack.enter_context(using_threads(1))  # A worker has one, and rounding depends on the count.
+                stack.enter_context(like_a_worker())
             if task.groups and not self._has_looked:
                 self._has_looked = True
                 stack.enter_context(private.warning_of_draws({"dataset": self._dataset, "collate_fn": self._collate}))

@@ -2,29 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from samebits.training import batches, order, streams
+from samebits.errors import ReproducibilityWarning
+from samebits.training import batches, order, rebuilding, streams
 from samebits.training.batches import Draw, GlobalBatch, Task
+from samebits.training.iterable.dealing import Dealer, Position
+from samebits.training.iterable.reading import Job
 from samebits.training.ranks import world
 
 _STATE_VERSION = 1
+_FRAMEWORKS = {"accelerate", "lightning", "pytorch_lightning"}
 
 
 class DataLoader:
-    """PyTorch's loader for map-style data sets, with batches that depend only on `seed` and the epoch.
+    """PyTorch's loader, with batches that depend only on `seed` and the epoch.
 
     Each sample is loaded with the global generators seeded from the seed, the epoch and its index, and those of the
     main process are left alone. `state_dict` and `load_state_dict` resume in mid-epoch.
 
     With `micro_batch_size`, `batch_size` is that of all ranks together, and each batch is for `DataParallel.backward`.
+    An iterable data set is read by one virtual worker for each micro-batch of a batch.
     """
+
+    dataset: Any = rebuilding.Attribute()
+    batch_sampler: Any = rebuilding.Attribute()
+    collate_fn: Any = rebuilding.Attribute()
+    worker_init_fn: Any = rebuilding.Attribute()
+    generator: Any = rebuilding.Attribute()
 
     def __init__(
         self,
@@ -49,11 +63,13 @@ class DataLoader:
         seed: int | None = None,
         micro_batch_size: int | None = None,
     ) -> None:
-        _refuse_iterable(dataset, needs_length=sampler is None and batch_sampler is None)
+        self._is_iterable = isinstance(dataset, data.IterableDataset)
+        if not self._is_iterable:
+            _refuse_unfit(dataset, needs_length=sampler is None and batch_sampler is None)
         if not in_order:
             raise ValueError("in_order=False lets timings decide the order of batches; leave it out")
         # PyTorch checks these arguments against each other.
-        one: Any = range(1)
+        one: Any = dataset if self._is_iterable else range(1)
         usual = data.DataLoader(one, batch_size, shuffle, sampler, batch_sampler, 0, collate_fn, drop_last=drop_last)
         self.dataset, self.batch_sampler = dataset, batch_sampler
         self._sampler = sampler if batch_sampler is None else batch_sampler
@@ -62,6 +78,8 @@ class DataLoader:
         self._own_seeds = [(found := _generator_of(each)) and found.initial_seed() for each in self._samplers()]
         self.batch_size, self.drop_last, self.collate_fn = usual.batch_size, drop_last, usual.collate_fn
         self.num_workers, self.pin_memory = num_workers, pin_memory
+        self.worker_init_fn, self.generator, self.timeout = worker_init_fn, generator, timeout
+        self.prefetch_factor, self.multiprocessing_context = prefetch_factor, multiprocessing_context
         self._shuffle, self._is_batched = bool(shuffle), usual.batch_sampler is not None
         self._seed = _integer("seed", (generator.initial_seed() if generator else 0) if seed is None else seed)
         self._micro_batch_size = None if micro_batch_size is None else self._checked(micro_batch_size)
@@ -69,22 +87,25 @@ class DataLoader:
         #: Whether a pass has begun and not ended, and whether all that has happened so far may be a look at one batch.
         self._is_in_pass, self._may_be_a_look = False, True
         self._start = (0, 0)
+        #: For an iterable data set, by epoch and batch: where the last pass began, and where it has got to.
+        self._positions: dict[tuple[int, int], Position] = {}
+        self._has_begun = False
+        self._options: dict[str, Any] = {
+            "num_workers": num_workers,
+            "collate_fn": batches.unchanged,
+            "pin_memory": pin_memory,
+            "timeout": timeout,
+            "multiprocessing_context": multiprocessing_context,
+            "generator": torch.Generator().manual_seed(self._seed % 2**63),  # Or a pass would draw from the global one.
+            "prefetch_factor": prefetch_factor,
+            "persistent_workers": persistent_workers,
+            "pin_memory_device": pin_memory_device,
+        }
         self._tasks = _Tasks()
-        loading = batches.Loading(dataset, self.collate_fn, self._is_batched, worker_init_fn)
+        self._loading = batches.Loading(dataset, self.collate_fn, self._is_batched)
+        self._start_worker = functools.partial(batches.start_worker, dataset, worker_init_fn)
         self._workers = data.DataLoader(
-            loading,
-            batch_size=None,
-            sampler=self._tasks,
-            num_workers=num_workers,
-            collate_fn=batches.unchanged,
-            pin_memory=pin_memory,
-            timeout=timeout,
-            worker_init_fn=loading.start_worker,
-            multiprocessing_context=multiprocessing_context,
-            generator=torch.Generator().manual_seed(self._seed % 2**63),  # Or each pass would draw from the global one.
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
+            self._loading, None, sampler=self._tasks, worker_init_fn=self._start_worker, **self._options
         )
 
     def _checked(self, micro_batch_size: int) -> int:
@@ -92,6 +113,8 @@ class DataLoader:
             raise ValueError(f"micro_batch_size must be at least 1, but is {size}")
         if not self._is_batched:
             raise ValueError("micro_batch_size needs a batch_size, which is that of all ranks together")
+        if self._is_iterable and (self.batch_size or 1) % size:
+            raise ValueError(f"for an iterable data set, batch_size must be a multiple of micro_batch_size ({size})")
         if any(isinstance(each, data.DistributedSampler) for each in self._samplers()):
             raise ValueError(
                 "with micro_batch_size the loader shares each batch among the ranks itself; "
@@ -119,7 +142,7 @@ class DataLoader:
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
-            return len(self.batch_sampler)  # type: ignore[arg-type]
+            return len(self.batch_sampler)
         samples, size = len(self.dataset if self._sampler is None else self._sampler), self.batch_size or 1  # type: ignore[arg-type]
         return samples // size if self.drop_last else -(-samples // size)
 
@@ -138,12 +161,60 @@ class DataLoader:
         # Setting the count stops MKL from choosing its own. Loading without workers sets it, so all loaders must.
         torch.set_num_threads(torch.get_num_threads())
         name, ranks = (self._seed, *self._start), world()
+        self._tell_samplers()
+        is_first, self._has_begun = not self._has_begun, True
+        if is_first and ranks[1] > 1:
+            self._warn_if_unshared()
+        if self._is_iterable:
+            return self._dealer(checks=is_first), name, ranks
+        self._tasks.make = lambda: self._tasks_of(*name, ranks)
+        return iter(self._workers), name, ranks
+
+    def _warn_if_unshared(self) -> None:
+        """These frameworks share out PyTorch's loaders, so their users expect that of any."""
+        is_split = self._is_iterable or any(hasattr(each, "rank") for each in self._samplers())
+        if self._micro_batch_size is None and not is_split and not _FRAMEWORKS.isdisjoint(sys.modules):
+            message = (
+                "samebits.DataLoader without micro_batch_size gives every rank the same samples, and Accelerate and "
+                "Lightning do not share it out; add a DistributedSampler, or give PyTorch's loader to "
+                "samebits.transformers.Trainer, samebits.lightning.Trainer or samebits.accelerate.Accelerator"
+            )
+            warnings.warn(message, ReproducibilityWarning, stacklevel=4)
+
+    def _dealer(self, *, checks: bool) -> Dealer:
+        micro, size = self._micro_batch_size, self._micro_batch_size or self.batch_size
+        workers = (self.batch_size or 1) // (size or 1)
+        job = Job(
+            self.dataset, self.collate_fn, self.worker_init_fn, self._seed, self._epoch, workers, size, bool(micro)
+        )
+        position = self._positions[self._start] if self._done else None
+        return Dealer(job, position, self._options, drop_last=self.drop_last, checks=checks)
+
+    def _parts(self) -> dict[str, Any]:
+        """For `rebuilding`."""
+        if self._is_iterable or self._micro_batch_size:
+            raise TypeError(
+                "skip_first_batches cannot rebuild this samebits.DataLoader; resume it with load_state_dict, or give "
+                "PyTorch's loader to samebits.transformers.Trainer or samebits.accelerate.Accelerator"
+            )
+
+        def tasks() -> Iterator[Task]:
+            self._tell_samplers()
+            return self._tasks_of(self._seed, self._epoch, 0, world())
+
+        return {
+            "dataset": self._loading,
+            "batch_sampler": rebuilding.Batches(self, tasks),
+            "collate_fn": rebuilding.only_group,
+            "worker_init_fn": self._start_worker,
+            "generator": self._options["generator"],
+        }
+
+    def _tell_samplers(self) -> None:
         for at, sampler in enumerate(self._samplers()):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self._epoch)
             self._told[at] = getattr(sampler, "epoch", None)
-        self._tasks.make = lambda: self._tasks_of(*name, ranks)
-        return iter(self._workers), name, ranks
 
     def _samplers(self) -> Iterator[Any]:
         sampler: Any = self._sampler
@@ -163,7 +234,7 @@ class DataLoader:
                 if generator := _generator_of(sampler):
                     generator.manual_seed(int.from_bytes(streams.words(("sampler", seed, epoch, own), 8), "little"))
             if self.batch_sampler is not None:
-                return self.batch_sampler
+                return iter(self.batch_sampler)
             return batches.cut(iter(self.sampler), size, drop_last=self.drop_last)
 
         return itertools.islice(batches.sampled(of_sampler, seed, epoch), done, None)
@@ -176,18 +247,22 @@ class DataLoader:
     def _layout(self) -> dict[str, Any]:
         """What gives a position in an epoch its meaning."""
         samples = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        return {"samples": samples, "batch_size": self.batch_size, "shuffle": self._shuffle}
+        layout = {"samples": samples, "batch_size": self.batch_size, "shuffle": self._shuffle}
+        return layout | ({"micro_batch_size": self._micro_batch_size} if self._is_iterable else {})
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out. It is the same on all ranks."""
         self._may_be_a_look &= not self._is_in_pass
-        position = {"seed": self._seed, "epoch": self._epoch, "batches": self._done}
+        position: dict[str, Any] = {"seed": self._seed, "epoch": self._epoch, "batches": self._done}
+        if self._is_iterable:
+            position["workers"] = self._positions.get((self._epoch, self._done))
         return {"version": _STATE_VERSION, **position, **self._layout()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next pass go on from there, with the seed that was saved."""
         if not isinstance(state_dict, Mapping) or not self.state_dict().keys() <= state_dict.keys():
-            raise ValueError("this is not the state of a samebits.DataLoader")
+            kind = " of an iterable data set" if self._is_iterable else ""
+            raise ValueError(f"this is not the state of a samebits.DataLoader{kind}")
         if state_dict["version"] != _STATE_VERSION:
             raise ValueError(f"the loader's state has version {state_dict['version']}; upgrade samebits to read it")
         for name, value in self._layout().items():
@@ -197,6 +272,7 @@ class DataLoader:
                     "that can change only between epochs"
                 )
         self._seed, self._epoch, self._done = (int(state_dict[name]) for name in ("seed", "epoch", "batches"))
+        self._positions = {(self._epoch, self._done): state_dict["workers"]} if self._is_iterable else {}
         self._is_in_pass, self._may_be_a_look = False, True
 
 
@@ -246,6 +322,9 @@ class _Pass(Iterator[Any]):
             raise
         loader._epoch, loader._done, loader._is_in_pass = self._epoch, self._done, True
         loader._may_be_a_look &= number == self._first
+        if isinstance(self._loaded, Dealer):
+            kept = {at: each for at, each in loader._positions.items() if at == loader._start}
+            loader._positions = kept | {(self._epoch, self._done): self._loaded.position()}
         if loader._micro_batch_size is None:
             return groups[0]
         return GlobalBatch(groups, samples, loader._micro_batch_size, (self._seed, self._epoch, number), self._ranks)
@@ -261,10 +340,9 @@ def _integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def _refuse_iterable(dataset: Any, *, needs_length: bool) -> None:
-    has_methods = hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or not needs_length)
-    if isinstance(dataset, data.IterableDataset) or not has_methods:
+def _refuse_unfit(dataset: Any, *, needs_length: bool) -> None:
+    if not (hasattr(dataset, "__getitem__") and (hasattr(dataset, "__len__") or not needs_length)):
         raise TypeError(
-            f"samebits.DataLoader needs a map-style data set, with __getitem__ and __len__, but has "
-            f"{type(dataset).__name__}: an iterable one has no index by which to seed a sample, share it out or resume"
+            "samebits.DataLoader needs an IterableDataset, or a map-style data set with __getitem__ and __len__, but "
+            f"has {type(dataset).__name__}"
         )

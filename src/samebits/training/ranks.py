@@ -27,15 +27,20 @@ def gathered(value: T) -> list[T]:
     return values
 
 
+def greatest(numbers: list[Any]) -> list[Any]:
+    """At each position, the greatest integer that any rank has there."""
+    values = torch.tensor(numbers, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.tolist()
+
+
 def meet(call: str, detail: object = None) -> bool:
     """Whether all ranks have the same `detail`. Each public call begins here, so one that a rank skips is an error."""
     if world()[1] == 1:
         return True
     numbers = [int.from_bytes(streams.words((each,), 8), "little", signed=True) for each in (call, detail)]
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
-    extremes = torch.tensor([numbers, [~number for number in numbers]], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    is_same_call, is_same_detail = (extremes[0] == ~extremes[1]).tolist()
+    highest, lowest = greatest([numbers, [~number for number in numbers]])
+    is_same_call, is_same_detail = (high == ~low for high, low in zip(highest, lowest, strict=True))
     if not is_same_call:
         calls = gathered(call)
         other = next(rank for rank, each in enumerate(calls) if each != calls[0])

@@ -9,7 +9,8 @@ import contextlib
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy.random
 import torch
@@ -17,7 +18,7 @@ import torch
 from samebits.recording import generators
 from samebits.runtime.borrowing import borrowers
 
-_WORDS = struct.Struct("<QQI")
+_WORDS, _KEY = struct.Struct("<QQI"), struct.Struct("=624I")
 
 
 def words(name: tuple[object, ...], size: int) -> bytes:
@@ -34,6 +35,21 @@ def borrowed() -> Iterator[None]:
             yield
     finally:
         borrowers.remove(token)
+
+
+def states() -> tuple[Any, ...]:
+    """Those of the three global generators of the CPU, as plain values that any checkpoint can hold."""
+    of_numpy: Any = numpy.random.get_state()
+    _, key, *rest = of_numpy
+    return random.getstate(), (key.tobytes(), *rest), generators.state_of(torch.default_generator).numpy().tobytes()
+
+
+def set_states(saved: Sequence[Any]) -> None:
+    """Put back what `states` gave."""
+    (version, of_python, gauss), (key, *rest), of_torch = saved
+    random.setstate((version, tuple(of_python), gauss))
+    generators.set_state(numpy.random, ("MT19937", _KEY.unpack(key), *rest))
+    torch.default_generator.set_state(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
 
 
 def enter(*name: object, devices: bool = False) -> None:
