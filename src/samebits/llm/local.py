@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from samebits.errors import SamebitsError
+from samebits.kernels.language_models import obstacles, recurrent_layers
 from samebits.llm.conditions import CONDITIONS, CannotApply
 from samebits.llm.engine import Engine, Request
 from samebits.llm.responses import Collection, Decoding, Prompt, Run
@@ -39,7 +40,7 @@ def collect(
             stack.enter_context(portable())  # Loading computes too, such as the frequencies of rotary embeddings.
         network, tokenizer = _load(model)
         rows = [_tokens(prompt, tokenizer, network.config, decoding) for prompt in prompts]
-        collection.notes += _notes(network.config.get_text_config())
+        collection.notes += obstacles(network.config)
         engine = Engine(network, tokenizer, decoding.temperature)
         stack.enter_context(torch.inference_mode())
         for number in range(runs):
@@ -57,16 +58,6 @@ def collect(
             for responses, request in zip(collection.responses, requests, strict=True):
                 responses.append(engine.response(request))
     return collection
-
-
-def _notes(config: Any) -> list[str]:
-    rotary = str(getattr(config, "rope_parameters", ""))
-    return [
-        f"this model's rotary embeddings ({kind}) change with the longest text in a batch once that passes their "
-        "original length, and no kernel can cure that"
-        for kind in ("dynamic", "longrope")
-        if repr(kind) in rotary
-    ]
 
 
 def _summary(error: Exception) -> str:
@@ -89,9 +80,8 @@ def _load(model: Model) -> tuple[Any, Any]:
         raise SamebitsError(f"cannot load {model.name} as a causal model with SDPA: {_summary(error)}") from error
     if missing := sorted(found["missing_keys"]):
         raise SamebitsError(f"{model.name} is no causal language model: its files lack {missing[0]}")
-    kinds = set(getattr(network.config.get_text_config(), "layer_types", None) or ())
-    if others := sorted(kinds - {"full_attention", "sliding_attention", "chunked_attention", "attention"}):
-        raise SamebitsError(f"{model.name} has {others[0]} layers, and this needs a cache of keys and values alone")
+    if kind := recurrent_layers(network.config):
+        raise SamebitsError(f"{model.name} has {kind} layers, and this needs a cache of keys and values alone")
     return network.eval(), tokenizer
 
 
