@@ -70,7 +70,8 @@ def describe(name, value, level):
 
 public = {name: getattr(samebits, name) for name in sorted(samebits.__all__, key=str.lower)}
 print("# Python names\n")
-print("These are all the public names of `samebits`. `make reference` writes this page from the code. The finer points")
+print("These are all the public names of `samebits`, but for [the frameworks' classes](frameworks.md).")
+print("`make reference` writes this page from the code. The finer points")
 print("are under [seeds and tests](in-process.md), [exact training](training.md), [portable kernels](kernels.md) and")
 print("[language models](llm.md#sampler).")
 for name, value in public.items():

@@ -63,8 +63,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "exact":
-        return importlib.import_module("samebits.exact")
+    if name in ("exact", "accelerate", "lightning", "transformers", "trl"):
+        return importlib.import_module(f"samebits.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"samebits.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'samebits' has no attribute {name!r}")

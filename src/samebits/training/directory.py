@@ -17,7 +17,7 @@ from samebits.files.sums import sha256_of
 
 SUMS, VALUES, METADATA = "SHA256SUMS", "values.json", ".metadata"
 NAME = re.compile(r"checkpoint-(\d{8,})")
-_HIDDEN = ".samebits-partial-"
+HIDDEN = ".samebits-partial-"
 _SUM_LINE = re.compile(r"([0-9a-f]{64}) [ *]([^/]+)")
 
 
@@ -37,9 +37,9 @@ def newest_first(folder: Path) -> list[Path]:
 def begin(folder: Path) -> Path:
     """A place to write. What interrupted saves have left is removed first, since it may fill the disk."""
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in folder.glob(f"{_HIDDEN}*"):
+    for stale in folder.glob(f"{HIDDEN}*"):
         discard(stale)
-    staging = Path(tempfile.mkdtemp(prefix=_HIDDEN, dir=folder))
+    staging = Path(tempfile.mkdtemp(prefix=HIDDEN, dir=folder))
     staging.chmod(folder.stat().st_mode & 0o7777)
     return staging
 
@@ -52,11 +52,11 @@ def discard(path: Path) -> None:
 def commit(staging: Path, sums: dict[str, str]) -> Path:
     """Add the sums, and give the folder the next number."""
     write(staging / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
-    _sync(staging)
+    sync(staging)
     newest = newest_first(staging.parent)[:1]
     number = int(newest[0].name.partition("-")[2]) + 1 if newest else 1
     final = staging.rename(staging.with_name(f"checkpoint-{number:08d}"))
-    _sync(final.parent)
+    sync(final.parent)
     return final
 
 
@@ -69,7 +69,7 @@ def prune(folder: Path, keep: int, damaged: set[Path]) -> None:
             keep -= path not in damaged
         else:
             with contextlib.suppress(OSError):  # The save has succeeded, and the next will try again.
-                discard(path.rename(path.with_name(_HIDDEN + path.name)))
+                discard(path.rename(path.with_name(HIDDEN + path.name)))
 
 
 def write(path: Path, text: str) -> None:
@@ -80,8 +80,9 @@ def write(path: Path, text: str) -> None:
         os.fsync(file.fileno())
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Returns once a file, or a folder's list of files, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
             os.fsync(descriptor)
