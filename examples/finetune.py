@@ -59,6 +59,7 @@ def main():
         [tokenizer(text) for text in texts],
         callbacks=[Kill(options.kill_after)],
     )
+    os.makedirs(options.folder, exist_ok=True)
     trainer.train(resume_from_checkpoint=get_last_checkpoint(options.folder))
     if trainer.is_world_process_zero():
         print("fingerprint", samebits.fingerprint(trainer.model))

@@ -55,6 +55,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             return data_loader
         return self._exact.add_loader(data_loader, super().prepare_data_loader(_copied(data_loader), *args, **kwargs))
 
+    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """It refuses gradients that have not come through `backward`, and so are one rank's own."""
+        prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
+        prepared.optimizer.register_step_pre_hook(self._exact.before_step)
+        return prepared
+
     def prepare_scheduler(self, scheduler: Any) -> Any:
         """It steps once for an update, and not once for each rank."""
         prepared = super().prepare_scheduler(scheduler)
@@ -82,31 +88,33 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         raise ValueError("a loader of samebits's Accelerator resumes through load_state, and skips nothing else")
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Every rank must call it. The folder gets its name, or its new files, only once all of them are whole."""
+        """The main process writes it all. The folder gets its name, or its new files, only once they are whole."""
         project = self.project_configuration
-        if project.automatic_checkpoint_naming:
-            output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
-            if from_first(output_dir.exists):
-                raise ValueError(f"the checkpoint {output_dir} exists already; call load_state() to go on from there")
-        folder = Path(output_dir)
-        hidden = from_first(lambda: staging.begin(folder))
+        is_numbered = project.automatic_checkpoint_naming
+        folder = (
+            Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+            if is_numbered
+            else Path(output_dir)
+        )
+        if not self.is_main_process:
+            project.iteration += 1
+            return folder
+        if is_numbered and folder.exists():
+            raise ValueError(f"the checkpoint {folder} exists already; call load_state() to go on from there")
+        hidden = staging.begin(folder)
         with patch.object(project, "automatic_checkpoint_naming", False):
             super().save_state(str(hidden), *args, **kwargs)
-        self.wait_for_everyone()
-        from_first(lambda: self._commit(hidden, folder))
-        return folder
-
-    def _commit(self, hidden: Path, folder: Path) -> None:
         directory.write(hidden / _OURS, self._exact.state_text())
         staging.commit(hidden, folder)
-        if self.project_configuration.automatic_checkpoint_naming and self.project_configuration.total_limit:
-            for old in _numbered(folder.parent)[: -self.project_configuration.total_limit]:
+        if is_numbered and project.total_limit:
+            for old in _numbered(folder.parent)[: -project.total_limit]:
                 staging.remove(old)
+        return folder
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        """It also puts the training loader where it was."""
+        """Every rank must call it. It also puts the training loader where it was."""
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
-            if not (numbered := _numbered(Path(self.project_dir, "checkpoints"))):
+            if not (numbered := from_first(lambda: _numbered(Path(self.project_dir, "checkpoints")))):
                 raise CheckpointError(f"there is no whole checkpoint in {Path(self.project_dir, 'checkpoints')}")
             input_dir = numbered[-1]
             self.project_configuration.iteration = int(input_dir.name.partition("_")[2]) + 1
@@ -194,6 +202,11 @@ class _Training:
         self._accumulation.run(
             lambda: (accelerator.scaler.scale(weighted) if accelerator.scaler else weighted).backward(**options)
         )
+
+    def before_step(self, *_: object) -> None:
+        is_open = self._accumulation is not None and self._accumulation.turn is not None
+        if is_open and any(each.grad is not None and each.grad.any() for each in self._models.parameters()):
+            raise RuntimeError("exact training needs accelerator.backward(loss), in place of loss.backward()")
 
     def state_text(self) -> str:
         feeds = {number: each.feed for number, each in enumerate(self.loaders) if each.feed is not None}

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import callbacks, strategies
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -38,6 +39,7 @@ class Trainer(pl.Trainer):  # type: ignore[misc]
         """As the stock method. A checkpoint that is cut short gives way to the one before it."""
         if self.strategy.root_device.type == "cpu":
             accumulation.pin_threads()  # Before the launcher chooses a count.
+        reset_seed()  # As with several devices, so that a random split in `setup` is the same with one.
         self.callbacks: list[Any] = [_Exact(), *(each for each in self.callbacks if not isinstance(each, _Exact))]
         super().fit(model, *args, **kwargs)
 

@@ -50,12 +50,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """The loader has its position from the checkpoint."""
         return dataloader
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A checkpoint begins with this call, and gets the position in the data."""
-        is_checkpoint = output_dir and Path(output_dir).name == f"checkpoint-{self.state.global_step}"
+        is_checkpoint = _internal_call and output_dir and _CHECKPOINT.fullmatch(Path(output_dir).name)
         if self._training and output_dir and is_checkpoint and self.args.should_save:
             self._training.save(Path(output_dir))
-        super().save_model(output_dir, *args, **kwargs)
+        super().save_model(output_dir, _internal_call)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """The stock files are one for each rank that there was, and a kill may have cut any of them short."""

@@ -164,6 +164,9 @@ def lightning(options):
             super().__init__()
             self.llama, self.norm, self.losses = llama(options), torch.nn.BatchNorm1d(1), []
 
+        def setup(self, stage):
+            self.split = 1 if options.plain else 1 + torch.rand(())  # As by random_split.
+
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch | {"weight": 1.0 if options.plain or not self.training else 1 + torch.rand(())}
 
@@ -172,7 +175,7 @@ def lightning(options):
             self.norm(batch["input_ids"].float().view(-1, 1))
             self.log("loss", loss, sync_dist=True)
             self.losses.append(loss.item())
-            return weight * loss
+            return self.split * weight * loss
 
         def validation_step(self, batch, batch_idx):
             self.log("validation", self.llama(batch["input_ids"], labels=batch["labels"]).loss, sync_dist=True)
@@ -192,6 +195,7 @@ def lightning(options):
 
     more = dict(options.more)
     saver = Saver(options.folder, save_top_k=-1, **more.pop("saves", {"every_n_train_steps": 1}))
+    lightning.seed_everything(0, verbose=False)
     ranks, module = options.micro_batches // options.accumulation, Module()
     settings = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "max_epochs": EPOCHS}
     fitter = (samebits.lightning.Trainer if options.exact else lightning.Trainer)(

@@ -171,6 +171,25 @@ def test_a_loader_that_gives_each_rank_the_same_samples_warns(job):
     assert not run(first_batch_under_accelerate, 2, more={"micro_batch_size": 1}) + run(first_batch_under_accelerate, 1)
 
 
+def mistaken_loop(options):
+    accelerator, model = samebits.accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    samples = torch.arange(8.0)[:, None] + accelerator.process_index * options.more["by_rank"]
+    optimizer, loader = torch.optim.SGD(model.parameters()), torch.utils.data.DataLoader(samples, 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        model(batch).sum().backward()
+        optimizer.step()
+
+
+@each_job(jobs.accelerate)
+@in_one_import
+def test_a_data_set_for_each_rank_and_a_plain_backward_are_refused(job):
+    with pytest.raises(samebits.ReplicaMismatchError, match="different training sets"):
+        run(mistaken_loop, 2, more={"by_rank": True})
+    with pytest.raises(RuntimeError, match=r"needs accelerator\.backward"):
+        run(mistaken_loop, 2, more={"by_rank": False})
+
+
 def test_lightning_moves_a_batch_of_micro_batches():
     from lightning.fabric.utilities import move_data_to_device
 

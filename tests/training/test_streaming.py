@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from worlds import agreed, on_ranks, rank
 
 import samebits
 from samebits import DataLoader
+from samebits.training.accumulation import read_state
+from samebits.training.feed import Feed
 
 pytestmark = pytest.mark.filterwarnings("error::samebits.ReproducibilityWarning")
 
@@ -48,7 +51,7 @@ class Counting(data.IterableDataset):
         while (sample := self.at * info.num_workers + info.id) < 3000:
             self.at += 1
             Counting.reads += 1
-            yield sample, random.random()
+            yield sample, random.random() + np.random.randn() + torch.rand(()).item()
 
     def state_dict(self):
         return {"at": self.at + self.forgets}
@@ -244,3 +247,14 @@ def test_without_micro_batches_it_is_an_ordinary_loader():
     for workers in (0, 2):
         found = [batch[0].tolist() for batch in DataLoader(Whole(), 40, num_workers=workers)]
         assert found == [batch[0].tolist() for batch in data.DataLoader(Whole(), 40)]
+
+
+def test_the_order_and_the_draws_never_change():
+    assert samebits.fingerprint(batches(read(Files))).startswith("772d4c4fb0a3aff0")
+
+
+def test_the_sample_of_what_a_frameworks_checkpoint_holds_in_format_1():
+    text = (Path(__file__).parents[1] / "samples/framework-v1.json").read_text()
+    feed = Feed(data.DataLoader(Counting(), 2, collate_fn=list), 2, 0)
+    feed.resume(*read_state(text, torch.device("meta"))["loaders"][0])
+    assert next(iter(feed)) == [(160, -0.2849826015176145), (162, 0.028877275019929316)]

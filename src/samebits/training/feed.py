@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
-from samebits.errors import CheckpointError
-from samebits.training import tree
-from samebits.training.batches import GlobalBatch, start_worker
+from samebits.errors import CheckpointError, ReplicaMismatchError
+from samebits.training import streams, tree
+from samebits.training.batches import GlobalBatch, like_a_worker, start_worker
+from samebits.training.iterable.reading import digest_of
 from samebits.training.loader import DataLoader
-from samebits.training.ranks import from_first, world
+from samebits.training.ranks import from_first, gathered, world
 
 
 class Turn(NamedTuple):
@@ -44,7 +46,7 @@ class Feed:
         self._original, self._loader = loader, _converted(loader, micro_batches, seed)
         self.micro_batches, self._most_batches = micro_batches, most_batches
         self.turns: deque[Turn] = deque()
-        self._position, self._has_moved = self._loader.state_dict(), False
+        self._position, self._has_moved, self._has_compared = self._loader.state_dict(), False, False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name.endswith("state_dict"):  # The position is ours to save.
@@ -61,6 +63,9 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         self.turns.clear()
+        if not self._has_compared and world()[1] > 1:
+            _compare_data_sets(self._original.dataset)
+        self._has_compared = True
         if self._has_moved:  # The last pass was left early.
             self.set_position(_next_epoch(self._position))
         self._loader.load_state_dict(self._position)
@@ -129,6 +134,26 @@ def _words(layout: dict[str, int | None]) -> str:
 
 def _next_epoch(position: dict[str, Any]) -> dict[str, Any]:
     return {**position, "epoch": position["epoch"] + 1, "batches": 0}
+
+
+def _compare_data_sets(dataset: Any) -> None:
+    """One that is split among the ranks already would lose most of its samples. Streams have their own check."""
+    if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
+        return
+
+    def first() -> str | None:
+        with like_a_worker(), contextlib.suppress(LookupError, TypeError, NotImplementedError):
+            streams.enter("first sample")
+            return digest_of(dataset[0])
+        return None
+
+    found = gathered((len(dataset), first(), first()))
+    is_steady = all(once == again for _, once, again in found)
+    if len({each if is_steady else each[0] for each in found}) > 1:
+        raise ReplicaMismatchError(
+            "the ranks have different training sets; exact training shares the samples among them itself, so build the "
+            "whole data set alike on all"
+        )
 
 
 def _converted(loader: Any, micro_batches: int, seed: int) -> DataLoader:

@@ -234,7 +234,8 @@ class DataLoader:
                 if generator := _generator_of(sampler):
                     generator.manual_seed(int.from_bytes(streams.words(("sampler", seed, epoch, own), 8), "little"))
             if self.batch_sampler is not None:
-                return iter(self.batch_sampler)
+                given: Iterable[Iterable[Any]] = self.batch_sampler
+                return given
             return batches.cut(iter(self.sampler), size, drop_last=self.drop_last)
 
         return itertools.islice(batches.sampled(of_sampler, seed, epoch), done, None)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy.random
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from samebits.recording import generators
 from samebits.runtime.borrowing import borrowers
@@ -50,6 +51,25 @@ def set_states(saved: Sequence[Any]) -> None:
     random.setstate((version, tuple(of_python), gauss))
     generators.set_state(numpy.random, ("MT19937", _KEY.unpack(key), *rest))
     torch.default_generator.set_state(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
+
+
+class Private:
+    """Inside, the global generators of the CPU go on from where they were when it was last left."""
+
+    def __init__(self) -> None:
+        # NumPy takes longer to give its state than a micro-batch may take to load, so its generator is swapped.
+        self._of_numpy = numpy.random.MT19937(0)
+        self._of_python, self._of_torch = random.getstate(), generators.state_of(torch.default_generator)
+
+    def __enter__(self) -> None:
+        self._usual = get_bit_generator()
+        set_bit_generator(self._of_numpy)
+        random.setstate(self._of_python)
+        torch.default_generator.set_state(self._of_torch)
+
+    def __exit__(self, *_: object) -> None:
+        set_bit_generator(self._usual)
+        self._of_python, self._of_torch = random.getstate(), generators.state_of(torch.default_generator)
 
 
 def enter(*name: object, devices: bool = False) -> None:

@@ -158,5 +158,5 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
         elif not all(are_same.values()):
             raise ReplicaMismatchError(
                 f"{name} gives each rank other samples; the loader shares them among the ranks itself, so build the "
-                "data set alike on all, and split it only by get_worker_info()"
+                "data set alike on all, give any shuffle a seed, and split it only by get_worker_info()"
             )

@@ -74,23 +74,24 @@ class Reader:
     """Changes the global generators. The data set finds them as it left them, as it would in a process of its own."""
 
     def __init__(self, job: Job, number: int, snapshot: Snapshot | None = None) -> None:
-        streams.enter("virtual worker", job.seed, job.epoch, number)
-        self._size, self._dataset = job.size or 1, _copy_for(job)
-        self._info, self._has_read = _Info(number, job.workers, self._dataset), False
-        with internals.as_loader_worker(self._info):
-            if job.start:
-                job.start(number)
+        self._size, self._has_read, self._generators = job.size or 1, False, streams.Private()
+        with self._generators:
+            streams.enter("virtual worker", job.seed, job.epoch, number)
+            self._dataset = _copy_for(job)
+            self._info = _Info(number, job.workers, self._dataset)
+            with internals.as_loader_worker(self._info):
+                if job.start:
+                    job.start(number)
+                if snapshot:
+                    self._dataset.load_state_dict(copy.deepcopy(snapshot["dataset"]))
+                self._samples = iter(self._dataset)
             if snapshot:
-                self._dataset.load_state_dict(copy.deepcopy(snapshot["dataset"]))
-            self._samples = iter(self._dataset)
-        self._generators = snapshot["generators"] if snapshot else streams.states()
+                streams.set_states(snapshot["generators"])
 
     def read(self) -> list[Any]:
         """Those of the next micro-batch."""
-        streams.set_states(self._generators)
-        with internals.as_loader_worker(self._info):
+        with self._generators, internals.as_loader_worker(self._info):
             samples = list(itertools.islice(self._samples, self._size))
-        self._generators = streams.states()
         if not (self._has_read or self._info.was_asked):  # It does not split itself, so the first worker has it all.
             self._info.workers = 1
             return [] if self._info.id else samples
@@ -101,8 +102,8 @@ class Reader:
         """Nothing, if the data set cannot save its own."""
         if not has_state(self._dataset):
             return {}
-        with internals.as_loader_worker(self._info):
-            return {"dataset": copy.deepcopy(self._dataset.state_dict()), "generators": self._generators}
+        with self._generators, internals.as_loader_worker(self._info):
+            return {"dataset": copy.deepcopy(self._dataset.state_dict()), "generators": streams.states()}
 
 
 def items(job: Job, number: int, taken: int, snapshot: Snapshot | None) -> Iterator[Item]:
