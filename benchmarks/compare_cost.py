@@ -1,4 +1,4 @@
-"""What `samebits compare` costs: the time and memory of a step of gpt, and the time for a changed distilgpt2."""
+"""What `samebits compare` costs: a step of gpt, the memory over a long run, and the time for a changed distilgpt2."""
 
 import os
 import shutil
@@ -13,6 +13,17 @@ import sys, torch, workloads
 if sys.argv[2:]:  # The same function, with other bits.
     workloads.nn.GELU.forward = lambda self, x: x * torch.special.ndtr(x)
 workloads.train("gpt", int(sys.argv[1]))
+"""
+NARROW = """
+import sys, torch, workloads
+from torch import nn
+
+def gpt():
+    blocks = [workloads.Block(32, 4) for _ in range(4)]
+    tokens = torch.randint(64, (4, 17))
+    return nn.Sequential(nn.Embedding(64, 32), *blocks, nn.Linear(32, 64)), tokens[:, :-1], tokens[:, 1:]
+
+workloads.gpt = gpt
 """
 DISTILGPT2 = """
 import sys, torch, transformers
@@ -46,6 +57,16 @@ def gpt(folder):
         print(f"a step of one side, from step {first} to {last}: {ratio:.1f}x")
 
 
+def long_run(folder):
+    """A narrow gpt has as many tensors a step, and reaches the most that samebits holds sooner."""
+    shutil.copy(Path(__file__).with_name("workloads.py"), folder)
+    Path(folder, "gpt.py").write_text(NARROW + GPT)
+    for steps in (100, 200):
+        report, seconds, most = measured(folder, *compare(f"gpt.py {steps}", f"gpt.py {steps} other"))
+        assert '"verdict": "rounding"' in report and "training has magnified" not in report, report
+        print(f"narrow gpt, {steps} steps: {seconds:.0f} s, samebits {most[0]} MB, a side {most[1]} MB", flush=True)
+
+
 def distilgpt2(folder):
     Path(folder, "lm.py").write_text(DISTILGPT2)
     measured(folder, "lm.py")  # The download.
@@ -60,7 +81,7 @@ def compare(*targets):
 
 if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "2"
-    for part in (gpt, distilgpt2):
+    for part in (gpt, long_run, distilgpt2):
         if not sys.argv[1:] or part.__name__ in sys.argv:
             with tempfile.TemporaryDirectory() as folder:
                 part(folder)
