@@ -91,11 +91,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The main process writes it all. The folder gets its name, or its new files, only once they are whole."""
         project = self.project_configuration
         is_numbered = project.automatic_checkpoint_naming
-        folder = (
-            Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
-            if is_numbered
-            else Path(output_dir)
-        )
+        if is_numbered:
+            output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{self.save_iteration}")
+        folder = Path(output_dir)
         if not self.is_main_process:
             project.iteration += 1
             return folder
@@ -107,7 +105,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         directory.write(hidden / _OURS, self._exact.state_text())
         staging.commit(hidden, folder)
         if is_numbered and project.total_limit:
-            for old in _numbered(folder.parent)[: -project.total_limit]:
+            others = [each for each in _numbered(folder.parent) if each != folder]
+            for old in others[: max(0, len(others) + 1 - project.total_limit)]:
                 staging.remove(old)
         return folder
 
@@ -238,9 +237,8 @@ class _Loader:
         return getattr(self._prepared, name)
 
     def __len__(self) -> int:
-        return len(
-            self.for_training() if self._original.drop_last else self._prepared
-        )  # Accelerate drops a whole round.
+        # With drop_last, the stock loader drops a round that not all ranks have a batch for.
+        return len(self.for_training() if self._original.drop_last else self._prepared)
 
     def for_training(self) -> Feed:
         if self.feed is None:

@@ -38,10 +38,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        rollout = _Rollout(self.temperature)
+        rollout, is_training = _Rollout(self.temperature), self.model.training
         with model.register_forward_hook(rollout.see, with_kwargs=True), self.accelerator.autocast():
             completions, _, *rest = super()._generate_single_turn(*args, **kwargs)
-        self._rollout_step = self.state.global_step
+        if is_training:
+            self._rollout_step = self.state.global_step
         return completions, rollout.of(completions), *rest
 
     def _get_per_token_logps_and_entropies(
@@ -57,8 +58,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
         loss = super()._compute_loss(model, inputs)
-        is_training = self.model.training
-        if is_training and self._rollout_step == self.state.global_step and "sampling_per_token_logps" in inputs:
+        is_on_policy = self.model.training and self._rollout_step == self.state.global_step
+        if is_on_policy and "sampling_per_token_logps" in inputs:
             sampled = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
             gaps = (self._scores - inputs["sampling_per_token_logps"])[sampled].abs()
             self._metrics["train"][_METRIC].append(count := int(gaps.ne(0).sum()))

@@ -21,7 +21,7 @@ def no_telemetry(monkeypatch):
     monkeypatch.setenv("CI", "1")
 
 
-def train(folder, *, exact=True, steps=10, **config):
+def train(folder, *, exact=True, steps=10, more=None, **config):
     """For each micro-batch, the trainer's log-probabilities and those of the logits that `generate` returns."""
     import datasets
     import transformers
@@ -52,13 +52,16 @@ def train(folder, *, exact=True, steps=10, **config):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     usual, model.generate, before = model.generate, generate, samebits.fingerprint(model)
     options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": 2}
-    options |= {"max_completion_length": 8, "temperature": 0.7, "learning_rate": 0.01, "max_steps": steps}
+    options |= {"max_completion_length": 8, "temperature": 0.7, "learning_rate": 0.01, "max_steps": steps} | (
+        more or {}
+    )
     arguments = trl.GRPOConfig(folder, use_cpu=True, bf16=True, logging_steps=1, save_strategy="no", **options)
     trainer = Watched(
         model,
         lambda completions, **_: [float(sum(map(ord, each))) for each in completions],
         arguments,
-        datasets.Dataset.from_dict({"prompt": PROMPTS}),
+        prompts := datasets.Dataset.from_dict({"prompt": PROMPTS}),
+        prompts.take(2),
         processing_class=jobs.tokenizer(),
     )
     with contextlib.nullcontext() if exact else samebits.portable():
@@ -77,7 +80,10 @@ def test_ten_steps_in_bfloat16_have_equal_log_probabilities(tmp_path):
     assert not torch.equal(stock, rollout) and torch.allclose(stock, rollout, atol=0.5)
 
 
-def test_a_difference_is_said(tmp_path):
+def test_a_difference_is_said_unless_the_weights_have_moved(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", samebits.ReproducibilityWarning)
+        train(tmp_path, steps=2, more={"num_iterations": 2, "eval_strategy": "steps", "eval_steps": 1})
     with pytest.warns(samebits.ReproducibilityWarning, match=r"\d+ of \d+ log-probabilities differ"):
         train(tmp_path, steps=1, attention_dropout=0.5)
 

@@ -164,6 +164,22 @@ def test_no_sample_is_lost_or_repeated_and_only_the_last_batch_is_short(shards):
     assert [batch.size for batch in loader_of(Files, drop_last=True)] == [8] * (len(in_files) // 8)
 
 
+def test_webdataset_shards_that_are_shuffled_before_the_split_or_resampled(shards):
+    import webdataset as wds
+
+    def keys(*stages, seed):
+        pipeline = wds.DataPipeline(*stages, wds.tarfile_to_samples(), wds.to_tuple("__key__"))
+        loader = DataLoader(pipeline, 4, micro_batch_size=2, collate_fn=list, seed=seed)
+        return [key for batch in loader for (key,) in whole_batch(batch)]
+
+    urls = sorted(map(str, shards.glob("*.tar")))
+    for seed in range(4):
+        found = keys(wds.SimpleShardList(urls), wds.shuffle(9), wds.split_by_worker, seed=seed)
+        assert len(found) == len(set(found)) == 191
+    first, again = (keys(wds.ResampledShards(urls[:1], nshards=1), seed=0) for _ in range(2))
+    assert first == again and len(first) == 2 * 90
+
+
 def test_more_ranks_than_micro_batches():
     assert agreed(5, read, Files, 0, None, 1) == read(Files, epochs=1)
 

@@ -169,7 +169,7 @@ def _copy_for(job: Job) -> Any:
     if "webdataset" in sys.modules:
         from samebits.training.iterable import shards
 
-        shards.adapt(_parts(dataset), job.epoch, is_shared=job.is_shared)
+        shards.adapt(_parts(dataset), job.seed, job.epoch, is_shared=job.is_shared)
     return dataset
 
 
