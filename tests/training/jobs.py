@@ -148,7 +148,7 @@ def sft(options):
         pass
 
     datasets.disable_progress_bars()
-    texts = datasets.Dataset.from_list([Texts(True)[at] for at in range(2 * SAMPLES)])
+    texts = datasets.Dataset.from_list(list(Texts(True, 2 * SAMPLES)))
     settings = training_arguments(options) | {"eval_strategy": "no", "gradient_checkpointing": True}
     arguments = trl.SFTConfig(packing=True, max_length=14, shuffle_dataset=not options.plain, **settings)
     dataset = texts.to_iterable_dataset(4) if options.streams else texts

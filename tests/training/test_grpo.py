@@ -1,7 +1,9 @@
 """The rollout's log-probabilities and the trainer's, in TRL's GRPOTrainer."""
 
 import contextlib
+import os
 import warnings
+from unittest import mock
 
 import jobs
 import pytest
@@ -17,8 +19,10 @@ ATTENTION = {"intermediate_size": 64, "num_attention_heads": 2, "num_key_value_h
 
 
 @pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    monkeypatch.setenv("CI", "1")
+def own_environment():
+    """TRL sends no telemetry from CI, and the Trainer sets variables that other tests must not inherit."""
+    with mock.patch.dict(os.environ, CI="1"):
+        yield
 
 
 def train(folder, *, exact=True, steps=10, more=None, **config):
