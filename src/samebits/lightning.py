@@ -110,9 +110,8 @@ class _Exact(pl.Callback):  # type: ignore[misc]
         return usual(batch)
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.accumulate_grad_batches != self._own_count or self._turn.is_first == bool(
-            batch_idx % self._own_count
-        ):
+        is_in_step = self._turn.is_first == (batch_idx % self._own_count == 0)
+        if trainer.accumulate_grad_batches != self._own_count or not is_in_step:
             raise RuntimeError("exact training needs every update to accumulate the same number of micro-batches")
 
     def _training_step(self, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
