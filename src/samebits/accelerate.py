@@ -105,17 +105,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         directory.write(hidden / _OURS, self._exact.state_text())
         staging.commit(hidden, folder)
         if is_numbered and project.total_limit:
-            others = [each for each in _numbered(folder.parent) if each != folder]
-            for old in others[: max(0, len(others) + 1 - project.total_limit)]:
-                staging.remove(old)
+            others = [each for each in directory.newest_first(folder.parent, _NUMBERED) if each != folder]
+            for old in others[project.total_limit - 1 :]:
+                directory.remove(old)
         return folder
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         """Every rank must call it. It also puts the training loader where it was."""
         if input_dir is None and self.project_configuration.automatic_checkpoint_naming:
-            if not (numbered := from_first(lambda: _numbered(Path(self.project_dir, "checkpoints")))):
-                raise CheckpointError(f"there is no whole checkpoint in {Path(self.project_dir, 'checkpoints')}")
-            input_dir = numbered[-1]
+            folder = Path(self.project_dir, "checkpoints")
+            if not (numbered := from_first(lambda: directory.newest_first(folder, _NUMBERED))):
+                raise CheckpointError(f"there is no whole checkpoint in {folder}")
+            input_dir = numbered[0]
             self.project_configuration.iteration = int(input_dir.name.partition("_")[2]) + 1
         if input_dir is not None:
             input_dir = os.path.expanduser(input_dir)
@@ -134,11 +135,6 @@ def _copied(loader: Any) -> Any:
         if name in getattr(loader, "__dict__", ()):
             vars(twin)[name] = _copied(getattr(loader, name))
     return twin
-
-
-def _numbered(folder: Path) -> list[Path]:
-    found = [(int(x[1]), each) for each in folder.glob("checkpoint_*") if (x := _NUMBERED.fullmatch(each.name))]
-    return [each for _, each in sorted(found)]
 
 
 class _Training:

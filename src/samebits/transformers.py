@@ -192,8 +192,7 @@ def _whole(given: Any, output_dir: str) -> Any:
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    numbered = [(int(x[1]), each) for each in folder.glob("checkpoint-*/") if (x := _CHECKPOINT.fullmatch(each.name))]
-    return [each for _, each in sorted(numbered, reverse=True) if each.is_dir()]
+    return [each for each in directory.newest_first(folder, _CHECKPOINT) if each.is_dir()]
 
 
 def _is_finished(folder: Path) -> bool:

@@ -25,10 +25,10 @@ class Damaged(Exception):
     """Says what is wrong with one checkpoint."""
 
 
-def newest_first(folder: Path) -> list[Path]:
+def newest_first(folder: Path, pattern: re.Pattern[str] = NAME) -> list[Path]:
     """The numbered checkpoints in a folder, whole or not."""
     try:
-        numbered = [(int(found[1]), name) for name in os.listdir(folder) if (found := NAME.fullmatch(name))]
+        numbered = [(int(found[1]), name) for name in os.listdir(folder) if (found := pattern.fullmatch(name))]
     except FileNotFoundError:
         return []
     return [folder / name for _, name in sorted(numbered, reverse=True)]
@@ -47,6 +47,12 @@ def begin(folder: Path) -> Path:
 def discard(path: Path) -> None:
     """Remove a folder, as far as that can be done."""
     shutil.rmtree(path, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """By way of a hidden name, so that no part of a checkpoint is left under its own."""
+    discard(hidden := path.with_name(HIDDEN + path.name))
+    discard(path.rename(hidden))
 
 
 def commit(staging: Path, sums: dict[str, str]) -> Path:
@@ -69,7 +75,7 @@ def prune(folder: Path, keep: int, damaged: set[Path]) -> None:
             keep -= path not in damaged
         else:
             with contextlib.suppress(OSError):  # The save has succeeded, and the next will try again.
-                discard(path.rename(path.with_name(HIDDEN + path.name)))
+                remove(path)
 
 
 def write(path: Path, text: str) -> None:

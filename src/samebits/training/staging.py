@@ -42,9 +42,3 @@ def settle(folder: Path) -> None:
             (target := folder / path.relative_to(whole)).parent.mkdir(parents=True, exist_ok=True)
             os.replace(path, target)
         directory.discard(whole)
-
-
-def remove(folder: Path) -> None:
-    """By way of a hidden name, so that no part of it is left under its own."""
-    directory.discard(hidden := folder.with_name(directory.HIDDEN + folder.name))
-    directory.discard(folder.rename(hidden))
