@@ -64,6 +64,15 @@ def test_the_stock_class_has_the_same_losses_and_no_one_digest(job):
     assert run(job, 1, exact=False)[0] != run(job, 2, exact=False)[0]
 
 
+@each_job(jobs.trainer)
+@in_one_import
+def test_so_it_is_with_a_stream(job):
+    (_, ours), (_, theirs) = (run(job, 1, plain=True, streams=True, exact=exact) for exact in (True, False))
+    assert len(ours) == 12 and ours == pytest.approx(theirs, rel=1e-4)
+    options = {"exact": False, "streams": True, "more": {"accelerator_config": {"dispatch_batches": False}}}
+    assert run(job, 1, **options)[0] != run(job, 2, **options)[0]
+
+
 @each_job(jobs.trainer, jobs.lightning, jobs.accelerate)
 @pytest.mark.parametrize("streams", [False, True])
 @in_one_import
