@@ -104,7 +104,9 @@ def test_the_timeline_of_a_check_follows_the_rules_of_its_verdict(project, brows
     assert (finding["cause"], finding["first_difference"]["step"]) == ("unseeded-rng", 4)
     # The save that was shown to be a timing is no difference there, and the value that is read out is one.
     titles = browse(project.folder / "page.html").locator("#timeline rect title").all_text_contents()
-    assert titles == ["steps 0 to 3: same", "steps 4 to 4: differs", "steps 5 to 6: same"]
+    assert titles[:2] == ["steps 0 to 3: same", "steps 4 to 4: differs"]
+    # The second run is stopped once it is seen to differ, so it may not have reached the later steps.
+    assert {title.partition(": ")[2] for title in titles[2:]} <= {"same", "not compared"}
 
 
 def test_the_page_of_a_comparison(project, browse, tmp_path):
