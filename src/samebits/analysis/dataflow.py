@@ -158,6 +158,13 @@ def reached(starts: Iterable[Vertex], following: Callable[[Vertex], Iterable[Ver
     return sorted(seen, key=time_of)
 
 
+def computed_by(vertex: Vertex) -> Vertex:
+    """The op that computed its values, past those that copied them."""
+    while vertex.node.flags & MOVED and (sources := [x for x in vertex.inputs if x.is_float == vertex.is_float]):
+        vertex = max(sources, key=time_of)
+    return vertex
+
+
 class Dataflow:
     """One side of a comparison. All its processes share it."""
 

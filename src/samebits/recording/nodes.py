@@ -92,6 +92,10 @@ class Node(NamedTuple):
     margin: float = 0.0
     #: Those of its inputs to which autograd would pass a gradient.
     tracked: Sequence[int] = ()
+    #: The file and the line of the `detach` that one of its inputs has been through.
+    detached: Sequence[Any] = ()
+    #: For scores: a sum that no shift and no factor of a row changes.
+    profile: float | None = None
 
     @property
     def site(self) -> Site | None:
@@ -109,6 +113,10 @@ class Node(NamedTuple):
     def base(self) -> str:
         """The op's name without namespace, overload, or the marks of its in-place and list forms."""
         return [*self.op.split("."), ""][1].removeprefix("_foreach_").strip("_") or self.op
+
+    @property
+    def is_in_place(self) -> bool:
+        return [*self.op.split("."), ""][1].endswith("_")
 
 
 class Nodes(NamedTuple):

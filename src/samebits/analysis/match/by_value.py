@@ -149,6 +149,16 @@ class ByValue:
             self._sharers[vertex] = {x: len(at) for x, at in self._holders(vertex, new).items() if len(at) >= _SEVERAL}
         return self._sharers[vertex]
 
+    def repeats(self, vertex: Vertex) -> bool:
+        """Whether earlier ops of its own side have made all its values."""
+        magnitudes = _magnitudes(vertex)
+        if not len(magnitudes):
+            return vertex.is_void
+        own = self._others[self.flows[vertex.flow is self.flows[0]]]
+        holders = own.holders(magnitudes, self.tolerance(vertex) * magnitudes)
+        earlier = [at for each, at in holders.items() if each.node.position < vertex.node.position]
+        return bool(earlier) and len(numpy.unique(numpy.concatenate(earlier))) == len(magnitudes)
+
     def holders(self, vertex: Vertex) -> list[Vertex]:
         """Those of the other side that have several of its values."""
         return [each for each, at in self._holders(vertex, _magnitudes(vertex)).items() if len(at) >= _SEVERAL]

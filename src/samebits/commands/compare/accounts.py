@@ -142,6 +142,8 @@ class Accounts:
                     self._weigh_order(twins, result)
             if kind == OUTPUT:
                 results = self._without_partial_losses(results)
+            if kind == SCORE:
+                results = self._without_equal_rankings(results)
             foreign = [[each for each in side if each.is_float and self._is_foreign(each)] for side in results]
             if kind == SAVE and (found := _saved_alike(*foreign)):
                 self.mismatches.append(found)
@@ -165,6 +167,15 @@ class Accounts:
             return outputs
         return [[each for each in side if each.elements > 1] for side in outputs]
 
+    def _without_equal_rankings(self, scores: list[list[Vertex]]) -> list[list[Vertex]]:
+        """Scores whose rows are a shift and a factor away from the other side's make the same choices."""
+        profiles = [numpy.array([each.node.profile for each in side], float) for side in scores]
+
+        def is_shared(score: Vertex, others: Any) -> bool:
+            return bool(numpy.isclose(others, score.node.profile or math.nan, self._pairing.tolerance(score), 0).any())
+
+        return [[each for each in scores[side] if not is_shared(each, profiles[1 - side])] for side in (0, 1)]
+
     def _weigh_order(self, twins: list[Vertex], result: Vertex) -> None:
         """An output that nothing reads must be in the same order too."""
         is_last = result.node.kind == OUTPUT and all(each.maker.users == [each] for each in [result, *twins])
@@ -176,10 +187,7 @@ class Accounts:
     def _alike(first: list[Vertex], second: list[Vertex]) -> Iterator[Mismatch]:
         for b in second:
             for a in first:
-                is_near = (
-                    b.node.kind != SCORE or distance(a.node.sums, b.node.sums) < 0.5
-                )  # Other scores may rank alike.
-                if a.elements == b.elements and is_near:
+                if a.elements == b.elements and (b.node.kind != SCORE or _may_be_same_scores(a, b)):
                     together = [
                         [x for x in side if _set_key(x) == _set_key(one)] for side, one in ((first, a), (second, b))
                     ]
@@ -333,6 +341,11 @@ class Accounts:
         if printed.agrees and (not a.is_float or any(map(self._sums_up_found, pair))):
             return False
         return a in foreign and b in foreign and (is_last or is_shown)
+
+
+def _may_be_same_scores(a: Vertex, b: Vertex) -> bool:
+    """Those that are far apart may well rank alike, as a distance and its square do."""
+    return distance(a.node.sums, b.node.sums) < 0.5
 
 
 def _saved_alike(first: list[Vertex], second: list[Vertex]) -> Mismatch | None:

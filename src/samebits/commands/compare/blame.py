@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from samebits.analysis.dataflow import Vertex, reached
-from samebits.commands.compare import factors, nearby
+from samebits.analysis.dataflow import Vertex, computed_by, reached
+from samebits.commands.compare import factors, forks, nearby
 from samebits.commands.compare.agreement import LOST, MULTIPLE, Agreement
 from samebits.recording.nodes import MOVED
 
@@ -36,10 +36,23 @@ def blame(agreement: Agreement, results: list[Vertex]) -> Blame:
     scores = [each for each in reached(writers, lambda x: [] if x.is_float else x.inputs) if each.is_float]
     for tensors in (writers, scores):
         if starts := [each for each in tensors if agreement.standing(each) == LOST]:
-            return _Search(agreement).back_from(starts)
+            found = _Search(agreement).back_from(starts)
+            if found.op.node.phase == "backward" and (hidden := _cancelled(agreement, found.op)):
+                return _Search(agreement).back_from(hidden)
+            return found
     if multiples := [each for each in writers if agreement.standing(each) == MULTIPLE]:
         return _Search(agreement).scaled(multiples[0], [])
     return Blame(computed_by(results[0].maker), [])  # It lacks an op that the other side goes on to.
+
+
+def _cancelled(agreement: Agreement, backward: Vertex) -> list[Vertex]:
+    """Lost tensors of its forward pass that are subtracted from their equals, as at a policy's first step."""
+    for vertex in backward.flow.vertices:
+        node = vertex.node
+        if vertex.is_void and node.base == "sub" and node.step == backward.node.step and node.tracked:
+            if lost := [x for x in vertex.inputs if x.node.number in node.tracked and agreement.standing(x) == LOST]:
+                return lost
+    return []
 
 
 def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) -> tuple[Blame, Blame]:
@@ -48,14 +61,11 @@ def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) 
     are_lost = theirs.lost and ours.lost and not ours.multiple
     if are_lost and (term := factors.scaled_term(agreement.pairing, ours.op, theirs.lost[0])):
         return theirs, Blame(computed_by(term[0]), ours.lost, term[1])
+    if are_lost and (fork := forks.earlier_fork(agreement.pairing, ours.lost[0], theirs.lost[0])):
+        return theirs, Blame(fork, ours.lost)
+    if theirs.lost and (before := forks.left_out_after(agreement, ours.op)):
+        return theirs, ours._replace(op=before)
     return theirs, ours
-
-
-def computed_by(vertex: Vertex) -> Vertex:
-    """The op that computed its values, past those that copied them."""
-    while vertex.node.flags & MOVED and (sources := [x for x in vertex.inputs if x.is_float == vertex.is_float]):
-        vertex = max(sources, key=lambda each: each.node.time)
-    return vertex
 
 
 class _Search:
@@ -95,7 +105,9 @@ class _Search:
         vertex, multiple = factors.first_scaled(self._agreement, vertex)
         op = computed_by(vertex)
         inputs = self._lost_inputs(op)
-        if earlier := [x for x in inputs if x.elements == 1 or (x.node.flags & MOVED and x.elements == op.elements)]:
+        is_only_scaled = op.node.base in ("mul", "div") and len(op.inputs) == 1
+        alike = [x for x in inputs if x.elements == op.elements and (x.node.flags & MOVED or is_only_scaled)]
+        if earlier := [x for x in inputs if x.elements == 1 or x in alike]:
             before = self.back_from(earlier)
             return before._replace(lost=[*before.lost, op, *lost])
         return Blame(op, lost, multiple)

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from samebits.analysis.dataflow import Vertex, reached
+from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.analysis.match.by_value import ByValue
-from samebits.commands.compare.blame import computed_by
+from samebits.recording.model import Site, site_at
 from samebits.recording.nodes import INNER
 
 #: The ops that find the maximum for a softmax, of rows or of a graph's edges.
@@ -22,6 +22,8 @@ class Detached(NamedTuple):
 
     op: Vertex
     counterpart: Vertex
+    #: The line that stops it.
+    site: Site | None
 
 
 def find_detached(pairing: ByValue, backward: Vertex) -> Detached | None:
@@ -55,7 +57,7 @@ def _detached_in(pairing: ByValue, stretch: list[Vertex]) -> Detached | None:
             if _has_gradient(last):
                 return _at_the_read(pairing, last, others[0])
             op = next(x for x in stretch if not _has_gradient(x) and any(_has_gradient(y) for y in x.inputs))
-            return Detached(op, others[0])
+            return Detached(op, others[0], _site_of(op, [op]))
     return None
 
 
@@ -63,9 +65,14 @@ def _at_the_read(pairing: ByValue, vertex: Vertex, other: Vertex) -> Detached:
     """The tensor has a gradient, and an op reads it without. If all do, it was detached where it was made."""
     readers = [each for each in vertex.users if each.node.tracked]
     if not any(vertex.node.number in each.node.tracked for each in readers):
-        return Detached(vertex, other)
+        return Detached(vertex, other, _site_of(vertex, vertex.users))
     op = next(each for each in readers if vertex.node.number not in each.node.tracked)
-    return Detached(op, next(iter(pairing.partners(op)), other))
+    return Detached(op, next(iter(pairing.partners(op)), other), _site_of(op, [op]))
+
+
+def _site_of(op: Vertex, readers: list[Vertex]) -> Site | None:
+    """That of the `detach` or `.data` through which these read, if there is one."""
+    return next((site_at(*each.node.detached) for each in readers if each.node.detached), op.node.site)
 
 
 def _enters_as_constant(vertex: Vertex) -> bool:

@@ -18,7 +18,7 @@ _ALIKE = 0.2
 _REARRANGING = {"clone", "index", "index_select", "gather", "roll", "flip", "repeat", "cat", "stack", "constant_pad_nd"}
 BY_ELEMENT = {
     *("add", "sub", "rsub", "mul", "div", "neg", "addcmul", "addcdiv", "lerp", "exp", "log", "pow", "sqrt"),
-    *("cos", "sin", "clamp", "minimum", "maximum", "index_put"),
+    *("cos", "sin", "clamp", "minimum", "maximum", "index_put", "polar"),
 }
 
 

@@ -42,6 +42,11 @@ class Overlaps:
         for sharer in sharers:
             users = (user for source in sharer.inputs for user in source.users)
             alike += [each for each in users if (each.node.op, each.node.step) == (sharer.node.op, sharer.node.step)]
+        ours = set(self._calls[_call_key(vertex)])
+        if not all(
+            self._pairing.containers_among(each, ours) for each in sharers if each.node.base == vertex.node.base
+        ):
+            return False
         return bool(sharers) and all(map(self._is_found, alike))
 
     @functools.cached_property
@@ -54,7 +59,11 @@ class Overlaps:
     def share_right(self, vertex: Vertex) -> int:
         """How many of the values that a lost tensor computes the other side has in one of its own."""
         is_computed = vertex.is_telling and not vertex.node.flags & SOURCE
-        return max(self._pairing.sharers(vertex).values(), default=0) if is_computed else 0
+        by_call: dict[tuple[object, ...], int] = {}
+        for each, count in self._pairing.sharers(vertex).items() if is_computed else ():
+            key = each.node.site, each.node.op, each.node.step
+            by_call[key] = by_call.get(key, 0) + count
+        return max(by_call.values(), default=0)
 
 
 def _call_key(vertex: Vertex) -> tuple[object, ...]:

@@ -16,10 +16,12 @@ _LEAST_LOSS = 3e-5
 _TIMES_IN_FLOAT32, _TIMES_IN_16_BITS, _ERROR_IN_16_BITS = 100, 5, 2e-4
 #: Once a run has carried its roundings this far, the ratio of two errors is luck.
 _MOST_GAIN_IN_FLOAT32, _MOST_GAIN_IN_16_BITS, _MOST_STEPS_IN_16_BITS = 300, 25, 10
+#: A sum of this many terms in 16 bits, up to this many ops back, is a fault already at this ratio.
+_LONG_SUM, _NEAR, _TIMES_OF_A_SUM = 6, 3, 2.5
 #: The logarithm of the ratio that one pair of numbers must show.
 _ONE_NUMBER = 5
 #: On the way back from a result, a tensor with this many times its counterpart's error is still affected.
-_AFFECTED = 3
+_AFFECTED, _SLIGHTLY = 3, 1.5
 
 
 class Loss(NamedTuple):
@@ -107,9 +109,12 @@ def _loss_in(pairing: ByValue, result: Vertex, typical: dict[tuple[str, int], fl
     other = _counterpart(pairing, result) if tensors else None
     usual = max(other.budget, typical.get((result.node.kind, other.node.step), 0.0)) if other else 0.0
     for tensor in tensors:
-        counterpart = _counterpart(pairing, tensor)
-        if counterpart and _is_far_greater(tensor, base := max(usual, _error_in(counterpart, tensor)), counterpart):
+        if not (counterpart := _counterpart(pairing, tensor)):
+            continue
+        if _is_far_greater(tensor, base := max(usual, _error_in(counterpart, tensor)), counterpart):
             return Loss(result, tensor.node.error, base, *_where_lost(pairing, tensor, counterpart))
+        if _is_far_greater(tensor, base, counterpart, _TIMES_OF_A_SUM) and (op := _running_sum(tensor)):
+            return Loss(result, tensor.node.error, base, op, tensor, counterpart)
     return None
 
 
@@ -121,14 +126,26 @@ def _error_in(counterpart: Vertex, tensor: Vertex) -> float:
     return counterpart.budget * max([tensor.size, *sizes]) / tensor.size
 
 
-def _is_far_greater(tensor: Vertex, base: float, counterpart: Vertex) -> bool:
+def _running_sum(tensor: Vertex) -> Vertex | None:
+    """The last addition of a long sum that is rounded to 16 bits after each term, if the tensor comes of one."""
+
+    def before(vertex: Vertex) -> list[Vertex]:
+        return [x for x in vertex.inputs if (x.node.site, x.node.op) == (vertex.node.site, vertex.node.op)]
+
+    near = reached([tensor], lambda x: x.inputs if x.depth > tensor.depth - _NEAR and x.elements >= FEW else [])
+    sums = (x for x in reversed(near) if "add" in x.node.base and x.node.dtype in ("float16", "bfloat16"))
+    return next((each for each in sums if len(reached([each], before)) >= _LONG_SUM), None)
+
+
+def _is_far_greater(tensor: Vertex, base: float, counterpart: Vertex, times: float = _TIMES_IN_16_BITS) -> bool:
     error, grain = tensor.node.error, max(counterpart.node.grain, _FLOAT32)
     if math.isinf(error):
         return math.isfinite(base)
-    if base < _ERROR_IN_16_BITS:
+    if base < _ERROR_IN_16_BITS and (error > _TIMES_IN_FLOAT32 * base or grain == _FLOAT32):
         return error > _TIMES_IN_FLOAT32 * base and base <= _MOST_GAIN_IN_FLOAT32 * grain
     is_early = base <= _MOST_GAIN_IN_16_BITS * grain and tensor.node.step <= _MOST_STEPS_IN_16_BITS
-    return is_early and error > _TIMES_IN_16_BITS * base
+    # The less of the other side's error is that of 16 bits, the nearer the ratio must be to that of float32.
+    return is_early and error > times * max(base, math.sqrt(base * _ERROR_IN_16_BITS))
 
 
 def _where_lost(
@@ -143,9 +160,15 @@ def _where_lost(
         found = pairing.counterparts(vertex) if not vertex.is_constant else []
         return min(found, key=lambda each: each.node.error, default=None)
 
-    def is_affected(vertex: Vertex) -> bool:
+    def ratio(vertex: Vertex) -> float:
         other = _counterpart(pairing, vertex) if not vertex.is_constant else None
-        return vertex.node.error > times * max(_FLOAT32, other.budget if other else 0.0)
+        return vertex.node.error / max(_FLOAT32, other.budget if other else 0.0)
+
+    def affected_inputs(vertex: Vertex) -> list[Vertex]:
+        # An op in float32 does not make an error of 16 bits. It has it from an input, if only a little is to be seen.
+        has_inherited = vertex.node.dtype == "float32" and vertex.node.error > vertex.node.grain > _FLOAT32
+        found = [each for each in real_inputs(vertex) if ratio(each) > times]
+        return found or [each for each in real_inputs(vertex) if has_inherited and ratio(each) > _SLIGHTLY]
 
     def real_inputs(vertex: Vertex) -> list[Vertex]:
         return [each for each in vertex.inputs if each.is_float and not (each.is_void or each.node.flags & INNER)]
@@ -154,7 +177,7 @@ def _where_lost(
         return min(vertex.node.error, 1e9) / max(_FLOAT32, *(min(x.node.error, 1e9) for x in real_inputs(vertex)), 0.0)
 
     shown, stretch, vertex = tensor, [tensor], tensor
-    while affected := list(filter(is_affected, real_inputs(vertex))):
+    while affected := affected_inputs(vertex):
         vertex = max(affected, key=lambda each: each.node.error)
         if other := least_error(vertex):
             shown, counterpart, stretch = vertex, other, []

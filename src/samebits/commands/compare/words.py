@@ -6,11 +6,11 @@ import dataclasses
 import math
 
 from samebits import causes
-from samebits.analysis.dataflow import Vertex, reached
+from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.analysis.findings import Finding, FirstDifference, at_site, shown_site
 from samebits.analysis.match.by_value import ByValue, distance
 from samebits.commands.compare.accounts import Mismatch
-from samebits.commands.compare.blame import Blame, computed_by
+from samebits.commands.compare.blame import Blame
 from samebits.commands.compare.detached import Detached
 from samebits.commands.compare.precision import Loss
 from samebits.recording.model import COMPILED_REGION, OUTPUT, READOUT, SAVE, WATCH
@@ -176,13 +176,15 @@ def left_out(mismatch: Mismatch) -> Finding:
 def detached(pairing: ByValue, finding: Finding, mismatch: Mismatch, found: Detached) -> Finding:
     """`finding` is about a gradient that differs."""
     side = pairing.flows.index(found.op.flow)
-    first, second = reversed(found) if side else found
+    sites = [found.counterpart.node.site] * 2
+    sites[side] = found.site
+    second = found.op if side else found.counterpart
     detail = f"{SIDES[side]} passes no gradient through this, and {SIDES[1 - side]} does"
     return dataclasses.replace(
         finding,
         cause=DIFFERENT_FUNCTION,
-        origin=second.node.site,
-        counterpart=first.node.site,
+        origin=sites[1],
+        counterpart=sites[0],
         meaning="the two programs compute the same values here, but differentiate them differently",
         fix="put detach() and torch.no_grad() where the first program has them, and nowhere else",
         first_difference=_first_difference(second, mismatch.second[0], detail),

@@ -36,6 +36,7 @@ class Call:
         self._read: list[tuple[torch.Tensor, list[Node], int | None]] = []
         self._storages: set[torch.UntypedStorage] = set()
         self._has_floats, self._tracked = False, list[int]()
+        self._detached: Where | None = None
         self._twins = {name: self._twin_argument(name, value) for name, value in self._named.items()}
         self._flags = kind.flags
 
@@ -57,6 +58,8 @@ class Call:
         twin, nodes = read(self._graph, values, self._where)
         if tensor.requires_grad and torch.is_grad_enabled():
             self._tracked += [node.number for node in nodes]
+        elif self._graph.sample_size and torch.is_grad_enabled():
+            self._detached = self._detached or self._graph.twins.copy_of(values).detached
         self._has_floats |= is_float(tensor)
         self._storages.add(twin.untyped_storage())
         if name not in kind.unread:
@@ -82,8 +85,9 @@ class Call:
         outputs += [tensor for _, tensor in returned]
         if kind.base in choices.SCORED and self._has_floats and not all(map(is_float, outputs)):
             twin, nodes, _ = self._read[0]
+            fields = {"kind": SCORE, "profile": choices.profile(kind.base, kind.defaults | self._twins)}
             self._graph.add(
-                kind.name, MOVED, nodes, self._where, dense(self._named["self"]), twin, kind=SCORE, size=BRIEF
+                kind.name, MOVED, nodes, self._where, dense(self._named["self"]), twin, size=BRIEF, **fields
             )
         self._graph.choices += kind.base in choices.KINKED or any(map(self._is_choice, outputs))
         exact = outputs
@@ -196,6 +200,8 @@ class Call:
                 fields["switches"] = kind.switches(self._named)
             if self._tracked and is_float(real):
                 fields["tracked"] = self._tracked
+            if self._detached:
+                fields["detached"] = self._detached[:2]
             if flags & UNFOLLOWED:
                 fields["blur"] = max((node.error for node in inputs), default=0.0)
             if flags & MOVED and self._is_choice(real):

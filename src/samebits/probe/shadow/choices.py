@@ -32,6 +32,17 @@ def coarse(twin: torch.Tensor) -> torch.Tensor:
     return bits.bitwise_and_(-1 << _DROPPED_BITS).view(torch.float64)
 
 
+def profile(name: str, twins: dict[str, Any]) -> float | None:
+    """Equal for scores that rank alike whatever the data, as distances do with and without a term that a row shares."""
+    scores, dim = twins["self"], twins.get("dim")
+    if name not in _ORDERING or scores.layout != torch.strided or not scores.dim():
+        return None
+    if (scores.numel() if dim is None else scores.size(dim)) < 3:  # Any two numbers are a shift and a factor apart.
+        return None
+    spread, mean = torch.std_mean(scores, dim, keepdim=True)
+    return float(((scores - mean) / spread).abs().sum())
+
+
 def impose(
     name: str, named: dict[str, Any], twins: dict[str, Any], real: torch.Tensor, exact: torch.Tensor
 ) -> tuple[int, float]:

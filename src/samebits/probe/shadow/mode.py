@@ -138,6 +138,8 @@ class _Mode(internals.DispatchMode):
         if self._graph.sample_size and args and _is_plain(args[0]):
             op = functools.cache(lambda: (kind.name, kind.scalars(args, kwargs), self._locator.find(lane)))
             slices.note(self._graph, args[0], list(filter(_is_plain, tensors_in(result))), lambda: Slice(*op()))
+            if kind.base == "detach" and args[0].requires_grad:
+                self._graph.twins.copy_of(args[0]).detached = op()[2]
         return result
 
     def _take_as_it_is(self, kind: Kind, tensor: torch.Tensor, inputs: list[Any], where: Where) -> None:

@@ -43,6 +43,8 @@ class Copy:
     is_fresh: bool = False
     #: The views of a part of it that were made lately.
     slices: dict[Geometry | None, Slice] = field(default_factory=dict)
+    #: Where a tensor of it that has a gradient was last detached.
+    detached: Where | None = None
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

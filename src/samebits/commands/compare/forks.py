@@ -1,0 +1,82 @@
+"""Where the fault lies before the first op that is lost, in one whose output only seems to be found.
+
+An op that moves, masks or changes nothing computes no new values, so the other side has them whether or not it is
+right. But the programs part on both sides, and the other side's first lost op, the *rival*, shows what was meant.
+"""
+
+from __future__ import annotations
+
+from samebits.analysis.dataflow import Vertex, computed_by, reached
+from samebits.analysis.match.by_value import ByValue
+from samebits.commands.compare.agreement import FOUND, Agreement
+from samebits.commands.compare.nearby import BY_ELEMENT
+from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
+
+_MASKING = ("where", "masked_fill", "scatter", "tril", "triu")
+#: The ops of each group may stand for each other.
+_ALIKE = ("mul", "div", *_MASKING), ("add", "sub")
+#: A tensor that is no more ops than this from the inputs is a weight or a batch.
+_SHALLOW = 2
+
+
+def earlier_fork(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
+    """`op` is this side's first lost op. If the rival is the same call, what they read must differ."""
+    is_same = (op.node.base, op.node.scalars, op.elements) == (rival.node.base, rival.node.scalars, rival.elements)
+    unshared = [each for each in _operands(op) if set(pairing.partners(each)).isdisjoint(rival.inputs)]
+    if is_same and op.node.base in BY_ELEMENT and not unshared:  # The same values stand in other places.
+        copies = [x for x in _operands(op) if x.node.flags & MOVED and not x.node.flags & SLICE]
+        return max((x for x in copies if x.node.base != "to_copy"), key=lambda each: each.depth, default=None)
+    if is_same and op.node.base.endswith("_backward"):  # What autograd has saved may have been written over.
+        return next((x for x in unshared if x.node.phase != "backward" and x.node.is_in_place), None)
+    return _idle_reader(pairing, op, rival)
+
+
+def _idle_reader(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
+    """An op on the way to `op` that is like the rival and reads what that reads, but makes nothing new of it."""
+
+    def is_idle(vertex: Vertex) -> bool:
+        return vertex.is_float and not vertex.node.flags & SOURCE and pairing.repeats(vertex)
+
+    read = reached(_operands(rival), lambda each: each.inputs if _only_copies(each) else [])
+    ours = {counterpart for each in read for counterpart in pairing.counterparts(each)}
+    for vertex in reached(op.inputs, lambda each: each.inputs if is_idle(each) else []):
+        is_like = vertex.node.base in _kinds_like(rival) and not _only_copies(vertex)
+        if is_like and ours.intersection(vertex.inputs) and is_idle(vertex):
+            return vertex
+    return None
+
+
+def left_out_after(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """The op before this one, if the other side takes a step between the two, on the line of the earlier one."""
+    pairing = agreement.pairing
+    first = reached([op], lambda vertex: [each for each in vertex.inputs if each.node.flags & INNER])[0]
+
+    def is_extra(step: Vertex, before: Vertex) -> bool:
+        is_beside = (step.node.site, step.node.phase) == (before.node.site, before.node.phase)
+        is_other = not step.node.flags & (MOVED | INNER) and step.node.base not in _kinds_like(op)
+        return is_beside and is_other and agreement.standing(step) != FOUND
+
+    for source in map(computed_by, _operands(first)):
+        if source.node.site == op.node.site or source.depth <= _SHALLOW:
+            continue
+        for other in map(computed_by, pairing.counterparts(source) or pairing.holders(source)):
+            following = [user for step in other.users if is_extra(step, other) for user in step.users]
+            following = reached(following, lambda each: each.users if each.node.flags & (MOVED | INNER) else [])
+            if any(each.node.base == op.node.base and each.node.site != other.node.site for each in following):
+                return source
+    return None
+
+
+def _kinds_like(op: Vertex) -> tuple[str, ...]:
+    return next((each for each in _ALIKE if op.node.base in each), (op.node.base,))
+
+
+def _operands(vertex: Vertex) -> list[Vertex]:
+    """Its telling inputs, less its own pieces if it was opened."""
+    return [x for x in vertex.inputs if x.is_telling and (vertex.node.flags & INNER or not x.node.flags & INNER)]
+
+
+def _only_copies(vertex: Vertex) -> bool:
+    if vertex.node.flags & INNER and vertex.node.scalars == "other=1":  # The alpha and beta of addmm.
+        return True
+    return bool(vertex.node.flags & MOVED) and vertex.node.base not in _MASKING
