@@ -87,6 +87,8 @@ class Observe:
     detail: list[int] | None = None
     #: Then also give zeros to the rows of an attention that are wholly masked.
     blank_rows: bool = False
+    #: The positions of the casts that are to round the float64 values too.
+    rounded: list[int] = field(default_factory=list)
 
     def sees_ops(self, step: int) -> bool:
         """Whether those of this step are recorded."""

@@ -115,8 +115,8 @@ class Agreement:
         takes = sources or (_adds_mask(vertex) and not self.pairing.partners(vertex))
         if takes and (self._is_misled(vertex) or self.has_rival(vertex)) and not self.is_harmless(vertex):
             return LOST
-        masks = [each for each in _masks_of(vertex) if not each.is_void]
-        is_other_choice = masks and self.overlaps.has_other_choice(vertex) and not self.is_harmless(vertex)
+        is_masked = any(not each.is_void for each in _masks_of(vertex)) or self.overlaps.is_flattened(vertex)
+        is_other_choice = is_masked and self.overlaps.has_other_choice(vertex) and not self.is_harmless(vertex)
         if is_other_choice or self._is_other_draw(vertex):
             return LOST
         if vertex.is_void:  # It may be a mask of zeros and -inf.

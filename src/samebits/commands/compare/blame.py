@@ -61,9 +61,11 @@ def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) 
     are_lost = theirs.lost and ours.lost and not ours.multiple
     if are_lost and (term := factors.scaled_term(agreement.pairing, ours.op, theirs.lost[0])):
         return theirs, Blame(computed_by(term[0]), ours.lost, term[1])
-    if are_lost and (fork := forks.earlier_fork(agreement.pairing, ours.lost[0], theirs.lost[0])):
-        return theirs, Blame(fork, ours.lost)
-    if theirs.lost and (before := forks.left_out_after(agreement, ours.op)):
+    op = next(iter(ours.lost), ours.op)
+    if theirs.lost and not ours.multiple and (fork := forks.earlier_fork(agreement.pairing, op, theirs.lost[0])):
+        return theirs, Blame(fork, ours.lost or [fork])
+    brings_factor = ours.multiple and ours.op.node.base in ("mul", "div")
+    if not brings_factor and (before := forks.left_out_after(agreement, ours.op)):
         return theirs, ours._replace(op=before)
     return theirs, ours
 

@@ -20,7 +20,7 @@ _LOOKED_AT = 24
 
 def is_to_blame(agreement: Agreement, scaled: Vertex, lost: list[Vertex]) -> bool:
     """Unless the other side does with its tensor what the first of `lost` does, the factor may be a matter of form."""
-    if any(each.elements == 1 and agreement.standing(each) == LOST for each in scaled.inputs):
+    if _has_computed_factor(agreement, scaled):
         return True
     multiples, op = agreement.pairing.multiples(scaled), lost[0].node
     is_base_2 = any(math.isclose(abs(factor), 1 / math.log(2), rel_tol=1e-6) for _, factor in multiples)
@@ -28,6 +28,10 @@ def is_to_blame(agreement: Agreement, scaled: Vertex, lost: list[Vertex]) -> boo
         return False
     alike = [user.node for other, _ in multiples for user in other.users if user.node.base == op.base]
     return not alike or any(each.scalars == op.scalars for each in alike)
+
+
+def _has_computed_factor(agreement: Agreement, vertex: Vertex) -> bool:
+    return any(each.elements == 1 and agreement.standing(each) == LOST for each in vertex.inputs)
 
 
 def first_scaled(agreement: Agreement, vertex: Vertex) -> tuple[Vertex, Multiple]:
@@ -44,6 +48,8 @@ def _explaining(agreement: Agreement, vertex: Vertex) -> list[Vertex]:
     def before(each: Vertex) -> list[Vertex]:
         is_near = each.depth > vertex.depth - _BETWEEN
         is_between = agreement.standing(each) == LOST and (each.node.flags & MOVED or each.node.base in BY_ELEMENT)
+        if _has_computed_factor(agreement, each):
+            return []
         return each.inputs if is_near and (is_between or agreement.standing(each) == MULTIPLE) else []
 
     def explains(source: Vertex) -> bool:

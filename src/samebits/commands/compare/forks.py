@@ -56,15 +56,20 @@ def left_out_after(agreement: Agreement, op: Vertex) -> Vertex | None:
         is_other = not step.node.flags & (MOVED | INNER) and step.node.base not in _kinds_like(op)
         return is_beside and is_other and agreement.standing(step) != FOUND
 
-    for source in map(computed_by, _operands(first)):
-        if source.node.site == op.node.site or source.depth <= _SHALLOW:
+    for source in map(_made_by, _operands(first)):
+        if source.node.site == op.node.site or (source.depth <= _SHALLOW and not source.node.flags & MOVED):
             continue
-        for other in map(computed_by, pairing.counterparts(source) or pairing.holders(source)):
+        for other in map(_made_by, pairing.counterparts(source) or pairing.holders(source)):
             following = [user for step in other.users if is_extra(step, other) for user in step.users]
             following = reached(following, lambda each: each.users if each.node.flags & (MOVED | INNER) else [])
             if any(each.node.base == op.node.base and each.node.site != other.node.site for each in following):
                 return source
     return None
+
+
+def _made_by(vertex: Vertex) -> Vertex:
+    """The op that computed it, or that looked it up in a table."""
+    return vertex if vertex.node.base in ("index", "index_select", "embedding") else computed_by(vertex)
 
 
 def _kinds_like(op: Vertex) -> tuple[str, ...]:

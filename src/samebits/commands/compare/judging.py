@@ -18,7 +18,7 @@ from samebits.commands.compare.blame import blame, blame_both
 from samebits.commands.compare.detached import find_detached
 from samebits.commands.compare.layers import layers
 from samebits.commands.compare.nearby import other_suspects
-from samebits.commands.compare.precision import lost_precision
+from samebits.commands.compare.precision import lost_precision, shared_roundings
 from samebits.commands.compare.printed import Printed
 from samebits.commands.compare.slight import is_slight
 from samebits.recording.model import Site
@@ -57,6 +57,8 @@ class Judgement:
     lacks_detail: bool = False
     #: Where the first difference lies, if it is small and these runs did not look closely enough to tell its cause.
     slight: Window | None = None
+    #: For each side, the positions of the ops of the first stretch that round the same weights and data to 16 bits.
+    roundings: list[list[int]] = field(default_factory=list)
     #: What `History.excused` is to get if a closer look shows no difference, and each in words.
     suspects: dict[tuple[object, ...], str] = field(default_factory=dict)
     #: How many results of each kind agree, their greatest distance in float64, and each side's greatest error.
@@ -169,6 +171,7 @@ class Judge:
         if mismatch and not self._has_drifted(accounts, mismatch, pairing):
             return self._explain(agreement, accounts, mismatch), True
         self._take_stock(agreement, accounts, cut, mismatch)
+        judgement.roundings = judgement.roundings or shared_roundings(pairing)
         if loss := lost_precision(pairing):
             judgement.finding = words.less_accurate(pairing, loss)
             pair = [next(iter(pairing.counterparts(loss.result)), loss.counterpart), loss.result]
@@ -188,9 +191,10 @@ class Judge:
         first, second = blame_both(agreement, mismatch.first, mismatch.second)
         others = [] if second.multiple else other_suspects(agreement, second.op, second.lost)
         judgement.finding = words.different(pairing, mismatch, first, second, others)
+        backward = [x for each in (first, second) for x in (each.op, *each.lost[:1]) if x.node.phase == "backward"]
         if mismatch.is_left_out:
             judgement.finding = words.left_out(mismatch)
-        elif second.op.node.phase == "backward" and (detached := find_detached(pairing, second.op)):
+        elif backward and (detached := find_detached(pairing, backward[-1])):
             judgement.finding = words.detached(pairing, judgement.finding, mismatch, detached)
         judgement.window = _window([mismatch.first[-1], mismatch.second[-1]])
         judgement.lacks_detail = not self._has_detail(mismatch)

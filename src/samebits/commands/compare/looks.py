@@ -7,6 +7,7 @@ from collections.abc import Callable
 from samebits.commands.compare.accounts import History
 from samebits.commands.compare.judging import Judge, Judgement, Window
 from samebits.commands.compare.printed import Printed
+from samebits.commands.compare.words import LOST_PRECISION
 from samebits.plan import Plan
 from samebits.recording.nodes import MaskedRows
 from samebits.recording.scratch import ScratchRecording
@@ -15,7 +16,7 @@ Recordings = tuple[ScratchRecording, ScratchRecording]
 #: Runs each program under its plan, for a purpose.
 RunBoth = Callable[[list[Plan], str], Recordings]
 
-_MOST_CLOSER_LOOKS = 3
+_MOST_CLOSER_LOOKS, _FIRST_STEPS = 3, 10
 
 
 class Looks:
@@ -31,6 +32,8 @@ class Looks:
         if judgement.slight and not (judgement.finding or judgement.doubt):
             closer = self._look(judgement.slight)
             judgement = closer if closer.finding and not closer.lacks_detail else judgement
+        if any(judgement.roundings) and not (judgement.finding or judgement.doubt):
+            judgement = self._without_shared_roundings(judgement.roundings) or judgement
         # What fills the rows of padding hides all that agrees in the others. It may matter, so it decides no verdict.
         if judgement.finding and judgement.window and all(each.facts(MaskedRows) for each in self._recordings):
             closer = self._look(judgement.window.widened(), blank_rows=True)
@@ -53,6 +56,13 @@ class Looks:
             judgement = self._judge(self._recordings)
         judgement.not_observed = dict.fromkeys(excused) | judgement.not_observed
         return judgement
+
+    def _without_shared_roundings(self, roundings: list[list[int]]) -> Judgement | None:
+        """A loss of precision that shows once the rounded weights and data are taken for exact, as a file's are."""
+        plan = self._plan.but(shadow=True, steps=min(_FIRST_STEPS, self._plan.observe.steps or _FIRST_STEPS))
+        recordings = self._run_both([plan.but(rounded=each) for each in roundings], "from the weights as rounded")
+        judgement = self._judge(recordings)
+        return judgement if judgement.finding and judgement.finding.cause == LOST_PRECISION else None
 
     def _judge(self, recordings: Recordings, detail_from: tuple[int, int] | None = None) -> Judgement:
         return Judge(recordings, self.printed, self._history, detail_from).judge(with_layers=self._with_layers)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from samebits.analysis.dataflow import Vertex
 from samebits.analysis.match.by_value import ByValue
-from samebits.recording.nodes import SOURCE, WEIGHTS
+from samebits.recording.nodes import MOVED, SOURCE, WEIGHTS
 
 
 class Overlaps:
@@ -31,6 +31,13 @@ class Overlaps:
             return False
         inside = {each for each in holders if pairing.containers_among(each, set(ours))}
         return not pairing.containers_among(vertex, inside)
+
+    def is_flattened(self, vertex: Vertex) -> bool:
+        """Whether many of its elements are zero or one value, as after a clamp, and the others are a found tensor's."""
+        sample = vertex.node.sample
+        if vertex.node.flags & (MOVED | SOURCE) or not (sample and vertex.is_kept_whole):
+            return False
+        return sample.length < 0.9 * vertex.elements and any(map(self._is_found, self._pairing.holders(vertex)))
 
     def is_padded(self, vertex: Vertex) -> bool:
         """Whether it has all that the other side computes here, in however many calls, and only something more."""

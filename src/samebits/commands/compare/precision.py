@@ -8,16 +8,18 @@ from typing import NamedTuple
 from samebits.analysis.dataflow import FEW, Dataflow, Vertex, reached
 from samebits.analysis.match.by_value import ByValue
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH, Site
-from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, WEIGHTS
+from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, START, WEIGHTS
 
-_FLOAT32 = 2.0**-24
+_FLOAT32, _16_BITS = 2.0**-24, ("float16", "bfloat16")
 #: No smaller error is a loss. Two ways to compute in float32 differ much in accuracy, and two in 16 bits little.
 _LEAST_LOSS = 3e-5
 _TIMES_IN_FLOAT32, _TIMES_IN_16_BITS, _ERROR_IN_16_BITS = 100, 5, 2e-4
 #: Once a run has carried its roundings this far, the ratio of two errors is luck.
 _MOST_GAIN_IN_FLOAT32, _MOST_GAIN_IN_16_BITS, _MOST_STEPS_IN_16_BITS = 300, 25, 10
-#: A sum of this many terms in 16 bits, up to this many ops back, is a fault already at this ratio.
-_LONG_SUM, _NEAR, _TIMES_OF_A_SUM = 6, 3, 2.5
+#: The number of terms that makes a sum long, and the ratio that is enough for it.
+_LONG_SUM, _TIMES_OF_A_SUM = 6, 2.5
+#: Weights and data are no more ops than this from a draw or a file.
+_STORED = 2
 #: The logarithm of the ratio that one pair of numbers must show.
 _ONE_NUMBER = 5
 #: On the way back from a result, a tensor with this many times its counterpart's error is still affected.
@@ -43,9 +45,30 @@ def lost_precision(pairing: ByValue) -> Loss | None:
         for result in flow.results(READOUT, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
             if result.is_telling and _matters(result) and (loss := _loss_in(pairing, result, typical)):
                 return loss
-        if loss := _loss_in_numbers(pairing, flow) or _loss_without_autograd(pairing, flow):
-            return loss
+        for search in (_loss_in_numbers, _loss_without_autograd, _loss_in_a_sum):
+            if loss := search(pairing, flow):
+                return loss
     return None
+
+
+def shared_roundings(pairing: ByValue) -> list[list[int]]:
+    """For each side, the positions of the ops that first round values to 16 bits which the other side rounds too.
+
+    Where both do that to their weights, its error is the same in both and may hide what only one goes on to lose.
+    """
+
+    def is_first(vertex: Vertex) -> bool:
+        node = vertex.node
+        is_cast = node.base in ("to_copy", "copy") and node.dtype in _16_BITS and vertex.is_telling
+        return is_cast and all(each.node.grain <= _FLOAT32 and each.depth <= _STORED for each in vertex.inputs)
+
+    casts = [set(filter(is_first, flow.vertices)) for flow in pairing.flows]
+
+    def is_shared(cast: Vertex, others: set[Vertex]) -> bool:
+        alike = {each for each in others if each.node.dtype == cast.node.dtype}
+        return bool(alike.intersection(pairing.partners(cast)) or pairing.containers_among(cast, alike))
+
+    return [sorted({x.node.position for x in casts[side] if is_shared(x, casts[1 - side])}) for side in (0, 1)]
 
 
 def _loss_in_numbers(pairing: ByValue, flow: Dataflow) -> Loss | None:
@@ -73,6 +96,22 @@ def _loss_without_autograd(pairing: ByValue, flow: Dataflow) -> Loss | None:
             base = result.maker
             if _is_far_greater(tensor, base.budget, base):
                 return Loss(result, tensor.node.error, base.budget, *_where_lost(pairing, tensor, base))
+    return None
+
+
+def _loss_in_a_sum(pairing: ByValue, flow: Dataflow) -> Loss | None:
+    """A long sum that is rounded to 16 bits after each term is a known fault, so less of a ratio shows it."""
+    terms: dict[Vertex, int] = {}
+    for vertex in flow.vertices:
+        node = vertex.node
+        if "add" in node.base and node.dtype in _16_BITS and not node.flags & INNER and vertex.elements >= FEW:
+            terms[vertex] = 1 + max((terms.get(x, 0) for x in vertex.inputs if x.node.site == node.site), default=0)
+    for total, count in terms.items():
+        is_last = count >= _LONG_SUM and not any(terms.get(each, 0) > count for each in total.users)
+        other = _counterpart(pairing, total) if is_last and total.is_telling else None
+        if other and _is_far_greater(total, base := _error_in(other, total), other, _TIMES_OF_A_SUM):
+            results = [each for each in reached([total], lambda x: x.users) if each.node.kind not in ("", START)]
+            return Loss(results[0], total.node.error, base, total, total, other) if results else None
     return None
 
 
@@ -113,8 +152,6 @@ def _loss_in(pairing: ByValue, result: Vertex, typical: dict[tuple[str, int], fl
             continue
         if _is_far_greater(tensor, base := max(usual, _error_in(counterpart, tensor)), counterpart):
             return Loss(result, tensor.node.error, base, *_where_lost(pairing, tensor, counterpart))
-        if _is_far_greater(tensor, base, counterpart, _TIMES_OF_A_SUM) and (op := _running_sum(tensor)):
-            return Loss(result, tensor.node.error, base, op, tensor, counterpart)
     return None
 
 
@@ -124,17 +161,6 @@ def _error_in(counterpart: Vertex, tensor: Vertex) -> float:
     wholes = reached([counterpart], lambda x: x.inputs if x.node.flags & INNER and x.node.flags & MOVED else [])
     sizes = [each.size for each in wholes if each.is_float and each.elements > tensor.elements]
     return counterpart.budget * max([tensor.size, *sizes]) / tensor.size
-
-
-def _running_sum(tensor: Vertex) -> Vertex | None:
-    """The last addition of a long sum that is rounded to 16 bits after each term, if the tensor comes of one."""
-
-    def before(vertex: Vertex) -> list[Vertex]:
-        return [x for x in vertex.inputs if (x.node.site, x.node.op) == (vertex.node.site, vertex.node.op)]
-
-    near = reached([tensor], lambda x: x.inputs if x.depth > tensor.depth - _NEAR and x.elements >= FEW else [])
-    sums = (x for x in reversed(near) if "add" in x.node.base and x.node.dtype in ("float16", "bfloat16"))
-    return next((each for each in sums if len(reached([each], before)) >= _LONG_SUM), None)
 
 
 def _is_far_greater(tensor: Vertex, base: float, counterpart: Vertex, times: float = _TIMES_IN_16_BITS) -> bool:

@@ -159,6 +159,8 @@ class Call:
         if not (are_alike or torch.Tag.dynamic_output_shape in self._op.tags) or self._flags & UNFOLLOWED:
             self._flags = UNFOLLOWED
             return outputs
+        if self._graph.is_rounding and kind.base in ("_to_copy", "copy"):
+            return [exact[0].copy_(outputs[0])]
         return exact
 
     def _blank_masked_rows(self, real: torch.Tensor, twin: torch.Tensor) -> None:

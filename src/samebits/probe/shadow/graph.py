@@ -36,6 +36,7 @@ class Graph:
 
     def __init__(self, session: Session) -> None:
         self.session, self._window = session, session.plan.observe.detail
+        self._rounded = frozenset(session.plan.observe.rounded)
         self.restart()
 
     def restart(self) -> None:
@@ -57,6 +58,11 @@ class Graph:
             return DETAILED if self._elements < _FIRST_ELEMENTS and self.position < _FIRST_OPS else 0
         first, last = self._window
         return min(DETAILED, _VALUES_IN_WINDOW // (last - first + 1)) if first <= self.position <= last else 0
+
+    @property
+    def is_rounding(self) -> bool:
+        """Whether the op at hand is a cast whose twin is to be rounded too."""
+        return self.position in self._rounded
 
     def read(self, tensor: torch.Tensor, where: Where) -> tuple[torch.Tensor, list[Node]]:
         """The twin of a tensor, or an integer one itself, and the nodes that wrote it."""

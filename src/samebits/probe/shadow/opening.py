@@ -18,7 +18,7 @@ from samebits.recording.nodes import INNER, Node
 _DECOMPOSED = {
     *("addmm", "baddbmm", "silu", "gelu", "mse_loss", "nll_loss_forward", "binary_cross_entropy_with_logits"),
     *("native_layer_norm", "native_batch_norm", "native_group_norm", "native_layer_norm_backward"),
-    *("_softmax_backward_data", "_log_softmax_backward_data"),
+    *("_softmax_backward_data", "_log_softmax_backward_data", "nll_loss2d_forward"),
 }
 
 
