@@ -9,7 +9,7 @@ import math
 from samebits.analysis.dataflow import FEW, Vertex, reached
 from samebits.analysis.match.by_value import EXACT, ByValue
 from samebits.commands.compare.overlaps import Overlaps
-from samebits.recording.nodes import DRAWN, LOADED, MOVED, SLICE, SOURCE, WEIGHTS
+from samebits.recording.nodes import DRAWN, LOADED, MOVED, SLICE, SOURCE, WEIGHTS, WHOLE
 
 #: Their output may be much smaller than an input, and still depends on all of it.
 _PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
@@ -115,7 +115,7 @@ class Agreement:
         takes = sources or (_adds_mask(vertex) and not self.pairing.partners(vertex))
         if takes and (self._is_misled(vertex) or self.has_rival(vertex)) and not self.is_harmless(vertex):
             return LOST
-        is_masked = any(not each.is_void for each in _masks_of(vertex)) or self.overlaps.is_flattened(vertex)
+        is_masked = any(not each.is_void for each in _masks_of(vertex)) or _is_flattened(vertex)
         is_other_choice = is_masked and self.overlaps.has_other_choice(vertex) and not self.is_harmless(vertex)
         if is_other_choice or self._is_other_draw(vertex):
             return LOST
@@ -196,6 +196,14 @@ class Agreement:
 def _masks_of(vertex: Vertex) -> list[Vertex]:
     """And its indices."""
     return [each for each in vertex.inputs if each.elements > 1 and not each.is_telling]
+
+
+def _is_flattened(vertex: Vertex) -> bool:
+    """Whether an op has computed zero or one value for many elements, as a clamp does."""
+    sample = vertex.node.sample
+    if sample is None or vertex.node.flags & (MOVED | SOURCE):
+        return False
+    return sample.length * WHOLE < 0.97 * vertex.elements * sample.reach
 
 
 def _adds_mask(vertex: Vertex) -> bool:

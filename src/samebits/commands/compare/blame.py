@@ -65,7 +65,7 @@ def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) 
     if theirs.lost and not ours.multiple and (fork := forks.earlier_fork(agreement.pairing, op, theirs.lost[0])):
         return theirs, Blame(fork, ours.lost or [fork])
     brings_factor = ours.multiple and ours.op.node.base in ("mul", "div")
-    if not brings_factor and (before := forks.left_out_after(agreement, ours.op)):
+    if not brings_factor and (before := forks.left_out_after(agreement.pairing, ours.op)):
         return theirs, ours._replace(op=before)
     return theirs, ours
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.analysis.match.by_value import ByValue
-from samebits.commands.compare.agreement import FOUND, Agreement
 from samebits.commands.compare.nearby import BY_ELEMENT
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
 
@@ -24,7 +23,7 @@ def earlier_fork(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
     is_same = (op.node.base, op.node.scalars, op.elements) == (rival.node.base, rival.node.scalars, rival.elements)
     unshared = [each for each in _operands(op) if set(pairing.partners(each)).isdisjoint(rival.inputs)]
     if is_same and op.node.base in BY_ELEMENT and not unshared:  # The same values stand in other places.
-        copies = [x for x in _operands(op) if x.node.flags & MOVED and not x.node.flags & SLICE]
+        copies = [x for x in _operands(op) if _only_copies(x) and not x.node.flags & (SLICE | INNER)]
         return max((x for x in copies if x.node.base != "to_copy"), key=lambda each: each.depth, default=None)
     if is_same and op.node.base.endswith("_backward"):  # What autograd has saved may have been written over.
         return next((x for x in unshared if x.node.phase != "backward" and x.node.is_in_place), None)
@@ -46,15 +45,14 @@ def _idle_reader(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
     return None
 
 
-def left_out_after(agreement: Agreement, op: Vertex) -> Vertex | None:
+def left_out_after(pairing: ByValue, op: Vertex) -> Vertex | None:
     """The op before this one, if the other side takes a step between the two, on the line of the earlier one."""
-    pairing = agreement.pairing
     first = reached([op], lambda vertex: [each for each in vertex.inputs if each.node.flags & INNER])[0]
 
     def is_extra(step: Vertex, before: Vertex) -> bool:
         is_beside = (step.node.site, step.node.phase) == (before.node.site, before.node.phase)
         is_other = not step.node.flags & (MOVED | INNER) and step.node.base not in _kinds_like(op)
-        return is_beside and is_other and agreement.standing(step) != FOUND
+        return is_beside and is_other and not pairing.partners(step)
 
     for source in map(_made_by, _operands(first)):
         if source.node.site == op.node.site or (source.depth <= _SHALLOW and not source.node.flags & MOVED):

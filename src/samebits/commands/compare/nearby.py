@@ -50,7 +50,7 @@ def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Ve
         return None
     before = reached([partly], lambda vertex: [each for each in vertex.inputs if each in stretch])
     picking = [x for x in before if any(each.node.flags & SLICE or not each.is_float for each in x.inputs)]
-    return picking[-1] if picking else partly
+    return picking[-1] if picking else None
 
 
 def is_term_by_itself(pairing: ByValue, op: Vertex) -> bool:

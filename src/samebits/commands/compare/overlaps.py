@@ -29,15 +29,11 @@ class Overlaps:
         sizes = {sum(each.elements for each in self._calls[_call_key(holder)]) for holder in holders}
         if not sizes & {count, count / 2}:  # It may stand for two tensors.
             return False
+        larger = {each for each in holders if each.node.op == vertex.node.op and each.elements > vertex.elements}
+        if not vertex.node.flags & MOVED and pairing.containers_among(vertex, larger):
+            return False
         inside = {each for each in holders if pairing.containers_among(each, set(ours))}
         return not pairing.containers_among(vertex, inside)
-
-    def is_flattened(self, vertex: Vertex) -> bool:
-        """Whether many of its elements are zero or one value, as after a clamp, and the others are a found tensor's."""
-        sample = vertex.node.sample
-        if vertex.node.flags & (MOVED | SOURCE) or not (sample and vertex.is_kept_whole):
-            return False
-        return sample.length < 0.9 * vertex.elements and any(map(self._is_found, self._pairing.holders(vertex)))
 
     def is_padded(self, vertex: Vertex) -> bool:
         """Whether it has all that the other side computes here, in however many calls, and only something more."""
