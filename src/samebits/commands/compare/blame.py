@@ -49,25 +49,32 @@ def _cancelled(agreement: Agreement, backward: Vertex) -> list[Vertex]:
     """Lost tensors of its forward pass that are subtracted from their equals, as at a policy's first step."""
     for vertex in backward.flow.vertices:
         node = vertex.node
-        if vertex.is_void and node.base == "sub" and node.step == backward.node.step and node.tracked:
-            if lost := [x for x in vertex.inputs if x.node.number in node.tracked and agreement.standing(x) == LOST]:
-                return lost
+        is_cancelled = vertex.is_void and node.base == "sub" and node.step == backward.node.step
+        tracked = [each for each in vertex.inputs if is_cancelled and each.node.number in node.tracked]
+        if lost := [each for each in tracked if agreement.standing(each) == LOST]:
+            return lost
     return []
 
 
 def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) -> tuple[Blame, Blame]:
     """For the results of the two sides."""
     theirs, ours = blame(agreement, first), blame(agreement, second)
-    are_lost = theirs.lost and ours.lost and not ours.multiple
-    if are_lost and (term := factors.scaled_term(agreement.pairing, ours.op, theirs.lost[0])):
-        return theirs, Blame(computed_by(term[0]), ours.lost, term[1])
-    op = next(iter(ours.lost), ours.op)
-    if theirs.lost and not ours.multiple and (fork := forks.earlier_fork(agreement.pairing, op, theirs.lost[0])):
-        return theirs, Blame(fork, ours.lost or [fork])
-    brings_factor = ours.multiple and ours.op.node.base in ("mul", "div")
-    if not brings_factor and (before := forks.left_out_after(agreement.pairing, ours.op)):
-        return theirs, ours._replace(op=before)
-    return theirs, ours
+    return theirs, _beside(agreement, ours, theirs.lost[0]) if theirs.lost else ours
+
+
+def _beside(agreement: Agreement, ours: Blame, rival: Vertex) -> Blame:
+    """The blame in the light of the other side's first lost op."""
+    pairing, op = agreement.pairing, ours.op
+    if not ours.multiple:
+        if ours.lost and (term := factors.scaled_term(pairing, op, rival)):
+            return Blame(computed_by(term[0]), ours.lost, term[1])
+        if fork := forks.earlier_fork(pairing, next(iter(ours.lost), op), rival):
+            return Blame(fork, ours.lost or [fork])
+    brings_factor = ours.multiple and op.node.base in ("mul", "div")
+    has_counterpart = op.node.base == rival.node.base or agreement.overlaps.share_right(op)
+    if not (brings_factor or has_counterpart) and (before := forks.left_out_after(pairing, op)):
+        return ours._replace(op=before)
+    return ours
 
 
 class _Search:

@@ -46,6 +46,11 @@ def _words(line: str) -> list[str]:
     return _NUMBER.sub("0", line).split()
 
 
+def _outline(line: str) -> list[str]:
+    """Its words, however long its lists of numbers are."""
+    return _NUMBER.sub("", line).replace(",", " ").replace("[", " ").replace("]", " ").split()
+
+
 def _lines(recording: ScratchRecording) -> list[str]:
     if not (path := recording.folder / "stdout").exists():
         return []
@@ -61,7 +66,7 @@ class Printed:
         pairs = list(zip(*self._lines, strict=False))
         self._differing = [at for at, pair in enumerate(pairs) if not _agree(*pair)]
         #: Whether the lines differ only in their numbers, and whether not even in those.
-        self.has_same_words = bool(pairs) and all(_words(a) == _words(b) for a, b in pairs)
+        self.has_same_words = bool(pairs) and all(_outline(a) == _outline(b) for a, b in pairs)
         self.agrees = bool(pairs) and not self._differing
         self._telling = [_numbers(lines, 4) for lines in self._lines]
         self._in_differing = [_numbers(lines[at] for at in self._differing) for lines in self._lines]
