@@ -112,6 +112,14 @@ def a_long_sum_in_16_bits(wrong):
     return reference, rewrite, [tensor(48, 400)]
 
 
+def log_probabilities_in_16_bits(wrong):
+    def rewrite(x):
+        logits = x.detach().bfloat16()
+        return logits.log_softmax(1, dtype=None if wrong else torch.float32).float()  # here
+
+    return lambda x: x.detach().bfloat16().float().log_softmax(1), rewrite, [tensor(16, 100) * 2]
+
+
 def a_rounding_beside_those_that_both_make(wrong):
     def reference(x, gain):
         return x.detach().bfloat16().float() * (1 + gain.detach().bfloat16().float())
@@ -135,7 +143,9 @@ CASES = dict.fromkeys(
         a_detach_before_the_op_that_reads,
     ],
     "different-function",
-) | dict.fromkeys([a_long_sum_in_16_bits, a_rounding_beside_those_that_both_make], "lost-precision")
+) | dict.fromkeys(
+    [a_long_sum_in_16_bits, log_probabilities_in_16_bits, a_rounding_beside_those_that_both_make], "lost-precision"
+)
 
 
 @pytest.mark.parametrize("case", CASES)

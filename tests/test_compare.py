@@ -165,6 +165,14 @@ def test_a_model_that_returns_its_loss_in_micro_batches_and_its_saved_buffers(pr
     assert "the saved tensor 'running_mean'" in finding["first_difference"]["result"]
 
 
+def test_a_loss_is_compared_though_its_line_reads_a_count_too_and_the_lists_printed_differ_in_length(project):
+    start = "import torch; torch.manual_seed(0); x = torch.randn(40)\n"
+    project.write("a.py", start + "print('kept', [1], int((x > 0).sum()), 'loss', x.exp().mean().item())")
+    project.write("b.py", start + "print('kept', [1, 2], 20, 'loss', (x * 2).exp().mean().item())")
+    [finding] = compare(project, "a.py", "b.py")["findings"]
+    assert (finding["cause"], finding["origin"]["line"]) == ("different-function", 2)
+
+
 def test_numpy_is_listed_beside_identical(project):
     project.write("score.py", "import torch\nprint(torch.linspace(0, 1, 9).exp().numpy().mean())")
     report = compare(project, "score.py", "score.py")

@@ -245,7 +245,7 @@ class Accounts:
         updates = [sorted(each[:2][side].maker.node.time for each in self.updates) for side in (0, 1)]
         by_update: dict[int, dict[tuple[Any, ...], Vertex]] = collections.defaultdict(dict)
         for a in first:  # One of each line will do.
-            alike = a.node.site, a.elements, a in foreign
+            alike = a.node.site, a.elements, a.is_float, a in foreign
             by_update[bisect.bisect(updates[0], a.maker.node.time)].setdefault(alike, a)
         ends = [max((pair[side].maker.node.time for pair in anchors), default=0) for side in (0, 1)]
         has_reported = any(each.node.kind in REPORTED for _, each in anchors)

@@ -16,8 +16,8 @@ _LEAST_LOSS = 3e-5
 _TIMES_IN_FLOAT32, _TIMES_IN_16_BITS, _ERROR_IN_16_BITS = 100, 5, 2e-4
 #: Once a run has carried its roundings this far, the ratio of two errors is luck.
 _MOST_GAIN_IN_FLOAT32, _MOST_GAIN_IN_16_BITS, _MOST_STEPS_IN_16_BITS = 300, 25, 10
-#: The number of terms that makes a sum long, and the ratio that is enough for it.
-_LONG_SUM, _TIMES_OF_A_SUM = 6, 2.5
+#: The ratio that is enough for a known fault, and the number of terms that makes a sum long.
+_TIMES_IF_KNOWN, _LONG_SUM = 2, 6
 #: Weights and data are no more ops than this from a draw or a file.
 _STORED = 2
 #: The logarithm of the ratio that one pair of numbers must show.
@@ -45,7 +45,7 @@ def lost_precision(pairing: ByValue) -> Loss | None:
         for result in flow.results(READOUT, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
             if result.is_telling and _matters(result) and (loss := _loss_in(pairing, result, typical)):
                 return loss
-        for search in (_loss_in_numbers, _loss_without_autograd, _loss_in_a_sum):
+        for search in (_known_loss, _loss_in_numbers, _loss_without_autograd):
             if loss := search(pairing, flow):
                 return loss
     return None
@@ -99,20 +99,31 @@ def _loss_without_autograd(pairing: ByValue, flow: Dataflow) -> Loss | None:
     return None
 
 
-def _loss_in_a_sum(pairing: ByValue, flow: Dataflow) -> Loss | None:
-    """A long sum that is rounded to 16 bits after each term is a known fault, so less of a ratio shows it."""
-    terms: dict[Vertex, int] = {}
-    for vertex in flow.vertices:
-        node = vertex.node
-        if "add" in node.base and node.dtype in _16_BITS and not node.flags & INNER and vertex.elements >= FEW:
-            terms[vertex] = 1 + max((terms.get(x, 0) for x in vertex.inputs if x.node.site == node.site), default=0)
-    for total, count in terms.items():
-        is_last = count >= _LONG_SUM and not any(terms.get(each, 0) > count for each in total.users)
-        other = _counterpart(pairing, total) if is_last and total.is_telling else None
-        if other and _is_far_greater(total, base := _error_in(other, total), other, _TIMES_OF_A_SUM):
-            results = [each for each in reached([total], lambda x: x.users) if each.node.kind not in ("", START)]
-            return Loss(results[0], total.node.error, base, total, total, other) if results else None
+def _known_loss(pairing: ByValue, flow: Dataflow) -> Loss | None:
+    """A long sum or a log-probability in 16 bits is a known fault, so less of a ratio shows it."""
+    rounded = [x for x in flow.vertices if x.node.dtype in _16_BITS and x.elements >= FEW and not x.node.flags & INNER]
+    for op in [*_long_sums(rounded), *(each for each in rounded if each.node.base == "log_softmax")]:
+        other = _counterpart(pairing, op) if op.is_telling and not _has_inherited(pairing, op) else None
+        if other and _is_far_greater(op, base := _error_in(other, op), other, _TIMES_IF_KNOWN):
+            for result in reached([op], lambda vertex: vertex.users):
+                if result.node.kind not in ("", START):
+                    return Loss(result, op.node.error, base, op, op, other)
     return None
+
+
+def _has_inherited(pairing: ByValue, op: Vertex) -> bool:
+    """Whether what it is given, other than the sum so far, is already less accurate than the other side's."""
+    given = [x for x in op.inputs if x.is_telling and not x.node.flags & INNER and x.node.op != op.node.op]
+    return any((other := _counterpart(pairing, x)) and x.node.error > _SLIGHTLY * other.budget for x in given)
+
+
+def _long_sums(vertices: list[Vertex]) -> list[Vertex]:
+    """The last addition of each that one line makes term by term."""
+    terms: dict[Vertex, int] = {}
+    for vertex in (each for each in vertices if "add" in each.node.base):
+        earlier = (terms.get(each, 0) for each in vertex.inputs if each.node.site == vertex.node.site)
+        terms[vertex] = 1 + max(earlier, default=0)
+    return [x for x, count in terms.items() if count >= _LONG_SUM and all(terms.get(y, 0) <= count for y in x.users)]
 
 
 def _matters(result: Vertex) -> bool:
