@@ -30,9 +30,14 @@ def run_case(project, case):
 
 
 def attempts(cases):
+    """`make test` runs each case once, but of those with the same causes only the first."""
+    seen = []
     for case in cases:
+        kind = case.get("group"), [fault["cause"] for fault in case["faults"]]
+        is_repeat = case["faults"] and kind in seen
+        seen.append(kind)
         for attempt in range(1, 6):
-            marks = [pytest.mark.sweep] if attempt > 1 else []
+            marks = [pytest.mark.sweep] if attempt > 1 or is_repeat else []
             yield pytest.param(case, attempt, id=f"{case['file']}-{attempt}", marks=marks)
 
 

@@ -127,7 +127,9 @@ def test_a_program_that_does_less_does_not_pass(training):
     assert report["verdict"] == "rounding" and "everything after the first 2 steps (--steps)" in report["not_observed"]
 
 
-@pytest.mark.parametrize(("fault", "marker"), [("late", "# the update"), ("slightly", "# the gradient")])
+@pytest.mark.parametrize(
+    ("fault", "marker"), [pytest.param("late", "# the update", marks=pytest.mark.sweep), ("slightly", "# the gradient")]
+)
 def test_a_fault_beyond_the_first_stretch_is_located_by_a_closer_look(training, fault, marker):
     training.environment["STEPS"] = "150"
     report = compare(training, "train.py", f"train.py pieces {fault}")
