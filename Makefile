@@ -51,6 +51,7 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/record_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
 	$(BIN)/python benchmarks/training_speed.py
+	$(BIN)/python benchmarks/sharded_speed.py
 	$(BIN)/python benchmarks/framework_speed.py
 	$(BIN)/python benchmarks/llm_speed.py
 	$(BIN)/python benchmarks/llm_agreement.py

@@ -56,6 +56,7 @@ NAVIGATION = {
         "files",
         "secrets",
         "training",
+        "sharding",
         "streaming",
         "frameworks",
         "kernels",

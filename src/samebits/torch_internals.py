@@ -494,3 +494,57 @@ def decomposition(name: str) -> Callable[..., Any]:
 def suggested_format(x: torch.Tensor) -> torch.memory_format:
     """The memory format that PyTorch would give a result of `x`."""
     return torch._prims_common.suggest_memory_format(x)
+
+
+class FsdpUnit:
+    """The parameters that `fully_shard` gathers and reduces together."""
+
+    def __init__(self, name: str, group: Any) -> None:
+        self.name, self._group = name, group
+
+    def parameters(self) -> list[Any]:
+        """As DTensors."""
+        return [each.sharded_param for each in self._group.fsdp_params]
+
+    def gathered(self) -> list[Any]:
+        """For each, the whole parameter that autograd sees. None before the first forward pass."""
+        return [getattr(each, "_unsharded_param", None) for each in self._group.fsdp_params]
+
+    def take_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each parameter that has a whole gradient, with that. FSDP2 is left with none to reduce."""
+        taken = []
+        for parameter, whole in zip(self.parameters(), self.gathered(), strict=True):
+            if whole is not None and whole.grad is not None:
+                taken.append((parameter, whole.grad))
+                whole.grad = None
+        return taken
+
+    @contextlib.contextmanager
+    def handing_gradients_to(self, use: Callable[[list[tuple[torch.Tensor, torch.Tensor]]], None]) -> Iterator[None]:
+        """Inside, `use` gets them where FSDP2 would reduce them."""
+        original = self._group.post_backward
+
+        def post_backward(*args: Any) -> None:
+            taken = self.take_gradients()
+            original(*args)
+            use(taken)
+
+        self._group.post_backward = post_backward
+        try:
+            yield
+        finally:
+            del self._group.post_backward
+
+
+def fsdp_units(model: torch.nn.Module) -> list[FsdpUnit]:
+    """Those of the model, which afterwards has its sharded parameters even if a forward pass has left them gathered."""
+    units: dict[int, FsdpUnit] = {}
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for name, module in model.named_modules() if fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            module.reshard()
+            state = module._get_fsdp_state()
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            for group in filter(None, groups):
+                units.setdefault(id(group), FsdpUnit(repr(name), group))
+    return list(units.values())

@@ -23,13 +23,15 @@ from samebits import torch_internals as internals
 from samebits.recording.digest import Quiet, logical_bytes
 
 
-def fingerprint(value: object) -> str:
+def fingerprint(value: object, *, gather: bool = False) -> str:
     """64 hexadecimal digits that change if any bit of `value` does.
 
     It takes tensors, arrays, numbers, strings, anything with a `state_dict` (modules, optimizers, schedulers), and
     containers and dataclasses of these. Device, strides and the order of a dict's keys don't count.
+
+    Of a DTensor it covers this rank's shard. With `gather`, every rank must call it, and it covers all shards.
     """
-    return with_parts(value)[0]
+    return _Tree(gather=gather).node(value, "value").hex()
 
 
 def with_parts(value: object) -> tuple[str, dict[str, str]]:
@@ -46,11 +48,14 @@ def _digest(tag: str, chunks: Iterable[Any]) -> bytes:
 
 
 class _Tree:
-    def __init__(self) -> None:
+    def __init__(self, *, gather: bool = False) -> None:
+        self._gather = gather
         self.leaves: dict[str, str] = {}
         self._open: set[int] = set()
 
     def node(self, value: Any, path: str) -> bytes:
+        if self._gather and isinstance(value, torch.Tensor) and hasattr(value, "placements"):
+            value = _gathered(value, path)
         if (digest := _leaf(value, path)) is not None:
             self.leaves[path] = digest.hex()[:16]
             return digest
@@ -87,6 +92,12 @@ class _Tree:
             labels = {"index": frame.index.to_numpy(), "columns": frame.columns.to_numpy()}
             return self.node({**labels, "values": columns}, path)
         raise TypeError(f"cannot fingerprint {path}, whose type is {type(value).__name__}")
+
+
+def _gathered(tensor: Any, path: str) -> Any:
+    if any(each.is_partial() for each in tensor.placements):
+        raise ValueError(f"cannot gather {path}, whose ranks hold terms of a sum that has no fixed order")
+    return tensor.detach().full_tensor()
 
 
 def _leaf(value: Any, path: str) -> bytes | None:

@@ -40,6 +40,9 @@ class GlobalBatch(Sequence[Any]):
     #: The seed, the epoch and the number of the batch.
     _name: tuple[int, int, int]
     _world: tuple[int, int]
+    #: Whether the ranks take the micro-batches in turn. One that has none then has the first as a spare.
+    _in_turn: bool = False
+    _spare: Sequence[Any] = ()
 
     def __getitem__(self, at: Any) -> Any:
         return self._micro_batches[at]
@@ -52,12 +55,22 @@ class GlobalBatch(Sequence[Any]):
         """How many all ranks have together."""
         return -(-self.size // self._micro_batch_size)
 
+    def _passes(self) -> list[tuple[int | None, Any]]:
+        """This rank's micro-batches with their indices."""
+        return list(zip(tree.indices(self.micro_batches, *self._world, in_turn=self._in_turn), self, strict=True))
+
+    def _even_passes(self) -> list[tuple[int | None, Any]]:
+        """The same, and one without an index if other ranks have more. That may be a micro-batch again."""
+        passes = self._passes()
+        is_short = len(passes) < -(-self.micro_batches // self._world[1])
+        return [*passes, (None, [*self, *self._spare][-1])] if is_short else passes
+
     def to(self, *args: Any, **kwargs: Any) -> GlobalBatch:
         """The batch with its tensors on a device, which is how Lightning moves it."""
-        moved = internals.map_tensors(lambda tensor: tensor.to(*args, **kwargs), self._micro_batches)
+        moved = internals.map_tensors(lambda tensor: tensor.to(*args, **kwargs), [*self, *self._spare])
         # A tokenizer's output is no container that PyTorch knows, and moves itself.
         moved = [x.to(*args, **kwargs) if isinstance(x, Mapping) and hasattr(x, "to") else x for x in moved]
-        return replace(self, _micro_batches=moved)
+        return replace(self, _micro_batches=moved[: len(self)], _spare=moved[len(self) :])
 
     def __repr__(self) -> str:
         return f"<batch {self._name[2]} of epoch {self._name[1]}: {self.size} samples, {len(self)} micro-batches here>"
@@ -87,10 +100,12 @@ def sampled(make: Callable[[], Iterable[Iterable[Any]]], seed: int, epoch: int) 
         yield draws
 
 
-def share_of(draws: list[Draw], micro_batch_size: int, rank: int, ranks: int) -> list[list[Draw]]:
-    """The micro-batches of one batch that fall to this rank."""
-    micro_batches = range(*tree.share(-(-len(draws) // micro_batch_size), rank, ranks))
-    return [draws[at * micro_batch_size : (at + 1) * micro_batch_size] for at in micro_batches]
+def share_of(
+    draws: list[Draw], micro_batch_size: int, rank: int, ranks: int, *, in_turn: bool = False
+) -> list[list[Draw]]:
+    """The micro-batches of one batch that fall to this rank, or else its spare."""
+    indices = tree.indices(-(-len(draws) // micro_batch_size), rank, ranks, in_turn=in_turn) or range(in_turn)
+    return [draws[at * micro_batch_size : (at + 1) * micro_batch_size] for at in indices]
 
 
 def _name_of(index: Any) -> object:

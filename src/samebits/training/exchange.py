@@ -54,10 +54,12 @@ class _Bucket:
                 (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
 
 
-def total(partials: list[Partial], count: int, forms: dict[int, tuple[torch.Tensor, torch.device]]) -> Partial:
+def total(
+    partials: list[Partial], count: int, forms: dict[int, tuple[torch.Tensor, torch.device]], *, in_turn: bool
+) -> Partial:
     """The sum over all `count` micro-batches, from this rank's nodes. `forms` describes each slot that any rank has."""
     ranks = world()[1]
-    spans = tree.spans_by_rank(count, ranks)
+    spans = tree.spans_by_rank(count, ranks, in_turn=in_turn)
     found: Partial = {}
     for bucket in _buckets(forms, ranks):
         width = -(-bucket.size // ranks)
@@ -70,8 +72,9 @@ def total(partials: list[Partial], count: int, forms: dict[int, tuple[torch.Tens
         by_owner = sent.view(len(partials), ranks, width).transpose(0, 1).reshape(-1, width).contiguous()
         dist.all_to_all_single(received, by_owner, [len(each) for each in spans], [len(partials)] * ranks)
         sums = tree.Sums(count, torch.Tensor.add_)
-        for span, row in zip((span for each in spans for span in each), received, strict=True):
-            sums.push(span, row)
+        rows = dict(zip((span for each in spans for span in each), received, strict=True))
+        for span in sorted(rows):
+            sums.push(span, rows[span])
         whole = sent[0] if len(partials) == 1 else torch.empty(ranks * width, **options)
         dist.all_gather(list(whole.view(ranks, width)), sums.values[0])
         found.update(bucket.views(whole))

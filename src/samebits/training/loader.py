@@ -31,7 +31,8 @@ class DataLoader:
     main process are left alone. `state_dict` and `load_state_dict` resume in mid-epoch.
 
     With `micro_batch_size`, `batch_size` is that of all ranks together, and each batch is for `DataParallel.backward`.
-    An iterable data set is read by one virtual worker for each micro-batch of a batch.
+    An iterable data set is read by one virtual worker for each micro-batch of a batch. `mesh` is the DeviceMesh of the
+    ranks that share out a batch, which a model under `fully_shard` needs.
     """
 
     dataset: Any = rebuilding.Attribute()
@@ -62,6 +63,7 @@ class DataLoader:
         in_order: bool = True,
         seed: int | None = None,
         micro_batch_size: int | None = None,
+        mesh: Any = None,
     ) -> None:
         self._is_iterable = isinstance(dataset, data.IterableDataset)
         if not self._is_iterable:
@@ -83,6 +85,7 @@ class DataLoader:
         self._shuffle, self._is_batched = bool(shuffle), usual.batch_sampler is not None
         self._seed = _integer("seed", (generator.initial_seed() if generator else 0) if seed is None else seed)
         self._micro_batch_size = None if micro_batch_size is None else self._checked(micro_batch_size)
+        self._place = None if mesh is None else self._place_in(mesh)
         self._epoch = self._done = 0
         #: Whether a pass has begun and not ended, and whether all that has happened so far may be a look at one batch.
         self._is_in_pass, self._may_be_a_look = False, True
@@ -122,6 +125,19 @@ class DataLoader:
             )
         return size
 
+    def _place_in(self, mesh: Any) -> tuple[int, int]:
+        """This rank among those of the mesh, and how many they are."""
+        if not isinstance(mesh, torch.distributed.device_mesh.DeviceMesh):
+            raise TypeError(f"mesh must be a DeviceMesh, but is a {type(mesh).__name__}")
+        if self._micro_batch_size is None:
+            raise ValueError("mesh needs a micro_batch_size, since it is the micro-batches that its ranks share out")
+        if self._is_iterable:
+            raise TypeError("mesh needs a map-style data set")
+        members = sorted(mesh.mesh.flatten().tolist())
+        if world()[0] not in members:
+            raise ValueError(f"rank {world()[0]} is not in the mesh, whose ranks are {members}")
+        return members.index(world()[0]), len(members)
+
     @property
     def epoch(self) -> int:
         """The epoch that is under way, or else the next. It advances when a pass ends."""
@@ -160,7 +176,7 @@ class DataLoader:
         self._is_in_pass, self._start = True, (self._epoch, self._done)
         # Setting the count stops MKL from choosing its own. Loading without workers sets it, so all loaders must.
         torch.set_num_threads(torch.get_num_threads())
-        name, ranks = (self._seed, *self._start), world()
+        name, ranks = (self._seed, *self._start), self._place or world()
         self._tell_samplers()
         is_first, self._has_begun = not self._has_begun, True
         if is_first and ranks[1] > 1:
@@ -242,8 +258,9 @@ class DataLoader:
 
     def _tasks_of(self, seed: int, epoch: int, done: int, ranks: tuple[int, int]) -> Iterator[Task]:
         for draws in self._draws(seed, epoch, done):
-            size = self._micro_batch_size
-            yield Task(seed, epoch, len(draws), batches.share_of(draws, size, *ranks) if size else [draws])
+            size, in_turn = self._micro_batch_size, self._place is not None
+            groups = batches.share_of(draws, size, *ranks, in_turn=in_turn) if size else [draws]
+            yield Task(seed, epoch, len(draws), groups)
 
     def _layout(self) -> dict[str, Any]:
         """What gives a position in an epoch its meaning."""
@@ -328,7 +345,9 @@ class _Pass(Iterator[Any]):
             loader._positions = kept | {(self._epoch, self._done): self._loaded.position()}
         if loader._micro_batch_size is None:
             return groups[0]
-        return GlobalBatch(groups, samples, loader._micro_batch_size, (self._seed, self._epoch, number), self._ranks)
+        size, name, in_turn = loader._micro_batch_size, (self._seed, self._epoch, number), loader._place is not None
+        own = 0 if in_turn and self._ranks[0] * size >= samples else len(groups)
+        return GlobalBatch(groups[:own], samples, size, name, self._ranks, in_turn, groups[own:])
 
 
 def _generator_of(sampler: Any) -> torch.Generator | None:

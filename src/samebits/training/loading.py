@@ -21,6 +21,7 @@ from samebits.training.filling import Filling
 from samebits.training.ranks import from_each, from_first, meet, world
 from samebits.training.reader import Reader
 from samebits.training.saving import FORMAT_VERSION, GENERATORS
+from samebits.training.shards import is_sharded
 
 
 def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
@@ -164,7 +165,7 @@ def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], f
 
 def _sharded(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
     """The DTensors in the program's state, which say how their saved values are to be shared out now."""
-    if saving.is_sharded(value):
+    if is_sharded(value):
         yield path, value
     elif isinstance(value, torch.optim.Optimizer):
         parameters = [each for group in value.param_groups for each in group["params"]]

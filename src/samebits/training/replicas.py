@@ -12,13 +12,14 @@ from samebits.errors import ReplicaMismatchError
 from samebits.listing import listed
 from samebits.recording.digest import digest_tensor
 from samebits.training.ranks import gathered
+from samebits.training.shards import is_sharded
 
 
 def digests(model: torch.nn.Module) -> dict[str, str]:
-    """Of its parameters and persistent buffers, by name."""
+    """Of its persistent buffers and of the parameters that are not sharded, by name."""
     buffers = ((path, getattr(module, name)) for path, module, name in internals.persistent_buffers(model))
     tensors = (*model.named_parameters(), *buffers)
-    return {name: found[1] for name, tensor in tensors if (found := digest_tensor(tensor))}
+    return {name: found[1] for name, tensor in tensors if not is_sharded(tensor) and (found := digest_tensor(tensor))}
 
 
 def odd_one_out(values: Sequence[Hashable]) -> tuple[int, int] | None:

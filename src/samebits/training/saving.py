@@ -21,6 +21,7 @@ from samebits.recording.digest import digest_tensor
 from samebits.runtime.portability import is_portable
 from samebits.training import directory, values
 from samebits.training.ranks import from_each, from_first, meet, world
+from samebits.training.shards import is_sharded
 
 FORMAT_VERSION = 1
 #: The entry that holds the global generators.
@@ -65,11 +66,6 @@ def check_names(state: Any) -> None:
 def conditions() -> dict[str, Any]:
     """The settings on which the bits of a resumed run depend."""
     return {"threads": torch.get_num_threads(), "portable": is_portable()}
-
-
-def is_sharded(tensor: Any) -> bool:
-    """Whether it is a DTensor."""
-    return hasattr(tensor, "placements")
 
 
 class _Contents:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from samebits import torch_internals as internals
-from samebits.training import exchange, tree
+from samebits.training import exchange, shards, tree
 from samebits.training.batches import GlobalBatch
 from samebits.training.buffers import Buffers, widened
 from samebits.training.exchange import Partial
@@ -24,7 +24,9 @@ class Step:
 
     def __init__(self, model: torch.nn.Module, batch: GlobalBatch, scaler: Any) -> None:
         self._batch, self.count = batch, batch.micro_batches
+        self.units = internals.fsdp_units(model)
         self.parameters = dict(enumerate(model.parameters(), _LOSS + 1))
+        self._model, self._shards = model, shards.Shards(self.units, self.parameters, self.count)
         self.device = next((each.device for each in self.parameters.values()), torch.device("cpu"))
         self._buffers = Buffers(model, len(self.parameters) + 1)
         self.slots = 1 + len(self.parameters) + len(self._buffers.slots)
@@ -41,6 +43,8 @@ class Step:
             self._scaler.scale(torch.zeros((), device=self.device))
 
     def __exit__(self, failure: object, *_: object) -> None:
+        if self.units and not failure:
+            internals.fsdp_units(self._model)  # An evaluation leaves the root's parameters gathered.
         for slot, parameter in self.parameters.items():
             parameter.grad = self._gradients[slot]
         if failure:
@@ -59,11 +63,23 @@ class Step:
         else:  # The count of the whole batch is not known yet. A power of two near it can be taken out again exactly.
             self._has_counts, totals = True, (1, count)
             factor = 0.5 ** math.frexp(max(count, 1) * self.count)[1] if self._may_overflow else 1.0
+        undoing = 1.0 if count is None else 1 / factor
         with internals.no_autocast():
             if loss.requires_grad:
                 weighted = loss.to(widened(loss.dtype)) * factor
-                (self._scaler.scale(weighted) if self._scaler else weighted).backward()
-            self._push(index, loss, *totals, 1.0 if count is None else 1 / factor)
+                with self._shards.backward_pass(undoing, counts=True):
+                    (self._scaler.scale(weighted) if self._scaler else weighted).backward()
+            self._push(index, loss, *totals, undoing)
+
+    def keep_company(self, result: Any) -> None:
+        """Run a backward pass that counts for nothing, since the other ranks need this one's shards for theirs."""
+        loss, _ = _understood(result)
+        if loss.requires_grad:
+            with internals.no_autocast(), self._shards.backward_pass(1.0, counts=False):
+                loss.backward()
+        with torch.no_grad():
+            self._take_gradients(1.0)
+            self._buffers.reset()
 
     def take(self, index: int | None, loss: torch.Tensor) -> None:
         """A framework has weighted this loss, and run its backward pass. Without an index, that is undone."""
@@ -85,7 +101,7 @@ class Step:
     def _take_gradients(self, factor: float) -> Partial:
         taken: Partial = {}
         for slot, parameter in self.parameters.items():
-            if (gradient := parameter.grad) is not None:
+            if (gradient := parameter.grad) is not None and not shards.is_sharded(parameter):
                 if gradient.is_sparse:
                     raise ValueError("samebits.DataParallel cannot combine sparse gradients; leave out sparse=True")
                 parameter.grad, gradient = None, gradient.to(widened(gradient.dtype))
@@ -94,7 +110,9 @@ class Step:
 
     def survey(self, failure: Exception | None = None) -> list[int]:
         """The slots that any rank has. If the loss function failed on one, the others raise too."""
-        ours = {slot for partial in self._sums.values for slot in partial}.union(self._buffers.changed_counters())
+        ours = {slot for partial in self._sums.values for slot in partial}.union(
+            self._buffers.changed_counters(), self._shards.used
+        )
         flags = [slot in ours for slot in range(self.slots)] + [self._has_means, self._has_counts, failure is not None]
         if world()[1] > 1:
             dist.all_reduce(anyones := torch.tensor(flags, dtype=torch.int32, device=self.device), dist.ReduceOp.MAX)
@@ -108,11 +126,12 @@ class Step:
     @torch.no_grad()
     def _combine(self) -> Partial:
         partials, counters = self._sums.values, sorted(self._buffers.changed_counters())
+        slots, sharded = list(self._shards.used), self._shards.total()
         if world()[1] > 1:
             slots = self.survey()
             counters = [slot for slot in slots if slot in self._buffers.slots and self._buffers.is_counter(slot)]
-            forms = {slot: self._form(slot) for slot in slots if slot not in counters}
-            partials = [exchange.total(partials, self.count, forms)]
+            forms = {slot: self._form(slot) for slot in slots if slot not in counters and slot not in sharded}
+            partials = [exchange.total(partials, self.count, forms, in_turn=self._batch._in_turn)]
         if self._has_means and self._has_counts:
             raise ValueError(
                 "the loss function must return a mean for every micro-batch, or (sum, count) for every one"
@@ -123,7 +142,7 @@ class Step:
                 dist.all_reduce(values, dist.ReduceOp.MAX)
             self._buffers.set_counters(counters, values)
         self._buffers.move(partials[0])
-        return partials[0]
+        return partials[0] | {slot: sharded[slot] for slot in slots if slot in sharded}
 
     def _form(self, slot: int) -> tuple[torch.Tensor, torch.device]:
         if slot == _LOSS:
@@ -142,7 +161,7 @@ class Step:
             for slot, parameter in self.parameters.items():
                 if slot in total:
                     gradient = (total[slot].div_(count) if self._has_counts else total[slot]).to(parameter.dtype)
-                    earlier = self._gradients[slot]
+                    gradient, earlier = shards.like(parameter, gradient), self._gradients[slot]
                     self._gradients[slot] = gradient if earlier is None else earlier.add_(gradient)
             is_double = any(each.dtype == torch.float64 for each in self.parameters.values())
             return torch.div(loss, count).to(torch.float64 if is_double else torch.float32)

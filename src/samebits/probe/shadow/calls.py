@@ -85,7 +85,7 @@ class Call:
         outputs += [tensor for _, tensor in returned]
         if kind.base in choices.SCORED and self._has_floats and not all(map(is_float, outputs)):
             twin, nodes, _ = self._read[0]
-            fields = {"kind": SCORE, "profile": choices.profile(kind.base, kind.defaults | self._twins)}
+            fields: dict[str, Any] = {"kind": SCORE, "profile": choices.profile(kind.base, kind.defaults | self._twins)}
             self._graph.add(
                 kind.name, MOVED, nodes, self._where, dense(self._named["self"]), twin, size=BRIEF, **fields
             )
