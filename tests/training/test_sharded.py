@@ -11,11 +11,11 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 from worlds import agreed, on_ranks, rank
 
 import samebits
+from samebits.training import boundaries
 
 #: In batches of 15 and micro-batches of 3, these make five micro-batches twice, and then a short one by itself.
 TOKENS = torch.randint(31, (32, 7), generator=torch.Generator().manual_seed(0))
@@ -117,28 +117,36 @@ def test_a_checkpoint_resumes_in_another_layout(alone, tmp_path):
     assert agreed(0, train, None, None, 2, tmp_path / "b")[0] == alone[0]
 
 
-def llama(shape):
-    from transformers import LlamaConfig, LlamaForCausalLM
+class Crossed(nn.Module):
+    """Each block uses the same memory twice, as a decoder's cross-attention does."""
 
-    sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4}
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.blocks = nn.Embedding(31, 12), nn.ModuleList([nn.Bilinear(12, 12, 12) for _ in range(2)])
+        for block in self.blocks:
+            block.forward = lambda x, memory, block=block: F.bilinear(x, memory.sin(), block.weight) + memory.cos()
+
+    def forward(self, tokens):
+        x = memory = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x.tanh(), memory)
+        return x
+
+
+def crossed(shape, keeps_order=True):
+    torch.manual_seed(0)
+    model = Crossed()
+    mesh = shape and sharded(model, shape)
+    if not keeps_order:
+        boundaries.keep_order = lambda roots: None
     with samebits.portable():
-        torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=31, attention_dropout=0.1, use_cache=False, **sizes))
-        mesh = shape and init_device_mesh("cpu", shape)
-        for module in [*model.model.layers, model] if shape else ():
-            fully_shard(module, mesh=mesh)
-        optimizer, parallel = torch.optim.AdamW(model.parameters(), lr=0.01), samebits.DataParallel(model)
-        for batch in samebits.DataLoader(TOKENS, batch_size=15, micro_batch_size=3, mesh=mesh):
-            with torch.autocast("cpu", torch.bfloat16):
-                parallel.backward(batch, lambda tokens: model(tokens, labels=tokens).loss)
-            assert parallel.clip_grad_norm_(0.1) > 0.1
-            optimizer.step()
-            optimizer.zero_grad()
-        return samebits.fingerprint(model, gather=True)
+        [batch] = samebits.DataLoader(TOKENS[:6], batch_size=6, micro_batch_size=3, mesh=mesh)
+        samebits.DataParallel(model).backward(batch, lambda tokens: model(tokens).square().mean())
+    return samebits.fingerprint(model.embedding.weight.grad, gather=True)
 
 
-def test_a_llama_under_autocast():
-    assert agreed(2, llama, (2,)) == agreed(0, llama, None)
+def test_a_tensor_that_several_sharded_modules_use_gets_its_gradients_in_the_order_of_one_process():
+    assert agreed(2, crossed, (2,)) == agreed(0, crossed, None) != agreed(2, crossed, (2,), False)
 
 
 def gradients(way):
@@ -236,14 +244,10 @@ def refusals():
     parallel = samebits.DataParallel(model)
     with pytest.raises(TypeError, match="DataLoader the mesh"):
         parallel.backward(first_batch(), lambda tokens: loss_of(model, tokens))
-    with pytest.raises(ValueError, match="mesh has 1 of 2 ranks"):
+    with pytest.raises(ValueError, match=r"sharded over the ranks \[0, 1\], but the loader's mesh has"):
         parallel.backward(first_batch(mesh=halves), lambda tokens: loss_of(model, tokens))
     with pytest.warns(samebits.ReproducibilityWarning, match=r"under samebits.portable\(\)"):
         parallel.backward(first_batch(mesh=mesh), lambda tokens: loss_of(model, tokens))
-    with pytest.raises(TypeError, match="tensor and expert parallelism"):
-        samebits.DataParallel(parallelize_module(nn.Linear(4, 4), mesh, ColwiseParallel()))
-    with pytest.raises(TypeError, match="sharded over 1 of 2 ranks"):
-        samebits.DataParallel(fully_shard(nn.Linear(4, 4), mesh=halves))
     with pytest.raises(ValueError, match="mesh needs a micro_batch_size"):
         samebits.DataLoader(TOKENS, mesh=mesh)
     with pytest.raises(TypeError, match="must be a DeviceMesh"):

@@ -104,7 +104,7 @@ def enter_for_good(*, strict: bool) -> None:
 
 def _open() -> None:
     require_llvmlite()
-    from samebits.kernels import deterministic, dispatch, language_models, late_backward, switches
+    from samebits.kernels import deterministic, dispatch, language_models, late_backward, sharded, switches
 
     refusal.forget_warnings()
     deterministic.acquire()  # So that they lie beneath ours, even if a seed is set inside the context.
@@ -112,4 +112,5 @@ def _open() -> None:
     switches.close(_changes)
     _changes.enter_context(dispatch.overridden())
     _changes.enter_context(late_backward.noticed())
+    sharded.install(_changes)
     language_models.warn_in_generate(_changes)

@@ -18,6 +18,8 @@ class AttentionOptions(NamedTuple):
     scale: float
     dropout: float
     key: int
+    #: Where these heads lie among those of all ranks, as the three numbers of a `parts.Cut`.
+    heads: Sequence[int] = (1, 1, 0)
 
 
 def promoted(*operands: Any) -> torch.dtype:

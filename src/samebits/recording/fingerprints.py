@@ -12,7 +12,7 @@ import hashlib
 import os
 import struct
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
 from typing import Any
 
@@ -29,15 +29,20 @@ def fingerprint(value: object, *, gather: bool = False) -> str:
     It takes tensors, arrays, numbers, strings, anything with a `state_dict` (modules, optimizers, schedulers), and
     containers and dataclasses of these. Device, strides and the order of a dict's keys don't count.
 
-    Of a DTensor it covers this rank's shard. With `gather`, every rank must call it, and it covers all shards.
+    Of a DTensor it covers this rank's shard. With `gather`, every rank must call it, and it covers all that they
+    hold: the shards, the replicas, and the stages of a pipeline.
     """
-    return _Tree(gather=gather).node(value, "value").hex()
+    nodes = [_Tree(gather=gather).node(value, "value")]
+    if gather and torch.distributed.is_available() and torch.distributed.is_initialized():
+        nodes *= torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(nodes, nodes[0])
+    return _root(*nodes).hex()
 
 
 def with_parts(value: object) -> tuple[str, dict[str, str]]:
     """The fingerprint, and by its path the start of that of each leaf."""
     tree = _Tree()
-    return tree.node(value, "value").hex(), tree.leaves
+    return _root(tree.node(value, "value")).hex(), tree.leaves
 
 
 def _digest(tag: str, chunks: Iterable[Any]) -> bytes:
@@ -47,13 +52,28 @@ def _digest(tag: str, chunks: Iterable[Any]) -> bytes:
     return state.digest()
 
 
+#: A digest, a list of nodes, or a dict of them by the digest of the key and how often that has come before.
+_Node = Any
+
+
+def _root(*nodes: _Node) -> bytes:
+    """Of one value as each rank has it. Their dicts are joined, and ranks that differ give a digest of their own."""
+    if all(isinstance(each, dict) for each in nodes):
+        keys = {key for each in nodes for key in each}
+        return _digest("dict", sorted(key[0] + _root(*(x[key] for x in nodes if key in x)) for key in keys))
+    if all(isinstance(each, list) and len(each) == len(nodes[0]) for each in nodes):
+        return _digest("list", [_root(*members) for members in zip(*nodes, strict=True)])
+    digests = sorted({each if isinstance(each, bytes) else _root(each) for each in nodes})
+    return digests[0] if len(digests) == 1 else _digest("ranks", digests)
+
+
 class _Tree:
     def __init__(self, *, gather: bool = False) -> None:
         self._gather = gather
         self.leaves: dict[str, str] = {}
         self._open: set[int] = set()
 
-    def node(self, value: Any, path: str) -> bytes:
+    def node(self, value: Any, path: str) -> _Node:
         if self._gather and isinstance(value, torch.Tensor) and hasattr(value, "placements"):
             value = _gathered(value, path)
         if (digest := _leaf(value, path)) is not None:
@@ -62,25 +82,29 @@ class _Tree:
         if id(value) in self._open:
             raise ValueError(f"cannot fingerprint {path}, which contains itself")
         self._open.add(id(value))
-        digest = self._container(value, path)
+        node = self._container(value, path)
         self._open.remove(id(value))
-        return digest
+        return node
 
-    def _container(self, value: Any, path: str) -> bytes:
+    def _container(self, value: Any, path: str) -> _Node:
         if isinstance(value, type):
             raise TypeError(f"cannot fingerprint {path}, which is the class {value.__name__}")
         if callable(getattr(value, "state_dict", None)):
             return self.node(value.state_dict(), path)
         if isinstance(value, Mapping):
-            pairs = (_Tree().node(key, path) + self.node(each, f"{path}[{key!r:.80}]") for key, each in value.items())
-            return _digest("dict", sorted(pairs))
+            members, seen = {}, Counter[bytes]()
+            for key, each in value.items():
+                seen[digest := _root(_Tree().node(key, path))] += 1
+                members[digest, seen[digest]] = self.node(each, f"{path}[{key!r:.80}]")
+            return members
         if dataclasses.is_dataclass(value):
             return self.node({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, path)
         if isinstance(value, Set):
-            self.leaves[path] = (digest := _digest("set", sorted(_Tree().node(x, path) for x in value))).hex()[:16]
+            digest = _digest("set", sorted(_root(_Tree().node(each, path)) for each in value))
+            self.leaves[path] = digest.hex()[:16]
             return digest
         if isinstance(value, list | tuple | range | deque | Iterator | MappingView):
-            return _digest("list", [self.node(each, f"{path}[{at}]") for at, each in enumerate(value)])  # type: ignore[arg-type]
+            return [self.node(each, f"{path}[{at}]") for at, each in enumerate(value)]  # type: ignore[arg-type]
         if isinstance(value, np.ma.MaskedArray):
             return self.node({"data": value.filled(), "mask": np.ma.getmaskarray(value)}, path)
         if isinstance(value, np.ndarray):  # Of objects, or of records, between whose fields the padding is arbitrary.

@@ -43,6 +43,8 @@ class GlobalBatch(Sequence[Any]):
     #: Whether the ranks take the micro-batches in turn. One that has none then has the first as a spare.
     _in_turn: bool = False
     _spare: Sequence[Any] = ()
+    #: The process group of the ranks that share it out, unless those are all.
+    _group: Any = None
 
     def __getitem__(self, at: Any) -> Any:
         return self._micro_batches[at]

@@ -7,6 +7,9 @@ Buffers that are not in the `state_dict` are caches, and each rank keeps its own
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from samebits import torch_internals as internals
@@ -49,6 +52,25 @@ class Buffers:
                 changes[slot] = torch.where(now == saved, 0.0, moved).mul_(weight)
             self._assign(slot, saved)
         return changes
+
+    def copies(self) -> list[torch.Tensor]:
+        """For a micro-batch that runs while others are under way."""
+        return [saved.clone() for saved in self._saved]
+
+    @contextlib.contextmanager
+    def standing_in(self, copies: list[torch.Tensor]) -> Iterator[None]:
+        """Inside, the model has these in place of its own. The list keeps what the model makes of them."""
+
+        def swap() -> None:
+            for at, (_, module, name) in enumerate(self._places):
+                other, copies[at] = copies[at], getattr(module, name)
+                setattr(module, name, other)
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     def is_counter(self, slot: int) -> bool:
         return not (self.slots[slot].is_floating_point() or self.slots[slot].is_complex())

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from samebits.training import tree
-from samebits.training.ranks import world
+from samebits.training.batches import GlobalBatch
 
 #: A sum by its slot. A slot that no micro-batch contributed to is absent.
 Partial = dict[int, torch.Tensor]
@@ -54,12 +54,10 @@ class _Bucket:
                 (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
 
 
-def total(
-    partials: list[Partial], count: int, forms: dict[int, tuple[torch.Tensor, torch.device]], *, in_turn: bool
-) -> Partial:
-    """The sum over all `count` micro-batches, from this rank's nodes. `forms` describes each slot that any rank has."""
-    ranks = world()[1]
-    spans = tree.spans_by_rank(count, ranks, in_turn=in_turn)
+def total(partials: list[Partial], batch: GlobalBatch, forms: dict[int, tuple[torch.Tensor, torch.device]]) -> Partial:
+    """The sum over all micro-batches, from this rank's nodes. `forms` describes each slot that any rank has."""
+    count, ranks, group = batch.micro_batches, batch._world[1], batch._group
+    spans = tree.spans_by_rank(count, ranks, in_turn=batch._in_turn)
     found: Partial = {}
     for bucket in _buckets(forms, ranks):
         width = -(-bucket.size // ranks)
@@ -70,13 +68,13 @@ def total(
             bucket.pack(partial, flat)
         received = torch.empty(sum(map(len, spans)), width, **options)
         by_owner = sent.view(len(partials), ranks, width).transpose(0, 1).reshape(-1, width).contiguous()
-        dist.all_to_all_single(received, by_owner, [len(each) for each in spans], [len(partials)] * ranks)
+        dist.all_to_all_single(received, by_owner, [len(each) for each in spans], [len(partials)] * ranks, group)
         sums = tree.Sums(count, torch.Tensor.add_)
         rows = dict(zip((span for each in spans for span in each), received, strict=True))
         for span in sorted(rows):
             sums.push(span, rows[span])
         whole = sent[0] if len(partials) == 1 else torch.empty(ranks * width, **options)
-        dist.all_gather(list(whole.view(ranks, width)), sums.values[0])
+        dist.all_gather(list(whole.view(ranks, width)), sums.values[0], group)
         found.update(bucket.views(whole))
     return found
 

@@ -14,6 +14,7 @@ import torch
 from torch.utils import data
 
 from samebits.errors import ReproducibilityWarning
+from samebits.torch_internals.distributed import group_of
 from samebits.training import batches, order, rebuilding, streams
 from samebits.training.batches import Draw, GlobalBatch, Task
 from samebits.training.iterable.dealing import Dealer, Position
@@ -32,7 +33,7 @@ class DataLoader:
 
     With `micro_batch_size`, `batch_size` is that of all ranks together, and each batch is for `DataParallel.backward`.
     An iterable data set is read by one virtual worker for each micro-batch of a batch. `mesh` is the DeviceMesh of the
-    ranks that share out a batch, which a model under `fully_shard` needs.
+    ranks that share out a batch, which a sharded or pipelined model needs.
     """
 
     dataset: Any = rebuilding.Attribute()
@@ -86,6 +87,7 @@ class DataLoader:
         self._seed = _integer("seed", (generator.initial_seed() if generator else 0) if seed is None else seed)
         self._micro_batch_size = None if micro_batch_size is None else self._checked(micro_batch_size)
         self._place = None if mesh is None else self._place_in(mesh)
+        self._group = None if mesh is None else group_of(mesh)
         self._epoch = self._done = 0
         #: Whether a pass has begun and not ended, and whether all that has happened so far may be a look at one batch.
         self._is_in_pass, self._may_be_a_look = False, True
@@ -347,7 +349,7 @@ class _Pass(Iterator[Any]):
             return groups[0]
         size, name, in_turn = loader._micro_batch_size, (self._seed, self._epoch, number), loader._place is not None
         own = 0 if in_turn and self._ranks[0] * size >= samples else len(groups)
-        return GlobalBatch(groups[:own], samples, size, name, self._ranks, in_turn, groups[own:])
+        return GlobalBatch(groups[:own], samples, size, name, self._ranks, in_turn, groups[own:], loader._group)
 
 
 def _generator_of(sampler: Any) -> torch.Generator | None:

@@ -5,23 +5,23 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from samebits import torch_internals
 from samebits.errors import CheckpointError, ReproducibilityWarning
 from samebits.recording import generators
+from samebits.torch_internals.distributed import is_sharded, local_shards
 from samebits.training import directory, saving, streams, values
 from samebits.training.directory import METADATA, VALUES
 from samebits.training.filling import Filling
 from samebits.training.ranks import from_each, from_first, meet, world
 from samebits.training.reader import Reader
 from samebits.training.saving import FORMAT_VERSION, GENERATORS
-from samebits.training.shards import is_sharded
+from samebits.training.stages import Stages
 
 
 def load_checkpoint(folder: str | os.PathLike[str], state: MutableMapping[str, Any]) -> bool:
@@ -67,6 +67,8 @@ class _Loaded:
     checkpoint: Path
     head: dict[str, Any]
     entries: dict[str, Any]
+    #: The layouts of the program's DTensors, or None if its state has no model and no optimizer.
+    meshes: list[str] | None
 
     def notes(self) -> list[str]:
         """Why the run may not go on as an unbroken one would."""
@@ -82,6 +84,13 @@ class _Loaded:
             found.append(
                 f"{', '.join(names)} differed between the {len(own)} ranks that saved, so {world()[1]} cannot go on "
                 "exactly; each rank that existed gets its own, and a new one that of rank 0, with new generators"
+            )
+        has_moved = len(own) != world()[1] or self.head.get("meshes", self.meshes) != self.meshes
+        if has_moved and self.meshes is not None and not self.head.get("exact", True):
+            found.append(
+                f"the {len(own)} rank(s) that saved were laid out in another way than these {world()[1]}, and did not "
+                "train through samebits.DataParallel; the state is loaded exactly, but gradients will be added in "
+                "another order, so the run goes on to other bits than an unbroken one"
             )
         if now["threads"] != self.head["threads"] and not (now["portable"] or self.head["portable"]):
             found.append(
@@ -118,11 +127,12 @@ def _read(checkpoint: Path, state: Mapping[str, Any]) -> _Loaded:
     from_each(lambda: directory.verify(checkpoint, sorted(sums.items())[rank::ranks]))
     # These may wait for other ranks, so every rank asks, in one order.
     forms = {path: form for name, value in state.items() for path, form in _sharded(value, name)}
-    box = []
+    box, stages = [], Stages(state)
+    claimed = stages.claimed_keys()
 
     def read() -> None:
         try:
-            box.append(_read_entries(checkpoint, set(sums), state, forms))
+            box.append(_read_entries(checkpoint, set(sums), state, forms, functools.partial(stages.narrow, claimed)))
         except (CheckpointError, directory.Damaged, MemoryError):
             raise
         except Exception as error:  # Its checksums are right, so nothing suggests that an older one would do better.
@@ -132,7 +142,9 @@ def _read(checkpoint: Path, state: Mapping[str, Any]) -> _Loaded:
     return box[0]
 
 
-def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], forms: dict[str, Any]) -> _Loaded:
+def _read_entries(
+    checkpoint: Path, files: set[str], state: Mapping[str, Any], forms: dict[str, Any], narrow: Callable[..., Any]
+) -> _Loaded:
     head = values.parsed((checkpoint / VALUES).read_bytes())
     if head["format"] != FORMAT_VERSION:
         raise CheckpointError(
@@ -143,6 +155,9 @@ def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], f
     if missing := [name for name in state if name not in nodes]:
         saved = ", ".join(name for name in nodes if name != GENERATORS)
         raise CheckpointError(f"{checkpoint} has no {missing[0]!r}; it has {saved or 'nothing'}")
+    has_model = any(isinstance(each, torch.nn.Module | torch.optim.Optimizer) for each in state.values())
+    meshes = saving.meshes_of(forms.values()) if has_model else None
+    forms = forms | narrow(nodes, head.get("parameters", {}))
     reader = Reader(checkpoint)
     if unchecked := reader.files() - files:
         raise directory.Damaged(f"{min(unchecked)} has no checksum")
@@ -151,16 +166,16 @@ def _read_entries(checkpoint: Path, files: set[str], state: Mapping[str, Any], f
         key = node["key"]
         # An optimizer makes its state at the first step, sharded like the parameter.
         form = forms.get(key, forms.get(key.rpartition(".")[0]))
-        if form is None or form.shape != reader.form(key).shape:
+        if form is None or not is_sharded(form) or form.shape != reader.form(key).shape:
             return reader.tensor(key, node.get("strides"))
         sharded = torch.zeros_like(form, dtype=reader.form(key).dtype, requires_grad=False)
-        for corner, part in torch_internals.local_shards(sharded, key):
+        for corner, part in local_shards(sharded, key):
             reader.fill(part, key, corner)
         return sharded
 
     decode = values.Decoder(tensor_of).decode
     entries = {name: decode(node) for name, node in nodes.items() if name in state or not values.holds_object(node)}
-    return _Loaded(checkpoint, head, entries)
+    return _Loaded(checkpoint, head, entries, meshes)
 
 
 def _sharded(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:

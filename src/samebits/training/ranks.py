@@ -19,35 +19,49 @@ def world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
-def gathered(value: T) -> list[T]:
+def members(group: Any = None) -> list[int]:
+    """The ranks of a process group. None is the default one, here and below."""
+    return list(range(world()[1])) if group is None else dist.get_process_group_ranks(group)
+
+
+def gathered(value: T, group: Any = None) -> list[T]:
     """The value of each rank."""
-    values: list[Any] = [value] * world()[1]
+    values: list[Any] = [value] * len(members(group))
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
     return values
 
 
-def greatest(numbers: list[Any]) -> list[Any]:
-    """At each position, the greatest integer that any rank has there."""
+def reduced(numbers: list[Any], op: Any, group: Any = None) -> list[Any]:
+    """At each position, the sum or the extreme of the integers that the ranks have there."""
     values = torch.tensor(numbers, device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    dist.all_reduce(values, dist.ReduceOp.MAX)
+    dist.all_reduce(values, op, group)
     return values.tolist()
+
+
+def greatest(numbers: list[Any], group: Any = None) -> list[Any]:
+    return reduced(numbers, dist.ReduceOp.MAX, group)
+
+
+def are_same(values: tuple[object, ...], group: Any = None) -> list[bool]:
+    """For each value, whether all ranks have it."""
+    if len(members(group)) == 1:
+        return [True] * len(values)
+    numbers = [int.from_bytes(streams.words((each,), 8), "little", signed=True) for each in values]
+    highest, lowest = greatest([numbers, [~number for number in numbers]], group)
+    return [high == ~low for high, low in zip(highest, lowest, strict=True)]
 
 
 def meet(call: str, detail: object = None) -> bool:
     """Whether all ranks have the same `detail`. Each public call begins here, so one that a rank skips is an error."""
-    if world()[1] == 1:
-        return True
-    numbers = [int.from_bytes(streams.words((each,), 8), "little", signed=True) for each in (call, detail)]
-    highest, lowest = greatest([numbers, [~number for number in numbers]])
-    is_same_call, is_same_detail = (high == ~low for high, low in zip(highest, lowest, strict=True))
+    is_same_call, is_same_detail = are_same((call, detail))
     if not is_same_call:
         calls = gathered(call)
         other = next(rank for rank, each in enumerate(calls) if each != calls[0])
         raise ReplicaMismatchError(
             f"every rank must make the same calls, but rank 0 is in {calls[0]}, and rank {other} in {calls[other]}"
         )
-    return bool(is_same_detail)
+    return is_same_detail
 
 
 def from_first(work: Callable[[], T]) -> T:

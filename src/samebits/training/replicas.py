@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
+from typing import Any
 
 import torch
 
@@ -11,15 +12,15 @@ from samebits import torch_internals as internals
 from samebits.errors import ReplicaMismatchError
 from samebits.listing import listed
 from samebits.recording.digest import digest_tensor
-from samebits.training.ranks import gathered
-from samebits.training.shards import is_sharded
+from samebits.torch_internals.distributed import local
+from samebits.training.ranks import gathered, members
 
 
-def digests(model: torch.nn.Module) -> dict[str, str]:
-    """Of its persistent buffers and of the parameters that are not sharded, by name."""
+def digests(model: torch.nn.Module, but: Container[int] = ()) -> dict[str, str]:
+    """Of what this rank holds of its persistent buffers and its parameters, by name, `but` for those with these ids."""
     buffers = ((path, getattr(module, name)) for path, module, name in internals.persistent_buffers(model))
     tensors = (*model.named_parameters(), *buffers)
-    return {name: found[1] for name, tensor in tensors if not is_sharded(tensor) and (found := digest_tensor(tensor))}
+    return {name: found[1] for name, x in tensors if id(x) not in but and (found := digest_tensor(local(x)))}
 
 
 def odd_one_out(values: Sequence[Hashable]) -> tuple[int, int] | None:
@@ -28,11 +29,11 @@ def odd_one_out(values: Sequence[Hashable]) -> tuple[int, int] | None:
     return next(((rank, values.index(usual)) for rank, value in enumerate(values) if value != usual), None)
 
 
-def insist_on_same(ours: dict[str, str], situation: str, advice: str) -> None:
-    """All ranks call it, and all raise if any differs."""
-    theirs = gathered(ours)
+def insist_on_same(ours: dict[str, str], situation: str, advice: str, group: Any = None) -> None:
+    """All ranks of the group call it, and all raise if any differs."""
+    theirs = gathered(ours, group)
     if ranks := odd_one_out([tuple(each.items()) for each in theirs]):
         odd, usual = (theirs[rank] for rank in ranks)
         names = [name for name in usual | odd if odd.get(name) != usual.get(name)] or ["the order of the parameters"]
-        where = f"rank {ranks[0]} differs from rank {ranks[1]} in {listed(names, 1)}"
+        where = f"rank {members(group)[ranks[0]]} differs from rank {members(group)[ranks[1]]} in {listed(names, 1)}"
         raise ReplicaMismatchError(f"{situation}: {where}; {advice}")

@@ -7,7 +7,8 @@ import json
 import operator
 import os
 import warnings
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,18 @@ from samebits.files.sums import sha256_of
 from samebits.recording import generators
 from samebits.recording.digest import digest_tensor
 from samebits.runtime.portability import is_portable
+from samebits.torch_internals.distributed import is_sharded
 from samebits.training import directory, values
 from samebits.training.ranks import from_each, from_first, meet, world
-from samebits.training.shards import is_sharded
+from samebits.training.stages import Stages
 
 FORMAT_VERSION = 1
 #: The entry that holds the global generators.
 GENERATORS = "(generators)"
 #: The checkpoints that this process has had to pass over.
 damaged: set[Path] = set()
+#: Whether it has made a `DataParallel`.
+is_on_exact_path = False
 
 
 def save_checkpoint(folder: str | os.PathLike[str], state: Mapping[str, Any], *, keep: int | None = 3) -> None:
@@ -39,13 +43,14 @@ def save_checkpoint(folder: str | os.PathLike[str], state: Mapping[str, Any], *,
     check_names(state)
     if keep is not None and operator.index(keep) < 1:
         raise ValueError(f"keep must be at least 1, or None for all, but is {keep}")
-    folder, contents = Path(folder).absolute(), _Contents()
-    from_each(lambda: contents.take(state))
-    contents.set_apart(from_first(contents.digests))
+    folder, contents, parts = Path(folder).absolute(), _Contents(), Stages(state)
+    from_each(lambda: contents.take(parts.renumbered()))
+    contents.set_apart(parts.from_firsts(contents.digests))
+    contents.entries |= parts.joined(contents.entries)
     staging = None
     try:
         staging = from_first(lambda: directory.begin(folder))
-        _write(staging, contents)
+        _write(staging, contents, parts.whole_names())
     except BaseException as error:
         if staging is not None and world()[0] == 0:
             directory.discard(staging)
@@ -66,6 +71,11 @@ def check_names(state: Any) -> None:
 def conditions() -> dict[str, Any]:
     """The settings on which the bits of a resumed run depend."""
     return {"threads": torch.get_num_threads(), "portable": is_portable()}
+
+
+def meshes_of(tensors: Iterable[Any]) -> list[str]:
+    """How the DTensors among these are laid out."""
+    return sorted({f"{list(x.placements)} on {list(x.device_mesh.shape)}" for x in tensors if is_sharded(x)})
 
 
 class _Contents:
@@ -99,9 +109,9 @@ class _Contents:
         plain = {key: tensor for key, tensor in self.tensors.items() if world()[1] > 1 and not is_sharded(tensor)}
         return {key: (found := digest_tensor(tensor)) and found[1] for key, tensor in plain.items()}
 
-    def set_apart(self, of_first: dict[str, str | None]) -> None:
+    def set_apart(self, of_firsts: list[dict[str, str | None]]) -> None:
         """PyTorch would take tensors of one name for copies, and keep any one of them."""
-        rank = world()[0]
+        rank, of_first = world()[0], ChainMap(*of_firsts)
         if rank == 0:
             return
         for key, digest in self.digests().items():
@@ -110,7 +120,7 @@ class _Contents:
                 self.tensors[own] = self.tensors.pop(key)
 
 
-def _write(staging: Path, contents: _Contents) -> None:
+def _write(staging: Path, contents: _Contents, parameters: dict[str, Any]) -> None:
     rank, ranks = world()
     shared = from_first(lambda: contents.entries)
 
@@ -125,7 +135,8 @@ def _write(staging: Path, contents: _Contents) -> None:
     _write_tensors(staging, contents.tensors)
 
     def write_values() -> list[str]:
-        head = {"format": FORMAT_VERSION, **conditions()}
+        head = {"format": FORMAT_VERSION, **conditions(), "exact": is_on_exact_path, "parameters": parameters}
+        head["meshes"] = meshes_of(contents.tensors.values())
         directory.write(staging / directory.VALUES, json.dumps({**head, "entries": shared, "ranks": own}))
         return sorted(os.listdir(staging))
 

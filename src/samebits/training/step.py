@@ -9,29 +9,33 @@ import torch
 import torch.distributed as dist
 
 from samebits import torch_internals as internals
-from samebits.training import exchange, shards, tree
+from samebits.torch_internals.distributed import fsdp_units, gradient_of, is_sharded, local
+from samebits.training import boundaries, exchange, shards, tree
 from samebits.training.batches import GlobalBatch
 from samebits.training.buffers import Buffers, widened
 from samebits.training.exchange import Partial
-from samebits.training.ranks import gathered, world
+from samebits.training.layout import Layout
+from samebits.training.ranks import gathered, members
 
 #: The slot of the weighted loss and its weight. Those of the parameters follow, and then those of the buffers.
 _LOSS = 0
+#: Tensors, and their gradients.
+Roots = tuple[list[torch.Tensor], list[Any]]
 
 
 class Step:
     """Backward passes belong inside `with`. If that fails, the gradients and the buffers are left as they were."""
 
-    def __init__(self, model: torch.nn.Module, batch: GlobalBatch, scaler: Any) -> None:
+    def __init__(self, layout: Layout, batch: GlobalBatch, scaler: Any) -> None:
         self._batch, self.count = batch, batch.micro_batches
-        self.units = internals.fsdp_units(model)
+        self.layout, self.units, model = layout, layout.units, layout.model
         self.parameters = dict(enumerate(model.parameters(), _LOSS + 1))
-        self._model, self._shards = model, shards.Shards(self.units, self.parameters, self.count)
+        self._model, self._shards = model, shards.Shards(self.units, self.parameters, batch)
         self.device = next((each.device for each in self.parameters.values()), torch.device("cpu"))
-        self._buffers = Buffers(model, len(self.parameters) + 1)
-        self.slots = 1 + len(self.parameters) + len(self._buffers.slots)
+        self.buffers = Buffers(model, len(self.parameters) + 1)
+        self.slots = 1 + len(self.parameters) + len(self.buffers.slots)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._may_overflow = bool(self._scaler) or any(each.dtype == torch.half for each in self.parameters.values())
+        self.may_overflow = bool(self._scaler) or any(each.dtype == torch.half for each in self.parameters.values())
         self._sums = tree.Sums(self.count, exchange.add)
         self._has_means = self._has_counts = False
 
@@ -44,48 +48,50 @@ class Step:
 
     def __exit__(self, failure: object, *_: object) -> None:
         if self.units and not failure:
-            internals.fsdp_units(self._model)  # An evaluation leaves the root's parameters gathered.
+            fsdp_units(self._model)  # An evaluation leaves the root's parameters gathered.
         for slot, parameter in self.parameters.items():
             parameter.grad = self._gradients[slot]
         if failure:
             with torch.no_grad():
-                self._buffers.reset()
+                self.buffers.reset()
 
     def _samples(self, index: int) -> int:
         size = self._batch._micro_batch_size
         return min(size, self._batch.size - index * size)
 
-    def add(self, index: int, result: Any) -> None:
-        """Run the backward pass of what a loss function has returned."""
-        samples, (loss, count) = self._samples(index), _understood(result)
+    def add(self, index: int | None, result: Any, roots: Roots | None = None) -> None:
+        """Run the backward pass of what a loss function has returned. A stage that has no loss of its own has `roots`.
+
+        A pass without an index counts for nothing. It is made since the other ranks need this one's shards for theirs.
+        """
+        samples, (loss, count) = 0 if index is None else self._samples(index), understood(result)
         if count is None:
             self._has_means, factor, totals = True, samples / self._batch.size, (samples, float(samples))
         else:  # The count of the whole batch is not known yet. A power of two near it can be taken out again exactly.
             self._has_counts, totals = True, (1, count)
-            factor = 0.5 ** math.frexp(max(count, 1) * self.count)[1] if self._may_overflow else 1.0
+            factor = 0.5 ** math.frexp(max(count, 1) * self.count)[1] if self.may_overflow else 1.0
         undoing = 1.0 if count is None else 1 / factor
         with internals.no_autocast():
-            if loss.requires_grad:
+            if roots is None and loss.requires_grad:
                 weighted = loss.to(widened(loss.dtype)) * factor
-                with self._shards.backward_pass(undoing, counts=True):
-                    (self._scaler.scale(weighted) if self._scaler else weighted).backward()
-            self._push(index, loss, *totals, undoing)
-
-    def keep_company(self, result: Any) -> None:
-        """Run a backward pass that counts for nothing, since the other ranks need this one's shards for theirs."""
-        loss, _ = _understood(result)
-        if loss.requires_grad:
-            with internals.no_autocast(), self._shards.backward_pass(1.0, counts=False):
-                loss.backward()
+                roots = [self._scaler.scale(weighted) if self._scaler else weighted], [None]
+            if roots is not None:
+                if self.layout.has_boundaries:
+                    boundaries.keep_order(roots[0])
+                with self._shards.backward_pass(undoing, counts=index is not None):
+                    torch.autograd.backward(*roots)
+            if index is not None:
+                self._push(index, loss, *totals, undoing)
+                return
         with torch.no_grad():
             self._take_gradients(1.0)
-            self._buffers.reset()
+            self.buffers.reset()
 
     def take(self, index: int | None, loss: torch.Tensor) -> None:
         """A framework has weighted this loss, and run its backward pass. Without an index, that is undone."""
         if index is None:
             with torch.no_grad():
-                self._buffers.reset()
+                self.buffers.reset()
         else:
             with internals.no_autocast():
                 self._push(index, loss.reshape(()), 1, float(not index), 1.0)
@@ -93,7 +99,7 @@ class Step:
     @torch.no_grad()
     def _push(self, index: int, loss: torch.Tensor, weight: int, count: float, factor: float) -> None:
         partial = self._take_gradients(factor)
-        partial |= self._buffers.take_changes(self._samples(index) / self._batch.size)
+        partial |= self.buffers.take_changes(self._samples(index) / self._batch.size)
         value = loss.detach().to(self.device, torch.float64) * weight
         partial[_LOSS] = torch.stack([value, torch.full_like(value, count)])
         self._sums.push((index, index + 1), partial)
@@ -101,8 +107,8 @@ class Step:
     def _take_gradients(self, factor: float) -> Partial:
         taken: Partial = {}
         for slot, parameter in self.parameters.items():
-            if (gradient := parameter.grad) is not None and not shards.is_sharded(parameter):
-                if gradient.is_sparse:
+            if parameter.grad is not None and slot not in self._shards.slots:
+                if (gradient := gradient_of(parameter)).is_sparse:
                     raise ValueError("samebits.DataParallel cannot combine sparse gradients; leave out sparse=True")
                 parameter.grad, gradient = None, gradient.to(widened(gradient.dtype))
                 taken[slot] = gradient if factor == 1 else gradient.mul_(factor)
@@ -111,49 +117,51 @@ class Step:
     def survey(self, failure: Exception | None = None) -> list[int]:
         """The slots that any rank has. If the loss function failed on one, the others raise too."""
         ours = {slot for partial in self._sums.values for slot in partial}.union(
-            self._buffers.changed_counters(), self._shards.used
+            self.buffers.changed_counters(), self._shards.used
         )
         flags = [slot in ours for slot in range(self.slots)] + [self._has_means, self._has_counts, failure is not None]
-        if world()[1] > 1:
-            dist.all_reduce(anyones := torch.tensor(flags, dtype=torch.int32, device=self.device), dist.ReduceOp.MAX)
+        if self._batch._world[1] > 1:
+            anyones, group = torch.tensor(flags, dtype=torch.int32, device=self.device), self._batch._group
+            dist.all_reduce(anyones, dist.ReduceOp.MAX, group)
             *flags, self._has_means, self._has_counts, has_failed = anyones.tolist()
-            failures = gathered(failure and repr(failure)) if has_failed else []
-            for rank, words in enumerate(failures):
+            failures = gathered(failure and repr(failure), group) if has_failed else []
+            for rank, words in zip(members(group), failures, strict=False):
                 if words and failure is None:
                     raise RuntimeError(f"a micro-batch failed on rank {rank}: {words}")
         return [slot for slot in range(self.slots) if flags[slot]]
 
     @torch.no_grad()
     def _combine(self) -> Partial:
-        partials, counters = self._sums.values, sorted(self._buffers.changed_counters())
+        partials, counters = self._sums.values, sorted(self.buffers.changed_counters())
         slots, sharded = list(self._shards.used), self._shards.total()
-        if world()[1] > 1:
+        if self._batch._world[1] > 1:
             slots = self.survey()
-            counters = [slot for slot in slots if slot in self._buffers.slots and self._buffers.is_counter(slot)]
+            counters = [slot for slot in slots if slot in self.buffers.slots and self.buffers.is_counter(slot)]
             forms = {slot: self._form(slot) for slot in slots if slot not in counters and slot not in sharded}
-            partials = [exchange.total(partials, self.count, forms, in_turn=self._batch._in_turn)]
+            partials = [exchange.total(partials, self._batch, forms)]
         if self._has_means and self._has_counts:
             raise ValueError(
                 "the loss function must return a mean for every micro-batch, or (sum, count) for every one"
             )
         if counters:
-            values = self._buffers.counters(counters, self.device)
-            if world()[1] > 1:
-                dist.all_reduce(values, dist.ReduceOp.MAX)
-            self._buffers.set_counters(counters, values)
-        self._buffers.move(partials[0])
+            values = self.buffers.counters(counters, self.device)
+            if self._batch._world[1] > 1:
+                dist.all_reduce(values, dist.ReduceOp.MAX, self._batch._group)
+            self.buffers.set_counters(counters, values)
+        self.buffers.move(partials[0])
         return partials[0] | {slot: sharded[slot] for slot in slots if slot in sharded}
 
     def _form(self, slot: int) -> tuple[torch.Tensor, torch.device]:
         if slot == _LOSS:
             return torch.empty(2, dtype=torch.float64, device="meta"), self.device
-        tensor = self.parameters[slot] if slot in self.parameters else self._buffers.slots[slot]
+        tensor = local(self.parameters[slot]) if slot in self.parameters else self.buffers.slots[slot]
         return torch.empty_like(tensor, dtype=widened(tensor.dtype), device="meta"), tensor.device
 
     def finish(self) -> torch.Tensor:
         """The loss. The gradients are added to `.grad` when the block ends."""
         total = self._combine()
-        if torch.is_grad_enabled() and total.keys().isdisjoint(self.parameters) and total[_LOSS][1] > 0:
+        needs_gradients = torch.is_grad_enabled() and self.layout.stage is None  # A whole stage may be frozen.
+        if needs_gradients and total.keys().isdisjoint(self.parameters) and total[_LOSS][1] > 0:
             raise ValueError("the loss depends on no parameter of the model; to evaluate, use torch.no_grad()")
         with torch.no_grad():
             loss, count = total[_LOSS]
@@ -167,8 +175,10 @@ class Step:
             return torch.div(loss, count).to(torch.float64 if is_double else torch.float32)
 
 
-def _understood(result: Any) -> tuple[torch.Tensor, float | None]:
-    loss, count = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+def understood(result: Any) -> tuple[torch.Tensor, float | None]:
+    """The loss and the count in what a loss function has returned."""
+    pair = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+    loss, count = (each.full_tensor() if is_sharded(each) else each for each in pair)  # type: ignore[union-attr]
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         given = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise TypeError(f"the loss function must return a scalar tensor or (sum, count), but the loss is {given}")

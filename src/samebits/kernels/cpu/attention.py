@@ -26,6 +26,7 @@ from samebits.kernels.lang.values import F64, Value, at_most, constant, integer,
 from samebits.kernels.maths.random import happens
 from samebits.kernels.offsets import offsets
 from samebits.kernels.operands import AttentionOptions
+from samebits.kernels.parts import in_whole
 
 _QUERIES = 4 * ROWS  # Whose scores are held at once.
 _KEYS = 256  # Whose values stay in the cache for those queries.
@@ -121,6 +122,7 @@ class _Weights:
         self.q, self.k, self.v = (_Heads(job, form.dtype) for _ in range(3))
         self.mask = None if form.mask is None else _Heads(job, form.mask)
         self.queries, self.keys, self.depth, self.v_depth, self.causal, self.key = job.integers(6)
+        self.cut = job.integers(3)
         self.scale, self.kept = job.real(), job.real()
         tile = tile_width(form.dtype)
         self.stride = (self.keys // tile + 1) * tile
@@ -161,7 +163,7 @@ class _Weights:
     def dropped(self, value: Value, head: Value, query: Value, j: Value) -> Value:
         if not self.form.dropout:
             return value
-        position = vector_positions(self.width) + ((head * self.queries + query) * self.keys + j)
+        position = vector_positions(self.width) + ((in_whole(head, *self.cut) * self.queries + query) * self.keys + j)
         return where(happens(self.key, position, self.kept), value / self.kept, 0)
 
 
@@ -254,7 +256,7 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: At
         mask = mask[own].contiguous().expand(mask.shape)
     heads = [part for x in (q, k, v, mask) if x is not None for part in _heads(x)]
     sizes = q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
-    return [*heads, *sizes, options.causal, options.key, options.scale, 1 - options.dropout]
+    return [*heads, *sizes, options.causal, options.key, *options.heads, options.scale, 1 - options.dropout]
 
 
 def _forms(q: Tensor, mask: Tensor | None, options: AttentionOptions) -> list[_Form]:

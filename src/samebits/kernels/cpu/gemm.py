@@ -35,14 +35,22 @@ _WORK_PER_PRODUCT = 1 / 8
 @subroutine
 def _strip(
     c: Pointer, c_stride: Value, a: Pointer, a_row: Value, a_step: Value, packed: Pointer, depth: Value, width: Value,
-    adding: Value, *, rows: int,
+    adding: Value, *, rows: int, resumes: bool,
 ) -> None:  # fmt: skip
-    """One chain for each output in a few rows."""
+    """One chain for each output in a few rows. One that `resumes` starts from the output, and takes its place."""
     vectors, tile = tile_spans(c.dtype), tile_width(c.dtype)
     edge = stack_array(c.dtype, ROWS * tile)
     for j, count in blocks(0, width, tile):
         sums = [[Variable(constant(0, c.element, span.width)) for span in vectors] for _ in range(rows)]
         panel = packed + j * depth
+        for whole in branches(count == tile) if resumes else ():
+            if not whole:
+                for r in loop(0, rows):
+                    for column in loop(0, tile):
+                        edge[r * tile + column] = c[r * c_stride + j + at_most(column, count - 1)]
+            for i, row in enumerate(sums):
+                for span, total in zip(vectors, row, strict=True):
+                    total.set((c + (c_stride * i + j) if whole else edge + i * tile)[span])
         with when(c_stride >= _WIDE):  # This tile's outputs, and a little of the next rows of a.
             for i, line in itertools.product(range(rows), range(0, tile, 64 // c.dtype.itemsize)):
                 c.prefetch(c_stride * i + j + line)
@@ -88,6 +96,7 @@ class Form(NamedTuple):
     tables: bool  # Whether b is addressed through tables of offsets.
     bias: str  # One value for each "i" (and each inner batch), for each "j", or "".
     chain: int = CHAIN
+    starts: str = ""  # What the output holds already: "sums" of chains, the start of one "chain", or nothing.
 
 
 @kernel
@@ -134,9 +143,12 @@ def _kernel(job: Job, form: Form) -> None:
                                 packed,
                                 depth,
                                 width,
-                                p0 > 0,
+                                p0 >= {"": 1, "sums": 0, "chain": form.chain}[form.starts],
                                 rows=count,
+                                resumes=form.starts == "chain",
                             )
+                        if form.starts:
+                            continue
                         with when(p0 + form.chain >= k):
                             own_bias = bias + (j0 if form.bias == "j" else batch % inner * m + i0 + i)
                             _finish(out + corner, c + corner, n, own_bias, rows, width, kind=form.bias)
@@ -169,8 +181,8 @@ def _partition(dtype: torch.dtype, batch: int, m: int, n: int, b_runs: str, work
 def planned(
     form: Form, shape: Sequence[int], sizes: tuple[int, int, int], a_stride: int, batches: tuple[int, int],
     batch_strides: tuple[int, int, int, int], workers: int,
-) -> Callable[[Tensor, Tensor, Tensor | None, int, int], Tensor]:  # fmt: skip
-    """A function of a, b, the bias, and b's two strides or the addresses of its tables.
+) -> Callable[..., Tensor]:  # fmt: skip
+    """A function of a, b, the bias, b's two strides or the addresses of its tables, and any output that is begun.
 
     The batch has an outer and an inner dimension. Their strides are a's and then b's.
     """
@@ -182,9 +194,9 @@ def planned(
     tasks = batch * partition[2] * partition[3]
     code = _kernel(form).bound(tasks, work, m, n, k, a_stride, batches[1], *batch_strides, *partition)
 
-    def run(a: Tensor, b: Tensor, bias: Tensor | None, rows: int, columns: int) -> Tensor:
-        out = a.new_empty(*shape)
-        sums = out if form.dtype is working else torch.empty_like(out, dtype=working)
+    def run(a: Tensor, b: Tensor, bias: Tensor | None, rows: int, columns: int, begun: Tensor | None = None) -> Tensor:
+        out = a.new_empty(*shape) if begun is None else begun
+        sums = out if out.dtype is working else torch.empty_like(out, dtype=working)
         code(
             a.data_ptr(),
             b.data_ptr(),
@@ -210,6 +222,20 @@ def table_product(
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Two matrices or two batches of them, of one float dtype, with a contiguous bias for each column."""
     return _planned(a.dtype, a.shape, a.stride(), b.shape[-1], b.stride(), bias is not None, threads())(a, b, bias)
+
+
+def go_on(sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> None:
+    """Add the chains of a product to contiguous `sums` in the working precision.
+
+    With `in_chain` those are the start of a chain instead, which takes the terms. It must have room for them.
+    """
+    a = a if 1 in a.stride()[-2:] else a.contiguous()
+    (*batch, m, k), (*a_batch, a_row, a_step), (*b_batch, b_step, b_column) = a.shape, a.stride(), b.stride()
+    b_runs = "j" if b_column == 1 and b.shape[-1] > 1 else "p" if b_step == 1 else ""
+    form = Form(a.dtype, "p" if a_step == 1 else "i", b_runs, False, "", starts="chain" if in_chain else "sums")
+    count, strides = (batch[0], (a_batch[0], 0, b_batch[0], 0)) if batch else (1, (0, 0, 0, 0))
+    sizes, a_stride = (m, b.shape[-1], k), a_row if a_step == 1 else a_step
+    planned(form, sums.shape, sizes, a_stride, (count, 1), strides, threads())(a, b, None, b_step, b_column, sums)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,6 +21,7 @@ from samebits.kernels.cuda.source import element_of
 from samebits.kernels.lang.values import I64, Value, where
 from samebits.kernels.maths.random import happens
 from samebits.kernels.operands import AttentionOptions
+from samebits.kernels.parts import in_whole
 
 _MOST_SCORES = 1 << 25
 _QUERIES = 64  # A block has a multiple of these, which is one step of the tensor cores.
@@ -93,7 +94,7 @@ def _blocks(
         e, totals = softmax.exponentials(scores)
         dropout: tuple[Any, ...] = ()
         if options.dropout:
-            starts = (counting(heads)[:, None, None] * queries + own) * keys
+            starts = (in_whole(counting(heads), *options.heads)[:, None, None] * queries + own) * keys
             dropout = Bits(options.key), starts, counting(keys), 1 - options.dropout
         yield rows, elementwise(_reciprocal, totals), functools.partial(_weights, q.dtype, e, dropout)
 

@@ -48,7 +48,8 @@ def _chain(
 def _kernel(
     a: tensor, b: tensor, bias: tensor, out: tensor, b_rows: tensor, b_columns: tensor, m: tensor, n: tensor, k: tensor,
     chain: tensor, inner: tensor, a_steps: tensor, b_steps: tensor, read: constexpr, read_bias: constexpr,
-    store: constexpr, WIDE: constexpr, CUT: constexpr, CONTINUES: constexpr, M: constexpr, N: constexpr, K: constexpr,
+    store: constexpr, WIDE: constexpr, CUT: constexpr, CONTINUES: constexpr, CAREFUL: constexpr, M: constexpr,
+    N: constexpr, K: constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(m, M), tl.cdiv(n, N)
     batch, tile = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
@@ -67,7 +68,7 @@ def _kernel(
             last = tl.minimum(first + chain, k)
             total += _chain(zeros, a, b, b_rows, a_steps[3], b_steps[2], rows, columns, first, last, k, read, False, K)
     else:
-        total = _chain(total, a, b, b_rows, a_steps[3], b_steps[2], rows, columns, 0, k, k, read, CONTINUES, K)
+        total = _chain(total, a, b, b_rows, a_steps[3], b_steps[2], rows, columns, 0, k, k, read, CAREFUL, K)
     if bias is not None:
         if b_rows is None:
             total += read_bias(tl.load(bias + j, columns, 0))
@@ -86,6 +87,7 @@ def _tiles(dtype: torch.dtype, on_tensor_cores: bool, device: torch.device) -> d
 def _launch(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tables: tuple[Any, Any], sizes: tuple[int, ...],
     batches: tuple[int, int], steps: tuple[tuple[int, ...], ...], chain: int, continues: bool = False,
+    careful: bool = False,
 ) -> Tensor:  # fmt: skip
     """Each operand's steps are along the outer and inner batch, its rows and its columns. A chain of 0 is uncut."""
     on_cores, own = a.dtype.itemsize == 2 and tables[0] is None, element_of(a.dtype)
@@ -93,15 +95,15 @@ def _launch(
     programs = batches[0] * batches[1] * triton.cdiv(sizes[0], tiles["M"]) * triton.cdiv(sizes[1], tiles["N"])
     tensors = *((a, b) if on_cores else (raw(a), raw(b))), None if bias is None else raw(bias), raw(out), *tables
     parts = None if on_cores else read, read, storer(out.dtype, own)
-    flags = a.dtype is torch.float64, chain > 0 and not on_cores, continues
+    flags = a.dtype is torch.float64, chain > 0 and not on_cores, continues, careful
     devices.launch(_kernel, a.device, programs, *tensors, *sizes, chain, batches[1], *steps, *parts, *flags, **tiles)
     return out
 
 
-def _strided(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, chain: int, continues: bool = False) -> Tensor:
+def _strided(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, chain: int, **options: bool) -> Tensor:
     steps = tuple((x.stride(0) if x.dim() == 3 else 0, 0, *x.stride()[-2:]) for x in (a, b))
     sizes, batches = (*out.shape[-2:], a.shape[-1]), (len(a) if a.dim() == 3 else 1, 1)
-    return _launch(a, b, bias, out, (None, None), sizes, batches, steps, chain, continues)
+    return _launch(a, b, bias, out, (None, None), sizes, batches, steps, chain, **options)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -115,7 +117,12 @@ def uncut_product(a: Tensor, b: Tensor) -> Tensor:
 
 def continue_chains(sums: Tensor, weights: Tensor, x: Tensor) -> Tensor:
     """sums += weights @ x. Float64 weights of zero are skipped. For 16-bit weights, the sums are float32."""
-    return _strided(weights, x, None, sums, 0, continues=True)
+    return _strided(weights, x, None, sums, 0, continues=True, careful=True)
+
+
+def go_on(sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> None:
+    """As `cpu.gemm.go_on`. On the tensor cores the one uncut sum goes on, either way."""
+    _strided(a, b, None, sums, 0 if in_chain else CHAIN, continues=True)
 
 
 def table_product(

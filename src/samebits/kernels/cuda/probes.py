@@ -70,6 +70,12 @@ def _product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | No
     return [run(left, each, bias) for each in (right, right.mT.contiguous().mT)]
 
 
+def _go_on(run: Kernel, make: Samples, sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> Any:
+    sums, depth = make.batch(sums, 19, rows=131), 83 if in_chain else 275
+    run(sums, make.batch(a, depth, rows=131), make.shared(b, depth, 19), in_chain)
+    return [sums]
+
+
 def _table_product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     m, n, k, chain = 5, 19, rest[-1].chain + 19, rest[-1].chain
     left, right, bias = make.shared(a, m, k), make.batch(b, k + n), make.shared(bias, m)
@@ -153,6 +159,7 @@ PROBES: dict[str, Callable[..., Sequence[Tensor]]] = {
     "elementwise.elementwise": _elementwise,
     "elementwise.update": _update,
     "gemm.product": _product,
+    "gemm.go_on": _go_on,
     "gemm.table_product": _table_product,
     "softmax.forward": _rowwise,
     "softmax.backward": _rowwise,

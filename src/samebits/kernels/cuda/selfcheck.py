@@ -23,7 +23,8 @@ from samebits.kernels.refusal import Unsupported
 Kernel = Callable[..., Any]
 
 _CPU = torch.device("cpu")
-_ON_TENSOR_CORES = ("gemm.product", "attention.forward", "attention.backward")
+#: Each with the position of an operand whose dtype decides.
+_ON_TENSOR_CORES = {"gemm.product": 0, "gemm.go_on": 1, "attention.forward": 0, "attention.backward": 0}
 _TOLERANCE = 4  # For those in 16 bits, in roundings of the largest result.
 
 #: For each variant on each device, what is wrong with it, or None.
@@ -76,7 +77,7 @@ def _fault_of(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwarg
     name, kernel = triton_version(on_cpu)
     if devices.capability(device) < (8, 0):
         return "it needs a compute capability of 8.0 or more"
-    is_exact = name not in _ON_TENSOR_CORES or args[0].dtype.itemsize > 2
+    is_exact = name not in _ON_TENSOR_CORES or (dtype := args[_ON_TENSOR_CORES[name]].dtype).itemsize > 2
     by_position = any(each is POSITION or (isinstance(each, AttentionOptions) and each.dropout) for each in args)
     row = slice(1) if by_position else slice(-1, None)
 
@@ -90,7 +91,7 @@ def _fault_of(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwarg
         raise
     except Exception as error:  # Triton has many ways to say that it cannot compile or launch.
         return f"it could not run: {type(error).__name__}: {error}"
-    if not all(map(_has_same_bits if is_exact else _is_close, whole, expected)):
+    if not all(map(_has_same_bits if is_exact else functools.partial(_is_close, dtype), whole, expected)):
         return "its results are not the CPU's"
     if not all(_has_same_bits(a[row], b) for a, b in zip(whole, alone, strict=True) if a.dim()):
         return "a row alone gives other bits than in a batch"
@@ -101,6 +102,6 @@ def _has_same_bits(a: Tensor, b: Tensor) -> bool:
     return a.dtype is b.dtype and torch.equal(*(x.flatten().contiguous().view(torch.uint8) for x in (a, b)))
 
 
-def _is_close(found: Tensor, expected: Tensor) -> bool:
+def _is_close(dtype: torch.dtype, found: Tensor, expected: Tensor) -> bool:
     a, b = found.float().numpy(), expected.numpy()
-    return bool(abs(a - b).max() <= _TOLERANCE * torch.finfo(found.dtype).eps * abs(b).max())
+    return bool(abs(a - b).max() <= _TOLERANCE * torch.finfo(dtype).eps * abs(b).max())

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -15,9 +13,9 @@ from triton.language import constexpr, tensor
 
 from samebits import devices
 from samebits.kernels.cuda.source import element_of, function_of, raw, reader, to_memory
-from samebits.kernels.lang.values import BOOL, F64, Value, constant, fma, where
-from samebits.kernels.maths.exponential import exp, log
-from samebits.kernels.maths.fixed_point import in_bins, scale_for
+from samebits.kernels.lang.values import BOOL, F64, Value, constant, where
+from samebits.kernels.maths.fixed_point import in_bins
+from samebits.kernels.maths.softmax import BACKWARD, EXPONENTIALS, LOG_BACKWARD, LOG_SOFTMAX, SOFTMAX, Recipe
 
 _TILE = 1024
 _MOST_BINS = 4
@@ -53,43 +51,8 @@ def _kernel(
         tl.store(outs + start + j, result(x, y, by, rounded), inside)
 
 
-class _Recipe(NamedTuple):
-    """For rows x and y: `by = reference(max(size(x, y)))`, and `result(x, y, by, summary(sum(term(x, y, by)), by))`."""
-
-    size: Callable[..., Value]
-    reference: Callable[..., Value]
-    term: Callable[..., Value]
-    summary: Callable[..., Value]
-    result: Callable[..., Value]
-
-
-_SOFTMAX = _Recipe(
-    lambda x, _: x,
-    lambda top: where(top == -math.inf, 0, top + 0.0),
-    lambda x, _, top: exp(x - top),
-    lambda total, top: total.to(top.element),
-    lambda x, _, top, total: exp(x - top) / total,
-)
-_EXPONENTIALS = _SOFTMAX._replace(result=lambda x, _, top, total: exp(x - top))
-_LOG_SOFTMAX = _SOFTMAX._replace(
-    summary=lambda total, top: log(total).to(top.element), result=lambda x, _, top, total: (x - top) - total
-)
-_BACKWARD = _Recipe(
-    lambda grad, y: abs(grad * y),
-    scale_for,
-    lambda grad, y, scale: grad * y * scale,
-    lambda total, scale: (total / scale.to(F64)).to(scale.element),
-    lambda grad, y, _, total: y * (grad - total),
-)
-_LOG_BACKWARD = _BACKWARD._replace(
-    size=lambda grad, _: abs(grad),
-    term=lambda grad, _, scale: grad * scale,
-    result=lambda grad, y, _, total: fma(-exp(y), total, grad),
-)
-
-
 @functools.cache
-def _parts(recipe: _Recipe, dtype: torch.dtype) -> tuple[Any, ...]:
+def _parts(recipe: Recipe, dtype: torch.dtype) -> tuple[Any, ...]:
     def bins(x: Value, y: Value, by: Value, inside: Value) -> tuple[Value, ...]:
         return (*in_bins(where(inside, recipe.term(x, y, by), 0)), *[constant(0, F64)] * _MOST_BINS)[:_MOST_BINS]
 
@@ -104,7 +67,7 @@ def _parts(recipe: _Recipe, dtype: torch.dtype) -> tuple[Any, ...]:
     )
 
 
-def _rows(recipe: _Recipe, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _rows(recipe: Recipe, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     out, totals, length = torch.empty_like(x), x.new_empty((*x.shape[:-1], 1), dtype=torch.float64), x.shape[-1]
     columns = 64 if length <= 128 else _TILE
     arguments = raw(x), raw(y), raw(out), totals, totals.numel(), length, *_parts(recipe, x.dtype)
@@ -114,13 +77,13 @@ def _rows(recipe: _Recipe, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def forward(x: Tensor, logarithm: bool) -> Tensor:
-    return _rows(_LOG_SOFTMAX if logarithm else _SOFTMAX, x, x)[0]
+    return _rows(LOG_SOFTMAX if logarithm else SOFTMAX, x, x)[0]
 
 
 def backward(grad: Tensor, y: Tensor, logarithm: bool) -> Tensor:
-    return _rows(_LOG_BACKWARD if logarithm else _BACKWARD, grad, y)[0]
+    return _rows(LOG_BACKWARD if logarithm else BACKWARD, grad, y)[0]
 
 
 def exponentials(x: Tensor) -> tuple[Tensor, Tensor]:
     """exp(x - max(x)), and its float64 sums."""
-    return _rows(_EXPONENTIALS, x, x)
+    return _rows(EXPONENTIALS, x, x)

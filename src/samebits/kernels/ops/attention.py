@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits import devices, torch_internals
-from samebits.kernels import backend
+from samebits.kernels import backend, parts
 from samebits.kernels.backend import reduce
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.operands import AttentionOptions, broadcast_shape
@@ -20,7 +20,7 @@ from samebits.kernels.table import op
 
 # As real ops, the kernels are seen by dispatch modes: profilers, selective checkpointing and `samebits check`.
 _library = torch.library.Library("samebits", "FRAGMENT")
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, float dropout, int key"
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale, float dropout, int key, int[] heads"
 _library.define(f"attention({_ARGUMENTS}) -> Tensor")
 _library.define(
     f"attention_backward(Tensor grad, Tensor out, bool to_mask, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)"
@@ -54,7 +54,7 @@ def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Atte
         scores = scores + mask.to(q.dtype) if mask.is_floating_point() else scores.where(mask, -math.inf)
     weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
     if options.dropout:
-        weights = weights * kept_at_random(options.key, weights, 1 - options.dropout) / (1 - options.dropout or 1)
+        weights = weights * kept_at_random(weights, options) / (1 - options.dropout or 1)
     return weights @ v
 
 
@@ -126,6 +126,8 @@ def attention(
     mask = None if mask is None else mask.expand(*batch, q.shape[-2], k.shape[-2])
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
     options = AttentionOptions(causal, scale, dropout, draw_key(None) if dropout else 0)
+    if dropout and (cut := parts.cut_of_heads(q)):
+        options = options._replace(heads=cut)
     with torch_internals.no_autocast():
         out: Tensor = _Attention.apply(options, q, k, v, mask)  # type: ignore[no-untyped-call]
     return (out.flatten(-4, -3) if groups else out).to(dtype)

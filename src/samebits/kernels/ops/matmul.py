@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.backend import elementwise, product
+from samebits.kernels.backend import elementwise
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma, where
 from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.arguments import axis, check, is_integral, same_float
+from samebits.kernels.relay import product
 from samebits.kernels.table import composite, op
 
 

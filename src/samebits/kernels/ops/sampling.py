@@ -6,13 +6,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits import devices
-from samebits.kernels import table
+from samebits.kernels import parts, table
 from samebits.kernels.backend import elementwise, scan
 from samebits.kernels.broadcasting import POSITION, Bits, Formula
 from samebits.kernels.lang.memory import working_dtype
@@ -21,7 +22,7 @@ from samebits.kernels.maths import random
 from samebits.kernels.maths.exponential import exp, log, log1p
 from samebits.kernels.maths.trigonometric import tan
 from samebits.kernels.monoids import ADD
-from samebits.kernels.operands import FLOATS, broadcast_shape, require_float
+from samebits.kernels.operands import FLOATS, AttentionOptions, broadcast_shape, require_float
 from samebits.kernels.ops.arguments import check
 from samebits.kernels.refusal import Unsupported
 from samebits.kernels.table import decomposed, op
@@ -38,21 +39,41 @@ def draw_key(generator: Generator) -> int:
 
 
 def _filled(x: Tensor, formula: Formula, generator: Generator, *parameters: Any) -> Tensor:
-    key = Bits(draw_key(generator))
+    key, part = draw_key(generator), parts.drawn.get()
+    return _drawn(x, formula, key, part.cuts if part else (), parameters)
+
+
+def _drawn(x: Tensor, formula: Formula, key: int, cuts: Sequence[parts.Cut], parameters: Sequence[Any]) -> Tensor:
+    operands = Bits(key), POSITION, *(Bits(each) for cut in cuts for each in cut), *parameters
+    formula = _in_whole(formula, len(cuts)) if cuts else formula
     if x.dtype in FLOATS:
-        return elementwise(formula, key, POSITION, *parameters, dtype=x.dtype, into=x)
+        return elementwise(formula, *operands, dtype=x.dtype, into=x)
     if x.is_floating_point() or x.is_complex():
         require_float(x.dtype)
-    return x.copy_(
-        elementwise(
-            formula, key, POSITION, *parameters, dtype=torch.float64, into=x.new_empty(x.shape, dtype=torch.float64)
-        )
-    )
+    return x.copy_(elementwise(formula, *operands, dtype=torch.float64, into=x.new_empty(x.shape, dtype=torch.float64)))
+
+
+@functools.cache
+def _in_whole(formula: Formula, cuts: int) -> Formula:
+    """For a shard. The numbers of its cuts come before the parameters."""
+
+    def of_shard(key: Value, position: Value, *rest: Value) -> Any:
+        for at in range(0, 3 * cuts, 3):
+            position = parts.in_whole(position, *rest[at : at + 3])
+        return formula(key, position, *rest[3 * cuts :])
+
+    return of_shard
 
 
 @op("random_")
 def random_integers(x: Tensor, *bounds: int, generator: Generator = None) -> Any:
-    """The stock kernel is exact, but fills in the order of memory."""
+    """The stock kernel is exact, but fills in the order of memory. It draws in sequence, so a shard draws the whole."""
+    if part := parts.drawn.get():
+        positions = torch.arange(x.numel(), device=x.device).view(x.shape)
+        for cut in part.cuts:
+            positions = parts.in_whole(positions, *cut)
+        with parts.setting(parts.drawn, None):
+            return x.copy_(x.new_empty(part.count).random_(*bounds, generator=generator)[positions])
     return NotImplemented if x.is_contiguous() else x.copy_(x.new_empty(x.shape).random_(*bounds, generator=generator))
 
 
@@ -115,10 +136,11 @@ def bernoulli(probability: Tensor, *, generator: Generator = None) -> Tensor:
     return bernoulli_(probability.new_empty(probability.shape), probability, generator=generator)
 
 
-def kept_at_random(key: int, like: Tensor, probability: float) -> Tensor:
-    """The mask of ones and zeros that attention's dropout uses for this key."""
-    wide = like.new_empty(like.shape, dtype=torch.float64)
-    return elementwise(_bernoulli, Bits(key), POSITION, probability, dtype=wide.dtype, into=wide).to(like.dtype)
+def kept_at_random(weights: Tensor, options: AttentionOptions) -> Tensor:
+    """The mask of ones and zeros that attention's dropout uses."""
+    wide = weights.new_empty(weights.shape, dtype=torch.float64)
+    cut = parts.Cut(*(each * math.prod(weights.shape[-2:]) for each in options.heads))
+    return _drawn(wide, _bernoulli, options.key, [cut], [1 - options.dropout]).to(weights.dtype)
 
 
 def _exponential(key: Value, position: Value, rate: Value) -> Value:

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import operator
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -74,6 +75,15 @@ class DispatchMode(TorchDispatchMode):
         if depth and _C._get_dispatch_stack_at(depth - 1) is self:
             _C._pop_torch_dispatch_stack(None)
             _entered.remove(self)
+
+    def stay_beneath(self, *, is_on: bool) -> None:
+        """Switch it on or off in this thread, beneath all other modes, whose `with` blocks then end as usual."""
+        others = [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
+        if (self in others) != is_on:
+            for _ in others:
+                _C._pop_torch_dispatch_stack(None)
+            for mode in [self, *others] if is_on else [each for each in others if each is not self]:
+                _C._push_on_torch_dispatch_stack(mode)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -148,14 +158,6 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
     if tensor.is_mkldnn:
         return [tensor.to_dense()]
     return None
-
-
-def local_shards(tensor: Any, name: str) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
-    """The parts of a DTensor that this rank holds, each with its offsets in the whole."""
-    from torch.distributed.checkpoint.metadata import MetadataIndex
-
-    for number, chunk in enumerate(tensor.__create_chunk_list__()):
-        yield tuple(chunk.offsets), tensor.__get_tensor_shard__(MetadataIndex(name, chunk.offsets, number))
 
 
 def module_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -496,55 +498,7 @@ def suggested_format(x: torch.Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(x)
 
 
-class FsdpUnit:
-    """The parameters that `fully_shard` gathers and reduces together."""
-
-    def __init__(self, name: str, group: Any) -> None:
-        self.name, self._group = name, group
-
-    def parameters(self) -> list[Any]:
-        """As DTensors."""
-        return [each.sharded_param for each in self._group.fsdp_params]
-
-    def gathered(self) -> list[Any]:
-        """For each, the whole parameter that autograd sees. None before the first forward pass."""
-        return [getattr(each, "_unsharded_param", None) for each in self._group.fsdp_params]
-
-    def take_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each parameter that has a whole gradient, with that. FSDP2 is left with none to reduce."""
-        taken = []
-        for parameter, whole in zip(self.parameters(), self.gathered(), strict=True):
-            if whole is not None and whole.grad is not None:
-                taken.append((parameter, whole.grad))
-                whole.grad = None
-        return taken
-
-    @contextlib.contextmanager
-    def handing_gradients_to(self, use: Callable[[list[tuple[torch.Tensor, torch.Tensor]]], None]) -> Iterator[None]:
-        """Inside, `use` gets them where FSDP2 would reduce them."""
-        original = self._group.post_backward
-
-        def post_backward(*args: Any) -> None:
-            taken = self.take_gradients()
-            original(*args)
-            use(taken)
-
-        self._group.post_backward = post_backward
-        try:
-            yield
-        finally:
-            del self._group.post_backward
-
-
-def fsdp_units(model: torch.nn.Module) -> list[FsdpUnit]:
-    """Those of the model, which afterwards has its sharded parameters even if a forward pass has left them gathered."""
-    units: dict[int, FsdpUnit] = {}
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for name, module in model.named_modules() if fsdp else ():
-        if fsdp and isinstance(module, fsdp.FSDPModule):
-            module.reshard()
-            state = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in filter(None, groups):
-                units.setdefault(id(group), FsdpUnit(repr(name), group))
-    return list(units.values())
+def is_in_module_call() -> bool:
+    """Whether the `forward` of a module, or one of its hooks, is running in this thread."""
+    code = torch.nn.Module._call_impl.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))

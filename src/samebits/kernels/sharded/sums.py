@@ -1,0 +1,58 @@
+"""Sums over a sharded dimension, as in the gradient of a norm's weight under sequence parallelism.
+
+The ranks first trade that dimension for one that is kept, so that each has all the terms of some of the sums.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from samebits import torch_internals
+from samebits.kernels import backend
+from samebits.kernels.ops.arguments import axes
+from samebits.kernels.sharded.placing import along, shard, sharded_dim, whole
+from samebits.torch_internals.distributed import Handler, local, unhandled
+
+aten = torch.ops.aten
+
+
+def _reduction(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    x, *rest = args
+    dims = axes(rest[0] if rest else None, x)
+    if sharded_dim(x) not in dims or not x.is_floating_point() or not _is_in_a_pass(x):
+        return unhandled(op, args, kwargs)
+    kept = [dim for dim in range(x.dim()) if dim not in dims and x.shape[dim] >= x.device_mesh.size()]
+    return along(unhandled(op, (along(x, kept[-1] if kept else None), *rest), kwargs), None)
+
+
+def _is_in_a_pass(x: Any) -> bool:
+    """Elsewhere one rank may look at the sum of a weight by itself, and must not be left waiting for the others."""
+    is_in_graph = x.grad_fn is not None or torch_internals.running_backward_node() is not None
+    return is_in_graph or torch_internals.is_in_module_call()
+
+
+def _layer_norm_backward(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    grad, x, normalized, mean, rstd, weight, bias, wanted = args
+    dim, leading = sharded_dim(mean), x.dim() - len(normalized)
+    if dim is None or dim >= leading:
+        return unhandled(op, args, kwargs)
+    mesh, width = x.device_mesh, x.shape[leading:].numel()
+    grad, own, mean, rstd = (local(along(each, dim)) for each in (grad, x, mean, rstd))
+    rows = 1, own.shape[:leading].numel(), width
+    to_x, *terms = backend.norm_backward(grad.expand_as(own), own, rows, whole(weight), mean, rstd, by_row=False)
+
+    def total(each: torch.Tensor, parameter: Any) -> Any:
+        spread = shard(each.view(*own.shape[:leading], width), mesh, dim, (*x.shape[:leading], width))
+        sums = backend.reduce(local(along(spread, leading)).flatten(0, -2), [0], parameter.dtype)
+        return along(shard(sums, mesh, 0, [width]), None).view(normalized)
+
+    sums = (total(*pair) if asked else None for *pair, asked in zip(terms, (weight, bias), wanted[1:], strict=True))
+    return shard(to_x, mesh, dim, x.shape) if wanted[0] else None, *sums
+
+
+HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _reduction),
+    aten.native_layer_norm_backward.default: _layer_norm_backward,
+}
