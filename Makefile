@@ -52,6 +52,7 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/portable_speed.py
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/sharded_speed.py
+	$(BIN)/python benchmarks/sharded_traffic.py
 	$(BIN)/python benchmarks/framework_speed.py
 	$(BIN)/python benchmarks/llm_speed.py
 	$(BIN)/python benchmarks/llm_agreement.py
@@ -94,7 +95,9 @@ $(BIN)/python:
 	touch $@
 
 # pip would compile every file on one core. Some of PyTorch's are for a newer Python, so errors are ignored.
+# torchao lies apart, since Transformers would import it in every test.
 .venv/dev-installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/apart torchao
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/(?!auto)\w+/' .venv/lib || true
 	touch $@

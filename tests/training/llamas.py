@@ -124,6 +124,7 @@ def cross_entropy(logits, tokens, **options):
 def train(layout, steps=3, folder=None, after_step=None, **config):
     """The fingerprint, and the loss and the norm of each step."""
     with samebits.portable():
+        samebits.seed(0)
         model, mesh, stage = build(layout, **config)
 
         def loss_fn(tokens, *received):

@@ -56,8 +56,9 @@ def killed_in_turn(layouts, steps, folder):
 
     layouts = [Layout(**each) for each in layouts]
     for number, layout in enumerate(layouts[:-1], 1):
+        last = number * steps // len(layouts)
 
-        def kill(step, last=number * steps // len(layouts)):
+        def kill(step, last=last):
             if step == last:
                 os.kill(os.getpid(), signal.SIGKILL)
 

@@ -112,7 +112,7 @@ def initialised(shape):
         drawn.append(
             dtensor.randn(5, 3, device_mesh=mesh["data"], placements=[Shard(1)]) if shape else torch.randn(5, 3)
         )
-        return samebits.fingerprint([model, drawn, torch.rand(2)], gather=True)
+        return [samebits.fingerprint(x, gather=True) for x in (*model.parameters(), *drawn, torch.rand(2))]
 
 
 def test_a_model_that_is_initialised_after_sharding():
@@ -125,6 +125,7 @@ class Block(nn.Module):
     def __init__(self, heads, way):
         super().__init__()
         self.norm, self.way = nn.RMSNorm(12) if way == "written out" else nn.LayerNorm(12), way
+        self.heads = heads
         self.attention = nn.ModuleDict({name: nn.Linear(12, heads * 4) for name in "qkv"})
         self.attention.forward = self.attend
         self.out, self.up, self.down = nn.Linear(heads * 4, 12), nn.Linear(12, 25), nn.Linear(25, 12)
@@ -132,7 +133,8 @@ class Block(nn.Module):
     def attend(self, x):
         q, k, v = (each(x).view(*x.shape[:2], -1, 4).transpose(1, 2) for each in self.attention.values())
         if self.way == "written out":
-            y = F.dropout(torch.einsum("bhqd,bhkd->bhqk", q, k).softmax(-1), 0.2) @ v
+            scores = torch.einsum("bhqd,bhkd->bhqk", q, k) if self.heads == 4 else q @ k.mT
+            y = F.dropout(scores.softmax(-1), 0.2) @ v
         else:
             y = F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True)
         return F.dropout(y, 0.1).transpose(1, 2).flatten(2)
@@ -199,7 +201,7 @@ def refusals():
     torch.manual_seed(0)
     layer = parallelize_module(nn.Linear(4, 6), mesh["tensor"], ColwiseParallel())
     rows = parallelize_module(nn.Linear(6, 4), mesh["tensor"], RowwiseParallel())
-    with pytest.raises(samebits.NotPortableError, match="outside samebits.portable"), pytest.warns(match="portable"):
+    with pytest.raises(samebits.NotPortableError, match="parallelism outside"), pytest.warns(match="portable"):
         backward(lambda x: rows(layer(x)).sum())
     with samebits.portable():
         with pytest.raises(samebits.NotPortableError, match="allreduce would add floats"):

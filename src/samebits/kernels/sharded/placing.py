@@ -30,7 +30,7 @@ def span_of(length: int, mesh: Any) -> tuple[int, int]:
 def along(x: Any, dim: int | None) -> Any:
     """The DTensor sharded along this dimension, or replicated for None. Anything else stays as it is."""
     placement = Replicate() if dim is None else Shard(dim)
-    if not is_sharded(x) or x.placements == (placement,):
+    if not is_sharded(x) or set(x.placements) == {placement}:
         return x
     with torch.no_grad():
         return x.redistribute(placements=[placement] * x.device_mesh.ndim)

@@ -5,6 +5,8 @@ The ranks first trade that dimension for one that is kept, so that each has all 
 
 from __future__ import annotations
 
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -33,6 +35,16 @@ def _is_in_a_pass(x: Any) -> bool:
     return is_in_graph or torch_internals.is_in_module_call()
 
 
+def _number(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """DTensor would read this rank's term alone. `trunc_normal_` asks so whether it must draw again."""
+    [x] = args
+    if any(each.is_partial() for each in x.placements):
+        frames = traceback.walk_stack(sys._getframe())
+        if _is_in_a_pass(x) or any(frame.f_globals is vars(torch.nn.init) for frame, _ in frames):
+            return op(whole(x))
+    return unhandled(op, args, kwargs)
+
+
 def _layer_norm_backward(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     grad, x, normalized, mean, rstd, weight, bias, wanted = args
     dim, leading = sharded_dim(mean), x.dim() - len(normalized)
@@ -54,5 +66,6 @@ def _layer_norm_backward(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _reduction),
+    **dict.fromkeys([aten._local_scalar_dense.default, aten.is_nonzero.default], _number),
     aten.native_layer_norm_backward.default: _layer_norm_backward,
 }
