@@ -23,7 +23,7 @@ from samebits.kernels.passes import itself
 from samebits.kernels.refusal import Unsupported
 
 #: More blocks leave the ranks less idle, and cost more messages.
-_BLOCKS_PER_RANK, _LEAST_WORK, _ALIGNMENT = 4, 1 << 23, 64
+_BLOCKS_PER_RANK, _LEAST_WORK, _ALIGNMENT = 2, 1 << 23, 64
 #: The tensor cores take this many terms at a step.
 _STEP = 64
 

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import operator
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -501,4 +500,14 @@ def suggested_format(x: torch.Tensor) -> torch.memory_format:
 def is_in_module_call() -> bool:
     """Whether the `forward` of a module, or one of its hooks, is running in this thread."""
     code = torch.nn.Module._call_impl.__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_computing_gradients() -> bool:
+    """Whether a backward pass is running, and not just now running a part of the forward pass again."""
+    if running_backward_node() is None or torch.is_grad_enabled():
+        return False
+    return not (_C._autograd._top_saved_tensors_default_hooks(True) or is_in_module_call())

@@ -79,7 +79,7 @@ class Step:
                 if self.layout.has_boundaries:
                     boundaries.keep_order(roots[0])
                 with self._shards.backward_pass(undoing, counts=index is not None):
-                    torch.autograd.backward(*roots)
+                    torch.autograd.backward(roots[0] if roots[0][1:] else roots[0][0], roots[1])
             if index is not None:
                 self._push(index, loss, *totals, undoing)
                 return

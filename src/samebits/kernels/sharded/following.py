@@ -35,8 +35,9 @@ _known: dict[Any, list[Split | None]] = {}
 class _Following(torch_internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        pieces = [] if DTensor in types else [x for x in _flat(args) if isinstance(x, Tensor) and x in splits]
-        if not pieces:
+        if DTensor in types or torch_internals.is_computing_gradients():
+            return op(*args, **kwargs)
+        if not (pieces := [x for x in _flat(args) if isinstance(x, Tensor) and x in splits]):
             return op(*args, **kwargs)
         if op in BY_ELEMENT:
             with parts.setting(parts.drawn, parts.part_of(args[0])):
