@@ -322,6 +322,58 @@ def test_stock_ddp_depends_on_the_number_of_ranks(project):
     assert finding["origin"]["line"] == project.line("train.py", "# origin")
 
 
+SHARDED = """
+    import sys, torch, samebits, torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    with samebits.portable():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Dropout(), torch.nn.Linear(7, 3))
+        shape = (1, ranks) if "tensor" in sys.argv else (ranks, 1)
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
+        if "tensor" in sys.argv and ranks > 1:
+            parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        elif ranks > 1:
+            fully_shard(model, mesh=mesh["data"])
+        optimizer, parallel = torch.optim.SGD(model.parameters(), 0.1), samebits.DataParallel(model)
+        loader = samebits.DataLoader(torch.randn(18, 4), batch_size=6, micro_batch_size=2, mesh=mesh["data"])
+        for step, batch in enumerate(loader):
+            parallel.backward(batch, lambda x: model(x).square().mean())
+            if "spoiled" in sys.argv and (step, rank) == (2, 1):
+                model[0].weight.grad.to_local()[0, 0] += 1
+            if "unseeded" in sys.argv and (step, rank) == (1, 1):
+                model[0].weight.grad.to_local().add_(__import__("random").random())  # origin
+            optimizer.step()
+            optimizer.zero_grad()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.sweep
+def test_a_sharded_model_is_compared_with_the_whole_one(project):
+    project.write("train.py", SHARDED)
+    report = project.check("--vary", "world-size", *TORCHRUN, "train.py", "tensor")
+    assert [row["verdict"] for row in report["axes"]] == ["reproducible"] * 2
+
+
+def test_and_a_shard_on_another_rank_counts(project):
+    project.write("train.py", SHARDED)
+    [finding] = project.check("--vary", "world-size", *TORCHRUN, "train.py", "spoiled")["findings"]
+    assert (finding["cause"], finding["proved"], finding["first_difference"]["step"]) == ("world-size", True, 2)
+
+
+def test_a_check_names_the_op_on_a_shard(project):
+    project.write("train.py", SHARDED)
+    [finding] = project.check(*TORCHRUN, "train.py", "tensor", "unseeded")["findings"]
+    first = finding["first_difference"]
+    assert (finding["origin"]["line"], finding["proved"]) == (project.line("train.py", "# origin"), True)
+    assert (first["op"], first["rank"], first["step"]) == ("aten.add_.Tensor", 1, 1)
+
+
 def test_resume_args_need_the_axis(project):
     project.write("train.py", "")
     done = project.samebits("check", "--resume-args", "--resume", "train.py")

@@ -1,3 +1,4 @@
+import importlib
 import runpy
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from calls import BINARY, CALLS, DIFFERENTIABLE, FORWARD, PRODUCTS, SDPA, UNARY,
 from simulation import on_the_cpu
 
 import samebits
+from samebits.kernels import relay
+from samebits.runtime.pieces import Split, mark
 
 
 def long(value):
@@ -108,3 +111,30 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     benchmark = runpy.run_path(str(folder / "gpu_speed.py"))
     assert benchmark["compare"]("cpu", sizes=(16,), turns=3, calls=1, width=8)
     assert "is the CPU's digest" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+def test_a_product_goes_on_where_another_rank_stopped(dtype, launches):
+    def in_two_legs(a, b):
+        state = relay._advanced(a.new_zeros(1, 5, 7), a[:, :300], b[:300], 0, 256, ends=False)
+        return relay._advanced(state, a[:, 300:], b[300:], 212, 256, ends=True)[0]
+
+    a, b = torch.randn(5, 800, dtype=dtype), torch.randn(800, 7, dtype=dtype)
+    [found], _ = on_both(in_two_legs, a, b, backward=False)
+    _, [expected] = on_both(torch.mm, a, b, backward=False)
+    assert same(found, expected) and launches
+
+
+def test_a_shard_draws_the_numbers_of_its_place():
+    def dropped(q):
+        return torch.cat([F.dropout(q, 0.5), F.scaled_dot_product_attention(q, q, q, dropout_p=0.5)], -1)
+
+    def on_a_shard(q):
+        mark(piece := q[:, 1:].clone(), Split(1, 1, 1, 2, 3))
+        return dropped(piece)
+
+    importlib.import_module("torch.distributed.tensor")
+    q = torch.randn(2, 3, 5, 4)
+    [found], _ = on_both(on_a_shard, q, backward=False)
+    _, [whole] = on_both(dropped, q, backward=False)
+    assert same(found, whole[:, 1:])

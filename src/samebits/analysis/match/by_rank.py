@@ -36,6 +36,9 @@ class ByRank(Matching[ScratchRecording]):
 
     def _sequence(self) -> Sequence:
         yield from ((self._ours[key], result) for key, result in shared_results(self.other) if key in self._ours)
+        yield from self._lengths()
+
+    def _lengths(self) -> Sequence:
         ours, theirs = self.reference.steps(), self.other.steps()
         if ours != theirs and self.other.ending.how != "limit":
             yield Difference("", 0, min(ours, theirs), words=f"the number of steps, {ours} and {theirs}")

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from samebits import causes
 from samebits.recording.facts import Source
-from samebits.recording.hashing import hash_text
 from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.faults import guarded
@@ -35,9 +34,23 @@ class Launched(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """The digest of the shapes that an optimizer has on rank 0."""
+    """What an optimizer has on a rank. Each list has an item for each parameter."""
 
-    digest: str
+    rank: int
+    optimizer: int
+    #: The dtype and the shape of the whole tensor, and who holds this copy of it.
+    forms: list[str]
+    holders: list[str]
+    has_shards: bool
+
+
+class Checksums(NamedTuple):
+    """Those of this rank's parts of those parameters after a step, as hexadecimal digits from end to end."""
+
+    rank: int
+    optimizer: int
+    step: int
+    digits: str
 
 
 class Replicated(NamedTuple):
@@ -60,16 +73,28 @@ def install(session: Session) -> None:
 
 
 def _observe(session: Session, torch: Any) -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    from samebits.torch_internals import inner_tensors
+    from samebits.axes.world_size import shards
+    from samebits.torch_internals.distributed import is_sharded
 
-    def stepped(optimizer: Any, *_: object) -> None:
-        if session.first_time(("shapes", id(optimizer))) and session.rank == 0:
-            parameters = (each for group in optimizer.param_groups for each in group["params"])
-            shapes = [list(part.shape) for each in parameters for part in inner_tensors(each) or [each]]
-            session.report(Shapes(hash_text(repr(shapes))))
+    stepping: list[Any] = []
+    numbers: dict[int, int] = {}
+
+    def stepped() -> None:
+        if session.lane is not session.main or not stepping:
+            return
+        parameters = [each for group in stepping[0].param_groups for each in group["params"]]
+        number = numbers.setdefault(hash(tuple(map(id, parameters))), len(numbers))
+        if session.first_time(("shapes", number)):
+            forms = [f"{each.dtype}{list(each.shape)}" for each in parameters]
+            holders = [shards.holders(each, session.rank) for each in parameters]
+            session.report(Shapes(session.rank, number, forms, holders, any(map(is_sharded, parameters))))
+        digits = "".join(f"{shards.checksum(each):016x}" for each in parameters)
+        session.report(Checksums(session.rank, number, session.lane.step - 1, digits))
+        stepping.clear()
 
     replicate = before(lambda *_, **__: session.report(Replicated(sites.trace_back()[0])))
-    on_undo(register_optimizer_step_post_hook(guarded(stepped)).remove)
+    on_undo(register_optimizer_step_pre_hook(guarded(lambda optimizer, *_: stepping.append(optimizer))).remove)
+    session.after_step.append(stepped)
     wrap(torch.nn.parallel.DistributedDataParallel, "__init__", replicate)
