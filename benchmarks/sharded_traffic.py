@@ -32,7 +32,7 @@ class Run(NamedTuple):
     has_chains: bool = True  # Not so on the tensor cores.
 
     def contractions(self):
-        """The lengths of the sums that a layer's ranks share out: o and down, and the gradients of q, k, v, gate, up."""
+        """The terms that a layer's ranks share out: of o and down, and of the gradients of q, k, v, gate and up."""
         return [self.hidden, self.wide, self.hidden, self.keys, self.keys, self.wide, self.wide]
 
     def parameters(self):

@@ -5,6 +5,8 @@ import functools
 import torch
 import torch.nn.functional as F
 
+from samebits.kernels import relay
+
 SDPA = F.scaled_dot_product_attention
 
 
@@ -69,7 +71,16 @@ PRODUCTS = {
     "biased attention": (SDPA, (2, 5, 12), (2, 11, 12), (2, 11, 7), (5, 11)),
 }
 
+
+def relayed(a, b):
+    """As two ranks compute it, the second of which begins inside a chain."""
+    sums = a.new_zeros(1, len(a), b.shape[1], dtype=torch.promote_types(a.dtype, torch.float32))
+    sums = relay._advanced(sums, a[:, :300], b[:300], 0, 256, ends=False)
+    return relay._advanced(sums, a[:, 300:], b[300:], 212, 256, ends=True)[0].to(a.dtype)
+
+
 FORWARD = {
+    "relayed product": (relayed, (5, 800), (800, 7)),
     "sampling": (lambda x: torch.randn_like(x) * torch.rand_like(x) + x.clone().exponential_(), (5, 33)),
     "integers": (lambda x: torch.randint(99, (9,), device=x.device) + torch.randperm(9, device=x.device), (1,)),
     "multinomial": (lambda x: x.abs().multinomial(7, True), (3, 19)),

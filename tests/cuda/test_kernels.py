@@ -12,7 +12,6 @@ from calls import BINARY, CALLS, DIFFERENTIABLE, FORWARD, PRODUCTS, SDPA, UNARY,
 from simulation import on_the_cpu
 
 import samebits
-from samebits.kernels import relay
 from samebits.runtime.pieces import Split, mark
 
 
@@ -113,16 +112,10 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     assert "is the CPU's digest" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("dtype", WIDE, ids=str)
-def test_a_product_goes_on_where_another_rank_stopped(dtype, launches):
-    def in_two_legs(a, b):
-        state = relay._advanced(a.new_zeros(1, 5, 7), a[:, :300], b[:300], 0, 256, ends=False)
-        return relay._advanced(state, a[:, 300:], b[300:], 212, 256, ends=True)[0]
-
-    a, b = torch.randn(5, 800, dtype=dtype), torch.randn(800, 7, dtype=dtype)
-    [found], _ = on_both(in_two_legs, a, b, backward=False)
-    _, [expected] = on_both(torch.mm, a, b, backward=False)
-    assert same(found, expected) and launches
+def test_a_relayed_product_on_the_tensor_cores_is_within_rounding():
+    function, *shapes = CALLS["relayed product"]
+    [found], [expected] = on_both(function, *inputs_of(shapes, torch.bfloat16), backward=False)
+    torch.testing.assert_close(found, expected, rtol=0, atol=2**-6 * expected.abs().max().item())
 
 
 def test_a_shard_draws_the_numbers_of_its_place():
