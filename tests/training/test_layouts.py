@@ -1,9 +1,13 @@
 """A Llama reaches one digest in every layout, and across a kill."""
 
 import os
+import re
 import signal
+import subprocess
+import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,6 +84,17 @@ def test_a_run_that_is_killed_goes_on_in_another_layout(tmp_path):
 def test_and_so_through_many(tmp_path):
     layouts = [{}, MORE["all"], MORE["fsdp3"], MORE["1f1b2"], SMALL["sequence3"], SMALL["1f1b2-fsdp2"], MORE["tensor3"]]
     assert agreed(0, killed_in_turn, layouts, 20, tmp_path)
+
+
+def test_the_example_in_the_manual(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/sharding.md").read_text()
+    (tmp_path / "train.py").write_text(manual.partition("```python\n")[2].partition("```")[0])
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
+    alone, sharded = (
+        subprocess.check_output([sys.executable, *start, "train.py"], cwd=tmp_path, text=True)
+        for start in ([], torchrun)
+    )
+    assert re.findall("[0-9a-f]{64}", sharded) == [alone.strip()] * 4
 
 
 def stock(layout, steps):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from worlds import agreed, on_ranks, rank
 
 import samebits
-from samebits.training import boundaries
+from samebits.kernels.sharded import boundaries
 
 #: In batches of 15 and micro-batches of 3, these make five micro-batches twice, and then a short one by itself.
 TOKENS = torch.randint(31, (32, 7), generator=torch.Generator().manual_seed(0))
@@ -138,7 +139,7 @@ def crossed(shape, keeps_order=True):
     model = Crossed()
     mesh = shape and sharded(model, shape)
     if not keeps_order:
-        boundaries.keep_order = lambda roots: None
+        boundaries._out_of_order = lambda roots: []
     with samebits.portable():
         [batch] = samebits.DataLoader(TOKENS[:6], batch_size=6, micro_batch_size=3, mesh=mesh)
         samebits.DataParallel(model).backward(batch, lambda tokens: model(tokens).square().mean())
@@ -253,6 +254,55 @@ def refusals():
     with pytest.raises(TypeError, match="must be a DeviceMesh"):
         first_batch(mesh=2)
     return True
+
+
+def misused(way):
+    torch.manual_seed(rank() if way == "seeds" else 0)
+    model = nn.Module()
+    model.blocks = nn.ModuleList([nn.Linear(7, 7), nn.Linear(7, 7)])
+    model.forward = lambda x, chosen: sum(model.blocks[at](x).sum() for at in chosen)
+    mesh = sharded(model, (2,))
+    losses = {
+        "a penalty": lambda x: model(x, [0, 1]) + model.blocks[0].weight.square().sum().full_tensor(),
+        "a skipped layer": lambda x: model(x, [0, 1][: rank() + 1]),
+        "other heads later": lambda x: model(x, [0, 1] if is_first else [rank(), 1 - rank()]),
+    }
+    with samebits.portable(), warnings.catch_warnings():
+        warnings.simplefilter("error", samebits.ReproducibilityWarning)
+        parallel, is_first = samebits.DataParallel(model), True
+        for batch in samebits.DataLoader(TOKENS.float(), batch_size=4, micro_batch_size=2, mesh=mesh):
+            parallel.backward(batch, losses[way])
+            is_first = False
+
+
+@pytest.mark.parametrize(
+    ("way", "words"),
+    [
+        ("seeds", "different seeds"),
+        ("a penalty", "uses the shards of blocks.0.weight outside"),
+        ("a skipped layer", "the end of the forward pass where another came to the module 'blocks.1'"),
+        ("other heads later", "the module 'blocks.0' where another came to the module 'blocks.1'"),
+    ],
+)
+def test_what_would_silently_train_another_model_is_named(way, words):
+    assert all(words in str(error) for error in on_ranks(2, misused, way))
+
+
+def with_muon(shape):
+    with samebits.portable():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(7, 300, bias=False), nn.Linear(300, 5, bias=False))
+        model.blocks = ()
+        mesh = shape and sharded(model, shape)
+        optimizer, parallel = torch.optim.Muon(model.parameters()), samebits.DataParallel(model)
+        for batch in samebits.DataLoader(TOKENS.float(), batch_size=16, micro_batch_size=4, mesh=mesh):
+            parallel.backward(batch, lambda x: model(x).square().mean())
+            optimizer.step()
+        return samebits.fingerprint(model, gather=True)
+
+
+def test_an_optimizer_that_multiplies_matrices():
+    assert agreed(3, with_muon, (3,)) == agreed(4, with_muon, (2, 2)) == agreed(0, with_muon, None)
 
 
 def test_what_is_not_exact_is_refused_or_warned_of():

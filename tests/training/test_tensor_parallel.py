@@ -23,8 +23,8 @@ from torch.utils.checkpoint import checkpoint
 from worlds import agreed, rank
 
 import samebits
-from samebits.kernels import relay
-from samebits.training import boundaries
+from samebits.kernels import refusal, relay
+from samebits.kernels.sharded import boundaries
 
 TOKENS = torch.randint(31, (6, 7), generator=torch.Generator().manual_seed(0))
 
@@ -86,6 +86,8 @@ def by_vocabulary():
                 found = run(spread(table, mesh, 0), spread(tokens, mesh), targets, options)
                 assert same(found, run(table, tokens, targets, options)), (count, dtype, options)
                 assert found[2].placements == (Shard(0),)
+            found = run(spread(table, mesh, 0), spread(tokens, mesh), spread(targets, mesh), {"label_smoothing": 0.1})
+            assert same(found, run(table, tokens, targets, {"label_smoothing": 0.1}))
     return True
 
 
@@ -142,12 +144,13 @@ class Block(nn.Module):
     def forward(self, x):
         y = self.norm(x)
         attended, widened = self.out(self.attention(y)), F.dropout(F.gelu(self.up(y)), 0.1)
+        widened = F.dropout1d(widened.mT, 0.1).mT
         return x + F.dropout(attended, 0.1) + F.dropout(self.down(widened), 0.1)
 
 
 def gpt(is_split, heads, way, keeps_order=True):
     if not keeps_order:
-        boundaries.keep_order = lambda roots: None
+        boundaries._out_of_order = lambda roots: []
     with samebits.portable(), warnings.catch_warnings():
         warnings.simplefilter("error", samebits.NotPortableWarning)
         torch.manual_seed(0)
@@ -168,8 +171,10 @@ def gpt(is_split, heads, way, keeps_order=True):
             parallelize_module(model, mesh["tensor"], plan)
 
         def loss_fn(tokens):
-            x = checkpoint(model[2], model[1](model[0](tokens)), use_reentrant=False)
-            return F.cross_entropy(model[3](x).mT, tokens.flip(1))
+            x = model[1](model[0](tokens))
+            logits = model[3](checkpoint(lambda x: model[2](F.dropout(x * 2)), x, use_reentrant=way == "written out"))
+            # The gradient of a product takes another formula under a dispatch mode.
+            return F.cross_entropy(logits.mT, tokens.flip(1)) + (logits * 0.1 + 1).prod(-1).mean()
 
         [batch] = samebits.DataLoader(TOKENS[:4], batch_size=4, micro_batch_size=3, mesh=mesh and mesh["data"])
         loss = samebits.DataParallel(model).backward(batch, loss_fn)
@@ -223,6 +228,9 @@ def refusals():
             F.scaled_dot_product_attention(*[spread(torch.ones(1, 2, 4, 4), mesh["tensor"], 2)] * 3)
         with pytest.warns(samebits.NotPortableWarning, match="depend on the layout"):
             F.dropout(layer(torch.ones(2, 4)).sum(-1))
+        refusal.forget_warnings()
+        with pytest.warns(samebits.NotPortableWarning, match="rand_like"):
+            layer(torch.ones(2, 4)) * (torch.rand(2, 3) > 0.5)
 
         model = nn.Sequential(layer, nn.PReLU(), rows)  # Each rank has only a part of the slope's gradient.
         parallel, optimizer = samebits.DataParallel(model), torch.optim.SGD(model.parameters(), foreach=False)

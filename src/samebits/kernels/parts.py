@@ -67,7 +67,7 @@ def part_of(x: Any) -> Part | None:
 def warn_of_unknown_place() -> None:
     refusal.warn_once(
         "this draws random numbers for a shard whose place in the whole tensor samebits cannot tell, so they depend "
-        "on the layout; keep the activation a DTensor with use_local_output=False, or gather it first"
+        "on the layout; draw with torch.rand_like, or keep the activation a DTensor with use_local_output=False"
     )
 
 

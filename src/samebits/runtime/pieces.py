@@ -25,7 +25,7 @@ class Split(NamedTuple):
 #: The `Split` of each piece.
 splits = torch_internals.weak_tensor_dict()
 #: While the portable kernels are in use, what makes them follow pieces from now on.
-followers: list[Callable[[], None]] = []
+followers: list[Callable[[], object]] = []
 
 
 def mark(piece: Any, split: Split) -> None:

@@ -75,14 +75,18 @@ class DispatchMode(TorchDispatchMode):
             _C._pop_torch_dispatch_stack(None)
             _entered.remove(self)
 
-    def stay_beneath(self, *, is_on: bool) -> None:
-        """Switch it on or off in this thread, beneath all other modes, whose `with` blocks then end as usual."""
+    def stay_beneath(self, *, is_on: bool) -> bool:
+        """Switch it on or off in this thread, and say whether it was on.
+
+        It lies beneath all other modes, so that their `with` blocks end as usual.
+        """
         others = [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
         if (self in others) != is_on:
             for _ in others:
                 _C._pop_torch_dispatch_stack(None)
             for mode in [self, *others] if is_on else [each for each in others if each is not self]:
                 _C._push_on_torch_dispatch_stack(mode)
+        return self in others
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -506,8 +510,8 @@ def is_in_module_call() -> bool:
     return frame is not None
 
 
-def is_computing_gradients() -> bool:
-    """Whether a backward pass is running, and not just now running a part of the forward pass again."""
-    if running_backward_node() is None or torch.is_grad_enabled():
-        return False
-    return not (_C._autograd._top_saved_tensors_default_hooks(True) or is_in_module_call())
+def recomputations() -> list[tuple[Any, str]]:
+    """What activation checkpointing calls before it runs a function again, in the reentrant way and in the other."""
+    from torch.utils import checkpoint
+
+    return [(checkpoint, "detach_variable"), (checkpoint._recomputation_hook, "__init__")]

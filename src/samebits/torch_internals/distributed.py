@@ -122,8 +122,8 @@ def has_no_order(reduction: Any) -> bool:
 class FsdpUnit:
     """The parameters that `fully_shard` gathers and reduces together."""
 
-    def __init__(self, name: str, group: Any) -> None:
-        self.name, self._group = name, group
+    def __init__(self, name: str, module: torch.nn.Module, group: Any) -> None:
+        self.name, self.module, self._group = name, module, group
 
     def parameters(self) -> list[Any]:
         """As DTensors."""
@@ -182,7 +182,7 @@ def fsdp_units(model: torch.nn.Module) -> list[FsdpUnit]:
             state = module._get_fsdp_state()
             groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
             for group in filter(None, groups):
-                units.setdefault(id(group), FsdpUnit(repr(name), group))
+                units.setdefault(id(group), FsdpUnit(repr(name), module, group))
     return list(units.values())
 
 

@@ -38,9 +38,7 @@ class Layout:
             self.tensor_mesh = mesh
             self._split.update([] if placement.is_replicate() else [id(parameter)])
         self.stage_ranks = [world()[0]] if stage is None else members(stage.group)
-        #: Whether the graph has nodes that one process's lacks.
-        self.has_boundaries = bool(self.units) or self.tensor_mesh is not None
-        self.is_shared_out = self.has_boundaries or stage is not None
+        self.is_shared_out = bool(self.units) or self.tensor_mesh is not None or stage is not None
 
     def insist_on_fit(self, batch: GlobalBatch) -> None:
         """Every rank must have its own combination of micro-batches, shards and stage."""

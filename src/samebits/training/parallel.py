@@ -45,6 +45,12 @@ class DataParallel:
             if self._stage is not None:
                 pipeline.look_over_stages(self._stage)
             advice = "seed every rank alike before it builds the model"
+            if layout.is_shared_out and not all(are_same((torch.initial_seed(),))):
+                message = (
+                    "samebits.DataParallel: the ranks have different seeds, so unless the weights are loaded, each "
+                    f"has its part of another model; {advice}"
+                )
+                warnings.warn(message, ReproducibilityWarning, stacklevel=2)
             for group, digests in layout.replicas(None):
                 replicas.insist_on_same(digests, "the ranks start from different weights", advice, group)
 
@@ -123,7 +129,7 @@ class DataParallel:
                 "ranks share out the model; train under samebits.portable()"
             )
             warnings.warn(message, ReproducibilityWarning, stacklevel=3)
-        step = Step(layout, batch, scaler)
+        step = Step(layout, batch, scaler, is_first=not self._calls)
         if world()[1] > 1:
             self._compare_ranks((*batch._name, batch.size, batch._micro_batch_size, use), step, batch)
         self._calls += 1

@@ -10,17 +10,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from samebits.errors import ReplicaMismatchError
 from samebits.torch_internals.distributed import FsdpUnit, is_sharded, local, placed
 from samebits.training import tree
 from samebits.training.batches import GlobalBatch
 from samebits.training.buffers import widened
 from samebits.training.exchange import Partial
+from samebits.training.ranks import are_same, gathered
 
 
 def like(parameter: Any, values: torch.Tensor) -> torch.Tensor:
@@ -100,6 +103,39 @@ class Shards:
         self._passes = 0
         #: The slots for which one of this rank's micro-batches has had a gradient.
         self.used: set[int] = set()
+        self._group, self._is_wary = batch._group, False
+        self._calls: list[str] = []
+        self._hooks: list[Any] = []
+
+    def watch_calls(self, *, is_wary: bool) -> None:
+        """Ranks that run different modules gather each other's weights, or wait for ever.
+
+        The calls are compared at the end of the batch. To be wary is to do so before each, which makes the ranks wait.
+        """
+        self._is_wary = is_wary
+        for unit in (each.unit for each in self._units):
+            note = functools.partial(self.note_call, f"the module {unit.name}")
+            self._hooks.append(unit.module.register_forward_pre_hook(note, prepend=True))
+
+    def stop_watching(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def note_call(self, what: str, *_: object) -> None:
+        if self._units:
+            self._calls.append(what)
+            if self._is_wary:
+                self._compare_calls()
+
+    def _compare_calls(self) -> None:
+        calls, self._calls = self._calls, []
+        if not all(are_same((calls,), self._group)):
+            rows = itertools.zip_longest(*gathered(calls, self._group), fillvalue="the end of the batch")
+            first, second, *_ = next(sorted(set(row)) for row in rows if len(set(row)) > 1)
+            raise ReplicaMismatchError(
+                f"one rank came to {first} where another came to {second}; under fully_shard every micro-batch must "
+                "run the same sharded modules, so shard those that the data chooses between together, as one"
+            )
 
     @contextlib.contextmanager
     def backward_pass(self, factor: float, *, counts: bool) -> Iterator[None]:
@@ -128,4 +164,6 @@ class Shards:
 
     def total(self) -> Partial:
         """This rank's shards of the sums."""
+        if self._units:
+            self._compare_calls()
         return {slot: values for each in self._units if each.passes for slot, values in each.total()}

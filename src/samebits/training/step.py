@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from samebits import torch_internals as internals
 from samebits.torch_internals.distributed import fsdp_units, gradient_of, is_sharded, local
-from samebits.training import boundaries, exchange, shards, tree
+from samebits.training import exchange, shards, tree
 from samebits.training.batches import GlobalBatch
 from samebits.training.buffers import Buffers, widened
 from samebits.training.exchange import Partial
@@ -26,8 +26,8 @@ Roots = tuple[list[torch.Tensor], list[Any]]
 class Step:
     """Backward passes belong inside `with`. If that fails, the gradients and the buffers are left as they were."""
 
-    def __init__(self, layout: Layout, batch: GlobalBatch, scaler: Any) -> None:
-        self._batch, self.count = batch, batch.micro_batches
+    def __init__(self, layout: Layout, batch: GlobalBatch, scaler: Any, *, is_first: bool) -> None:
+        self._batch, self.count, self.is_first = batch, batch.micro_batches, is_first
         self.layout, self.units, model = layout, layout.units, layout.model
         self.parameters = dict(enumerate(model.parameters(), _LOSS + 1))
         self._model, self._shards = model, shards.Shards(self.units, self.parameters, batch)
@@ -40,6 +40,7 @@ class Step:
         self._has_means = self._has_counts = False
 
     def __enter__(self) -> None:
+        self._shards.watch_calls(is_wary=self.is_first)
         self._gradients = {slot: each.grad for slot, each in self.parameters.items()}
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -47,6 +48,7 @@ class Step:
             self._scaler.scale(torch.zeros((), device=self.device))
 
     def __exit__(self, failure: object, *_: object) -> None:
+        self._shards.stop_watching()
         if self.units and not failure:
             fsdp_units(self._model)  # An evaluation leaves the root's parameters gathered.
         for slot, parameter in self.parameters.items():
@@ -64,6 +66,7 @@ class Step:
 
         A pass without an index counts for nothing. It is made since the other ranks need this one's shards for theirs.
         """
+        self._shards.note_call("the end of the forward pass")
         samples, (loss, count) = 0 if index is None else self._samples(index), understood(result)
         if count is None:
             self._has_means, factor, totals = True, samples / self._batch.size, (samples, float(samples))
@@ -76,8 +79,6 @@ class Step:
                 weighted = loss.to(widened(loss.dtype)) * factor
                 roots = [self._scaler.scale(weighted) if self._scaler else weighted], [None]
             if roots is not None:
-                if self.layout.has_boundaries:
-                    boundaries.keep_order(roots[0])
                 with self._shards.backward_pass(undoing, counts=index is not None):
                     torch.autograd.backward(roots[0] if roots[0][1:] else roots[0][0], roots[1])
             if index is not None:
@@ -107,7 +108,14 @@ class Step:
     def _take_gradients(self, factor: float) -> Partial:
         taken: Partial = {}
         for slot, parameter in self.parameters.items():
-            if parameter.grad is not None and slot not in self._shards.slots:
+            if parameter.grad is not None and slot in self._shards.slots:
+                name = next(name for name, each in self._model.named_parameters() if each is parameter)
+                raise RuntimeError(
+                    f"the loss uses the shards of {name} outside the forward pass of their module, so each rank would "
+                    "have a part of that gradient for its own micro-batch only; compute a penalty on the weight "
+                    "inside that forward pass, or use the optimizer's weight_decay"
+                )
+            if parameter.grad is not None:
                 if (gradient := gradient_of(parameter)).is_sparse:
                     raise ValueError("samebits.DataParallel cannot combine sparse gradients; leave out sparse=True")
                 parameter.grad, gradient = None, gradient.to(widened(gradient.dtype))

@@ -6,19 +6,26 @@ Wherever DTensor would leave each rank a term of a sum, a handler here computes 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported
-from samebits.torch_internals import distributed
+from samebits.torch_internals import BACKWARD_ENTRY, distributed
 
 
 def install(changes: contextlib.ExitStack) -> None:
     """Once the program imports DTensor, until `changes` is closed."""
 
     def take_over(_: Any) -> None:
-        from samebits.kernels.sharded import draws, following, products, sums, vocabulary
+        from samebits.kernels.sharded import boundaries, draws, following, products, sums, vocabulary
 
+        @patching.transparent
+        def backward(original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+            with following.paused(), boundaries.order_kept(roots):
+                return original(roots, *args, **kwargs)
+
+        changes.callback(patching.wrap(*BACKWARD_ENTRY, backward))
         handlers = draws.HANDLERS | products.HANDLERS | sums.HANDLERS | vocabulary.HANDLERS
         changes.enter_context(distributed.handled(handlers))
         draws.take_over_factories(changes)

@@ -2,7 +2,8 @@
 
 `ColwiseParallel` gives out each rank's piece of an activation, and forgets where that lies in the whole. Dropout needs
 to know, and so does the next layer if the pieces are uneven. So a dispatch mode carries a `Split` from op to op. It is
-switched on by the first piece that a module makes.
+switched on by the first piece that a module makes. It is off in a backward pass, where some formulas would notice it
+and round differently, except while activation checkpointing runs a part of the forward pass again.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,20 +31,30 @@ _MOST_KNOWN = 8192
 
 #: By the op and the forms of its arguments, the split of each result.
 _known: dict[Any, list[Split | None]] = {}
+#: The tensors that were drawn without a piece to go by, and what has been made of them element by element.
+_noise = torch_internals.weak_tensor_dict()
 
 
 class _Following(torch_internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if DTensor in types or torch_internals.is_computing_gradients():
+        if DTensor in types:
             return op(*args, **kwargs)
-        if not (pieces := [x for x in _flat(args) if isinstance(x, Tensor) and x in splits]):
-            return op(*args, **kwargs)
+        tensors = [each for each in _flat(args) if isinstance(each, Tensor)]
+        pieces, is_random = [x for x in tensors if x in splits], _is_random(op)
+        noise = [x for x in tensors if x in _noise] if _noise else []
+        if not pieces:
+            result = op(*args, **kwargs)
+            if isinstance(result, Tensor) and (is_random or any(x.numel() == result.numel() for x in noise)):
+                _noise[result] = True
+            return result
+        if noise and _is_pointwise(op) and any(_is_as_long(x, piece) for x in noise for piece in pieces):
+            parts.warn_of_unknown_place()
         if op in BY_ELEMENT:
             with parts.setting(parts.drawn, parts.part_of(args[0])):
                 result = op(*args, **kwargs)
         else:
-            if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            if is_random:
                 parts.warn_of_unknown_place()
             result = op(*args, **kwargs)
         results = [each for each in _flat([result]) if isinstance(each, Tensor)]
@@ -56,6 +67,31 @@ class _Following(torch_internals.DispatchMode):
             if split:
                 splits[each] = split
         return result
+
+
+@functools.cache
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def _is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in getattr(op, "tags", ())
+
+
+def _is_as_long(noise: Tensor, piece: Tensor) -> bool:
+    """Whether it was drawn for just this piece, as by `torch.rand(piece.shape)`."""
+    if noise in splits or (dim := splits[piece].dim) is None:
+        return False
+    return noise.dim() >= piece.dim() - dim and noise.shape[dim - piece.dim()] == piece.shape[dim] > 1
+
+
+def _made_like(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | None:
+    """For a tensor from `new_empty` and its like, such as a mask with one number for each channel."""
+    if split.dim is None or old == new:
+        return split if old == new else None
+    if len(old) == len(new) and old[split.dim] == new[split.dim]:
+        return split if old[split.dim] > 1 else split._replace(dim=None)
+    return None
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:
@@ -74,13 +110,13 @@ def _splits_of(op: Any, args: Any, kwargs: Any, pieces: list[Tensor], results: l
     x = next((each for each in pieces if splits[each].dim is not None), pieces[0])
     split, name = splits[x], str(op)
     if name.startswith("aten.new_"):
-        return [split if each.shape == x.shape else None for each in results]
+        return [_made_like(split, x.shape, each.shape) for each in results]
     if split.dim is None or not x.numel():
         return [split._replace(dim=None)] * len(results)
     if op in _RESHAPING:
         return [_reshaped(split, x.shape, results[0].shape)]
     is_aligned = op is aten.expand.default or op in BY_ELEMENT or name.startswith("samebits.")
-    if is_aligned or torch.Tag.pointwise in getattr(op, "tags", ()):
+    if is_aligned or _is_pointwise(op):
         dims = [split.dim + each.dim() - x.dim() for each in results]
         return [split._replace(dim=dim if dim >= 0 else None) for dim in dims]
     dims_that_grow = _grown(op, args, kwargs, results)
@@ -149,11 +185,29 @@ def _from_local(
     return original(local_tensor, device_mesh, placements, **kwargs)
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For a backward pass."""
+    was_on = _mode.stay_beneath(is_on=False)
+    try:
+        yield
+    finally:
+        _mode.stay_beneath(is_on=was_on)
+
+
+def _recompute(*_: Any, **__: Any) -> None:
+    """Autograd puts the modes back after each node."""
+    if splits:
+        _mode.stay_beneath(is_on=True)
+
+
 def install(changes: contextlib.ExitStack) -> None:
     """Until `changes` is closed."""
     from_local = functools.wraps(DTensor.from_local)(functools.partial(_from_local, DTensor.from_local))
     changes.callback(patching.replace(DTensor, "from_local", staticmethod(from_local)))
     changes.callback(patching.wrap(DTensor, "to_local", _to_local))
+    for owner, name in torch_internals.recomputations():
+        changes.callback(patching.wrap(owner, name, patching.before(_recompute)))
     followers.append(functools.partial(_mode.stay_beneath, is_on=True))
     changes.callback(followers.clear)
     changes.callback(splits.clear)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+import traceback
+from collections.abc import Container, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +21,21 @@ def sharded_dim(x: Any) -> int | None:
     if is_sharded(x) and len(x.placements) == 1 and type(x.placements[0]) is Shard and x.device_mesh.size() > 1:
         return int(x.placements[0].dim)
     return None
+
+
+def is_cut_in(x: Any, dims: Container[int]) -> bool:
+    """Whether ranks share out any of these dimensions, on a mesh of any shape."""
+    pairs = zip(x.device_mesh.shape, x.placements, strict=True) if is_sharded(x) else ()
+    return any(size > 1 and getattr(placement, "dim", None) in dims for size, placement in pairs)
+
+
+def is_called_from(module: ModuleType) -> bool:
+    return any(frame.f_globals is vars(module) for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def is_in_optimizer() -> bool:
+    """One that multiplies or reduces its tensors, as Muon does, gets them whole where they cannot be relayed."""
+    return is_called_from(sys.modules[torch.optim.Optimizer.__module__])
 
 
 def span_of(length: int, mesh: Any) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import torch
 from samebits.errors import NotPortableError
 from samebits.kernels import parts, relay
 from samebits.kernels.ops import attention  # noqa: F401  It defines the two ops.
-from samebits.kernels.sharded.placing import along, replicated, sharded_dim, span_of, whole
+from samebits.kernels.sharded.placing import along, is_in_optimizer, replicated, sharded_dim, span_of, whole
 from samebits.torch_internals.distributed import Handler, is_sharded, local, placed, unhandled
 
 aten = torch.ops.aten
@@ -21,6 +21,8 @@ def _product_at(first: int) -> Handler:
     def product(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         a, b = args[first : first + 2]
         inner = a.dim() - 1
+        if is_sharded(a) and a.device_mesh.ndim > 1 and is_in_optimizer():
+            return unhandled(op, [along(each, None) for each in args], kwargs)
         if not (sharded_dim(a) == inner or sharded_dim(b) == inner - 1) or not _fit(a, b):
             return unhandled(op, args, kwargs)
         mesh, terms = a.device_mesh, a.shape[-1]

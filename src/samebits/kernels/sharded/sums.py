@@ -5,8 +5,6 @@ The ranks first trade that dimension for one that is kept, so that each has all 
 
 from __future__ import annotations
 
-import sys
-import traceback
 from typing import Any
 
 import torch
@@ -14,34 +12,46 @@ import torch
 from samebits import torch_internals
 from samebits.kernels import backend
 from samebits.kernels.ops.arguments import axes
-from samebits.kernels.sharded.placing import along, shard, sharded_dim, whole
+from samebits.kernels.sharded.placing import (
+    along,
+    is_called_from,
+    is_cut_in,
+    is_in_optimizer,
+    shard,
+    sharded_dim,
+    whole,
+)
 from samebits.torch_internals.distributed import Handler, local, unhandled
 
 aten = torch.ops.aten
 
 
-def _reduction(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    x, *rest = args
-    dims = axes(rest[0] if rest else None, x)
-    if sharded_dim(x) not in dims or not x.is_floating_point() or not _is_in_a_pass(x):
-        return unhandled(op, args, kwargs)
-    kept = [dim for dim in range(x.dim()) if dim not in dims and x.shape[dim] >= x.device_mesh.size()]
-    return along(unhandled(op, (along(x, kept[-1] if kept else None), *rest), kwargs), None)
+def _reduction_over(at: int) -> Handler:
+    """For an op whose dimensions are this argument."""
+
+    def reduction(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        x, *rest = args
+        dims = axes(args[at] if at < len(args) else None, x)
+        if not (is_cut_in(x, dims) and x.is_floating_point() and _do_all_ranks_ask(x)):
+            return unhandled(op, args, kwargs)
+        kept = [dim for dim in range(x.dim()) if dim not in dims and x.shape[dim] >= x.device_mesh.size()]
+        traded = along(x, kept[-1] if kept and x.device_mesh.ndim == 1 else None)
+        return along(unhandled(op, (traded, *rest), kwargs), None)
+
+    return reduction
 
 
-def _is_in_a_pass(x: Any) -> bool:
-    """Elsewhere one rank may look at the sum of a weight by itself, and must not be left waiting for the others."""
+def _do_all_ranks_ask(x: Any) -> bool:
+    """Outside a pass and a step, one rank may look at the sum of a weight by itself, and must not be left waiting."""
     is_in_graph = x.grad_fn is not None or torch_internals.running_backward_node() is not None
-    return is_in_graph or torch_internals.is_in_module_call()
+    return is_in_graph or torch_internals.is_in_module_call() or is_in_optimizer() or is_called_from(torch.nn.init)
 
 
 def _number(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """DTensor would read this rank's term alone. `trunc_normal_` asks so whether it must draw again."""
     [x] = args
-    if any(each.is_partial() for each in x.placements):
-        frames = traceback.walk_stack(sys._getframe())
-        if _is_in_a_pass(x) or any(frame.f_globals is vars(torch.nn.init) for frame, _ in frames):
-            return op(whole(x))
+    if any(each.is_partial() for each in x.placements) and _do_all_ranks_ask(x):
+        return op(whole(x))
     return unhandled(op, args, kwargs)
 
 
@@ -65,7 +75,8 @@ def _layer_norm_backward(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 HANDLERS: dict[Any, Handler] = {
-    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _reduction),
+    **dict.fromkeys([aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim], _reduction_over(1)),
+    aten.linalg_vector_norm.default: _reduction_over(2),
     **dict.fromkeys([aten._local_scalar_dense.default, aten.is_nonzero.default], _number),
     aten.native_layer_norm_backward.default: _layer_norm_backward,
 }

@@ -7,8 +7,10 @@ themselves: `a + (b + c)` in place of `(a + b) + c`. Where that can happen, hook
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +29,17 @@ class _Use(NamedTuple):
     path: tuple[Any, ...]
 
 
-def keep_order(roots: list[torch.Tensor]) -> None:
-    """Before a backward pass from these."""
+@contextlib.contextmanager
+def order_kept(roots: Sequence[Any]) -> Iterator[None]:
+    """Around a backward pass from these."""
+    with contextlib.ExitStack() as hooks:
+        for edge, uses in _out_of_order(roots) if torch.distributed.is_initialized() else ():
+            for handle in _add_anew(edge, uses):
+                hooks.callback(handle.remove)
+        yield
+
+
+def _out_of_order(roots: Sequence[Any]) -> Iterator[tuple[Edge, list[_Use]]]:
     users: dict[Edge, list[Edge]] = defaultdict(list)
     behind_boundaries: dict[Edge, None] = {}
     for node in internals.graph_nodes(roots):
@@ -37,11 +48,20 @@ def keep_order(roots: list[torch.Tensor]) -> None:
                 users[edge].append((node, output))
                 if _is_boundary(node) and not _is_boundary(edge[0]):
                     behind_boundaries[edge] = None
+    # No hook sees the gradient that a root is given, so a tensor that gets one is left alone.
+    given = {node for root in roots for node in _fed_by(getattr(root, "grad_fn", None))}
     for edge in behind_boundaries:
         uses, is_grouped = _uses(edge, users, ())
         numbers = [internals.node_number(each.node) for each in uses]
-        if len(uses) > 2 and (is_grouped or numbers != sorted(numbers, reverse=True)):
-            _add_anew(edge, uses)
+        if len(uses) > 2 and (is_grouped or numbers != sorted(numbers, reverse=True)) and edge[0] not in given:
+            yield edge, uses
+
+
+def _fed_by(node: Any) -> Iterator[Any]:
+    """The node, and all that only boundaries part from it."""
+    yield node
+    for following, _ in node.next_functions if _is_boundary(node) else ():
+        yield from _fed_by(following)
 
 
 def _is_boundary(node: Any) -> bool:
@@ -62,7 +82,7 @@ def _uses(edge: Edge, users: dict[Edge, list[Edge]], path: tuple[Any, ...]) -> t
     return found, is_grouped
 
 
-def _add_anew(edge: Edge, uses: list[_Use]) -> None:
+def _add_anew(edge: Edge, uses: list[_Use]) -> Iterator[Any]:
     total: list[torch.Tensor] = []
 
     def add(output: int, path: tuple[Any, ...], gradients: tuple[Any, ...], _: Any) -> None:
@@ -75,5 +95,5 @@ def _add_anew(edge: Edge, uses: list[_Use]) -> None:
         return (*gradients[:number], total.pop(), *gradients[number + 1 :]) if total else None
 
     for use in uses:
-        use.node.register_hook(functools.partial(add, use.output, use.path))
-    edge[0].register_prehook(functools.partial(replace, edge[1]))
+        yield use.node.register_hook(functools.partial(add, use.output, use.path))
+    yield edge[0].register_prehook(functools.partial(replace, edge[1]))
