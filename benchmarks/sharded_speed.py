@@ -22,7 +22,7 @@ from turns import STEADY_HEAP, in_turns, summary
 
 import samebits
 
-MICRO_BATCHES, ROWS, LENGTH, TURNS = 2, 2, 128, 12
+MICRO_BATCHES, ROWS, LENGTH, TURNS = 2, 2, 128, 30
 LAYOUTS = {"fsdp": (2, 1), "tensor": (1, 2)}
 SIZES = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 6, "num_attention_heads": 8}
 

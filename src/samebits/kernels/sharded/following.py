@@ -82,7 +82,7 @@ def _is_as_long(noise: Tensor, piece: Tensor) -> bool:
     """Whether it was drawn for just this piece, as by `torch.rand(piece.shape)`."""
     if noise in splits or (dim := splits[piece].dim) is None:
         return False
-    return noise.dim() >= piece.dim() - dim and noise.shape[dim - piece.dim()] == piece.shape[dim] > 1
+    return bool(noise.dim() >= piece.dim() - dim and noise.shape[dim - piece.dim()] == piece.shape[dim] > 1)
 
 
 def _made_like(split: Split, old: Sequence[int], new: Sequence[int]) -> Split | None:
