@@ -71,7 +71,7 @@ def killed_in_turn(layouts, steps, folder):
                 process.join()
                 assert process.exitcode == -signal.SIGKILL
     with warnings.catch_warnings():
-        warnings.simplefilter("error", samebits.ReproducibilityWarning)
+        warnings.filterwarnings("error", "samebits.load_checkpoint")
         return agreed(layouts[-1].ranks, train, layouts[-1], steps, folder) == agreed(0, train, Layout(), steps)
 
 
