@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 from worlds import agreed, on_ranks, rank
 
@@ -274,3 +275,19 @@ def test_the_sample_of_what_a_frameworks_checkpoint_holds_in_format_1():
     feed = Feed(data.DataLoader(Counting(), 2, collate_fn=list), 2, 0)
     feed.resume(*read_state(text, torch.device("meta"))["loaders"][0])
     assert next(iter(feed)) == [(160, -0.2849826015176145), (162, 0.028877275019929316)]
+
+
+def passes_of(dataset, shape):
+    mesh = shape and init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))["data"]
+    loader = DataLoader(dataset, batch_size=20, micro_batch_size=4, mesh=mesh)
+    return [[(index, samebits.fingerprint(each)) for index, each in batch._even_passes()] for batch in loader]
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("dataset", [Files(), Whole()], ids=["files", "whole"])
+def test_the_ranks_of_a_mesh_take_the_same_micro_batches_in_turn(dataset, shape):
+    alone = agreed(0, passes_of, dataset, None)
+    for number, batches in enumerate(on_ranks(shape[0] * shape[1], passes_of, dataset, shape)):
+        for passes, whole in zip(batches, alone, strict=True):
+            assert [each for each in passes if each[0] is not None] == whole[number // shape[1] :: shape[0]]
+            assert len(passes) == -(-len(whole) // shape[0])

@@ -133,8 +133,6 @@ class DataLoader:
             raise TypeError(f"mesh must be a DeviceMesh, but is a {type(mesh).__name__}")
         if self._micro_batch_size is None:
             raise ValueError("mesh needs a micro_batch_size, since it is the micro-batches that its ranks share out")
-        if self._is_iterable:
-            raise TypeError("mesh needs a map-style data set")
         members = sorted(mesh.mesh.flatten().tolist())
         if world()[0] not in members:
             raise ValueError(f"rank {world()[0]} is not in the mesh, whose ranks are {members}")
@@ -206,7 +204,9 @@ class DataLoader:
             self.dataset, self.collate_fn, self.worker_init_fn, self._seed, self._epoch, workers, size, bool(micro)
         )
         position = self._positions[self._start] if self._done else None
-        return Dealer(job, position, self._options, drop_last=self.drop_last, checks=checks)
+        return Dealer(
+            job, position, self._options, drop_last=self.drop_last, checks=checks, place=self._place, group=self._group
+        )
 
     def _parts(self) -> dict[str, Any]:
         """For `rebuilding`."""

@@ -43,17 +43,22 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
     """One pass. It gives the size of each batch and this rank's micro-batches. All ranks must take them alike."""
 
     def __init__(
-        self, job: Job, position: Position | None, options: dict[str, Any], *, drop_last: bool, checks: bool
-    ) -> None:
-        """`options` are for PyTorch's loader. `checks` reads the first samples twice, to see that they are the same."""
+        self, job: Job, position: Position | None, options: dict[str, Any], *, drop_last: bool, checks: bool,
+        place: tuple[int, int] | None, group: Any,
+    ) -> None:  # fmt: skip
+        """`options` are for PyTorch's loader. `checks` reads the first samples twice, to see that they are the same.
+
+        With a mesh, `place` is this rank's among those of its `group`. They take the micro-batches in turn.
+        """
         self._job, self._drop_last, self._checks = job, drop_last, checks and not position
-        self._rank, self._ranks = ranks.world() if job.is_shared else (0, 1)
+        self._rank, self._ranks = place or (ranks.world() if job.is_shared else (0, 1))
+        self._in_turn, self._group = place is not None, group
         self._taken: list[int] = list(position["taken"]) if position else [0] * job.workers
         self._snapshots: list[Snapshot | None] = list(position["snapshots"]) if position else [None] * job.workers
         self._pooled: int = position["pooled"] if position else 0
         self._live, self._left = set(range(job.workers)), dict[int, list[Any]]()
         self._pool: list[Any] | None = None
-        ours = range(*tree.share(job.workers, self._rank, self._ranks))
+        ours = self._share_of(job.workers)
         self._queues: dict[int, deque[Item]] = {number: deque() for number in ours}
         if ours:
             host = _Host(job, [(number, self._taken[number], self._snapshots[number]) for number in ours])
@@ -65,6 +70,12 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
                 f"{sum(self._taken) * (job.size or 1):,} samples that this epoch has had are read again"
             )
             warnings.warn(message, stacklevel=1)
+
+    def _share_of(self, count: int) -> range:
+        return tree.indices(count, self._rank, self._ranks, in_turn=self._in_turn)
+
+    def _owner(self, index: int, count: int) -> int:
+        return index % self._ranks if self._in_turn else index * self._ranks // count
 
     def position(self) -> Position:
         """After the last batch. It is the same on all ranks."""
@@ -84,7 +95,7 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
         count = -(-samples // size)
         contents = self._exchanged(full, count)
         found = []
-        for at in range(*tree.share(count, self._rank, self._ranks)):
+        for at in self._share_of(count) or range(self._in_turn):  # A rank without any gets the first as a spare.
             if at < len(full):
                 found.append(contents[at])
             else:
@@ -102,7 +113,7 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
         for at, item in ours.items():
             answers[at] = _WITH_SNAPSHOT if item.snapshot else _FULL
         if self._ranks > 1:
-            answers = ranks.greatest(answers)
+            answers = ranks.greatest(answers, self._group)
         if _WITH_SNAPSHOT in answers:
             snapshots = self._merged({at: item.snapshot for at, item in ours.items() if item.snapshot})
             if self._checks and 0 in snapshots:
@@ -139,23 +150,29 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
         """As long as all virtual workers are live, each rank has loaded its own, and nothing is sent."""
         ours = {at: content for at, (number, content) in enumerate(full) if number in self._queues}
         workers = self._job.workers
-        astray = {at for at, (n, _) in enumerate(full) if n * self._ranks // workers != at * self._ranks // count}
+        astray = {at for at, (n, _) in enumerate(full) if self._owner(n, workers) != self._owner(at, count)}
+        if self._in_turn and full and count < self._ranks:
+            astray.add(0)
         return self._merged({at: ours[at] for at in astray & ours.keys()}) | ours if astray else ours
 
     def _merged(self, ours: dict[int, Any]) -> dict[int, Any]:
-        return {k: v for each in ranks.gathered(ours) for k, v in each.items()} if self._ranks > 1 else ours
+        return (
+            {k: v for each in ranks.gathered(ours, self._group) for k, v in each.items()} if self._ranks > 1 else ours
+        )
 
     def _check_first(self, digest: str) -> None:
         with batches.like_a_worker():
             is_same = digest_of(Reader(self._job, 0).read()) == digest
-        are_same, name = self._merged({self._rank: is_same}), type(self._job.dataset).__name__
-        if not are_same[0]:
+        # Under tensor and pipeline parallelism, each group of ranks reads the data set for itself.
+        found = ranks.gathered((is_same, digest)) if self._job.is_shared else [(is_same, digest)]
+        name = type(self._job.dataset).__name__
+        if not found[0][0]:
             message = (
                 f"samebits.DataLoader: {name} gives other samples each time that it is read, so the batches are not "
                 "reproducible; seed its generators, or draw from the global ones"
             )
             warnings.warn(message, ReproducibilityWarning, stacklevel=1)
-        elif not all(are_same.values()):
+        elif len(set(found)) > 1:
             raise ReplicaMismatchError(
                 f"{name} gives each rank other samples; the loader shares them among the ranks itself, so build the "
                 "data set alike on all, give any shuffle a seed, and split it only by get_worker_info()"
