@@ -114,6 +114,20 @@ def test_what_would_train_another_model_is_refused_or_warned_of():
     assert agreed(2, refusals)
 
 
+def save_stages_of_one_name(folder, seed):
+    torch.manual_seed(seed * rank())
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stages", "data"))["data"]
+    try:
+        samebits.save_checkpoint(folder, {"model": fully_shard(nn.Linear(4, 4), mesh=mesh)})
+    except samebits.CheckpointError as error:
+        return str(error)
+
+
+def test_stages_that_would_overwrite_each_other_are_not_saved(tmp_path):
+    assert "different tensors as model.weight" in agreed(2, save_stages_of_one_name, tmp_path / "differ", 1)
+    assert agreed(2, save_stages_of_one_name, tmp_path / "equal", 0) is None
+
+
 def stock_resume(folder):
     torch.manual_seed(0)
     model = fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))

@@ -10,7 +10,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -22,7 +22,7 @@ from samebits.recording.digest import digest_tensor
 from samebits.runtime.portability import is_portable
 from samebits.torch_internals.distributed import is_sharded
 from samebits.training import directory, values
-from samebits.training.ranks import from_each, from_first, meet, world
+from samebits.training.ranks import from_each, from_first, gathered, meet, world
 from samebits.training.stages import Stages
 
 FORMAT_VERSION = 1
@@ -46,6 +46,7 @@ def save_checkpoint(folder: str | os.PathLike[str], state: Mapping[str, Any], *,
     folder, contents, parts = Path(folder).absolute(), _Contents(), Stages(state)
     from_each(lambda: contents.take(parts.renumbered()))
     contents.set_apart(parts.from_firsts(contents.digests))
+    contents.require_equal_copies()
     contents.entries |= parts.joined(contents.entries)
     staging = None
     try:
@@ -118,6 +119,22 @@ class _Contents:
             if digest != of_first.get(key):
                 self._nodes[key]["key"] = own = f"{key}@{rank}"
                 self.tensors[own] = self.tensors.pop(key)
+
+    def require_equal_copies(self) -> None:
+        """Of DTensors that lie on several meshes under one name, PyTorch keeps any one. Compare their first shards."""
+        firsts = {
+            key: (found := digest_tensor(x.to_local())) and found[1]
+            for key, x in cast("dict[str, Any]", self.tensors).items()
+            if is_sharded(x) and x.device_mesh.size() < world()[1] and not any(x.device_mesh.get_coordinate() or [1])
+        }
+        seen: dict[str, Any] = {}
+        for rank, digests in enumerate(gathered(firsts)):
+            for key, digest in digests.items():
+                if seen.setdefault(key, (rank, digest))[1] != digest:
+                    raise CheckpointError(
+                        f"ranks {seen[key][0]} and {rank} hold different tensors as {key}, and only one could be kept; "
+                        "the stages of a pipeline must keep the names that their layers have in the whole model"
+                    )
 
 
 def _write(staging: Path, contents: _Contents, parameters: dict[str, Any]) -> None:
