@@ -52,9 +52,10 @@ def test_without_the_extra_the_error_names_it():
 def test_the_code_for_avx512_compiles_and_uses_its_registers():
     program = """
 import torch, llvmlite.binding as llvm
-from samebits.kernels.cpu import compiler, gemm, launch, target
+from samebits.kernels.cpu import gemm, launch, target
+from samebits.kernels.lang import to_llvm
 form = gemm.Form(torch.float32, "p", "p", False, "j")
-source = launch.source(gemm._kernel.__wrapped__.args[0], form)[0]
+source = to_llvm.rendered(launch.graph(gemm._kernel.__wrapped__.args[0], form)[0], "product")
 machine = target.target()._replace(cpu="skylake-avx512", features="-prefer-256-bit").machine()
 lines = machine.emit_assembly(llvm.parse_assembly(source)).splitlines()
 print(sum("vfmadd" in line and "zmm" in line for line in lines))

@@ -10,7 +10,7 @@ from torch import Tensor
 from samebits.kernels.cpu.launch import PARALLEL_WORK, Job, ceil_div, kernel
 from samebits.kernels.lang.control import Variable, blocks, loop, when
 from samebits.kernels.lang.memory import Pointer
-from samebits.kernels.lang.values import F32, Operand, Value, at_most, constant, emit, integer
+from samebits.kernels.lang.values import F32, Operand, Value, at_most, constant, integer
 
 _BLOCK = 256
 #: How many updates one entry of a buffer merges, and so how many entries each block has.
@@ -28,9 +28,6 @@ class _Sum:
     def bounds(self, block: Value) -> tuple[Value, Value]:
         return block * _BLOCK, at_most((block + 1) * _BLOCK, self.count)
 
-    def add_atomically(self, value: Value) -> None:
-        emit().atomic_rmw("fadd", self.total.ir, value.ir, "monotonic")
-
 
 def _in_order(terms: Pointer, start: Operand, stop: Operand) -> Value:
     total = Variable(constant(0, F32))
@@ -41,11 +38,11 @@ def _in_order(terms: Pointer, start: Operand, stop: Operand) -> Value:
 
 def _each_element(work: _Sum, block: Value) -> None:
     for at in loop(*work.bounds(block)):
-        work.add_atomically(work.terms[at])
+        work.total.add_atomically(work.terms[at])
 
 
 def _each_block(work: _Sum, block: Value) -> None:
-    work.add_atomically(_in_order(work.terms, *work.bounds(block)))
+    work.total.add_atomically(_in_order(work.terms, *work.bounds(block)))
 
 
 def _keep_partial(work: _Sum, block: Value) -> None:
@@ -58,7 +55,7 @@ def _add_partials(work: _Sum, block: Value) -> None:
 
 def _last_one_finishes(work: _Sum, block: Value) -> None:
     _keep_partial(work, block)
-    with when(Value(emit().atomic_rmw("add", work.counter.ir, integer(1).ir, "acq_rel")) == work.blocks - 1):
+    with when(work.counter.add_atomically(integer(1), "acq_rel") == work.blocks - 1):
         _add_partials(work, block)
 
 
@@ -71,7 +68,7 @@ def _flush(work: _Sum, block: Value) -> None:
     """One entry of each block's buffer in turn."""
     for entry in loop(0, _ENTRIES):
         for owner in loop(0, work.blocks):
-            work.add_atomically(work.partials[owner * _ENTRIES + entry])
+            work.total.add_atomically(work.partials[owner * _ENTRIES + entry])
 
 
 def _loop(work: _Sum, block: Value) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 
@@ -34,6 +35,13 @@ def warn_once(message: str) -> None:
         _warned.add(message)
         site = sites.user_site(sys._getframe())
         warnings.warn_explicit(message, NotPortableWarning, *((site.file, site.line) if site else ("samebits", 0)))
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """For what costs time and changes no result."""
+    if sys.stderr is not None:
+        print(f"samebits: {message}", file=sys.stderr, flush=True)
 
 
 def forget_warnings() -> None:

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
-from samebits.kernels.cpu.softmax import exponentiate
+from samebits.kernels.cpu.softmax import row_total
 from samebits.kernels.cpu.target import width_of
 from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
 from samebits.kernels.lang.control import Span, Variable, blocks, cases, loop, spans, subroutine
 from samebits.kernels.lang.memory import Pointer, canonical
 from samebits.kernels.lang.values import F64, Value, at_most, constant, integer, vector_positions, where
 from samebits.kernels.maths.random import happens
+from samebits.kernels.maths.softmax import SOFTMAX
 from samebits.kernels.offsets import offsets
 from samebits.kernels.operands import AttentionOptions
 from samebits.kernels.parts import in_whole
@@ -155,7 +156,7 @@ class _Weights:
                     else where(mask != 0, score, -math.inf)
                 )
             row[whole] = score
-        denominator = exponentiate(row, row, own)[1]
+        denominator = row_total(SOFTMAX, row, row, row, own)[1]
         for j in loop((own + (self.width - 1)) & -self.width, count, self.width):
             row[Span(j, self.width)] = 0
         return where(denominator == 0, 0, 1 / denominator)

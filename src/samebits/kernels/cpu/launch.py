@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from llvmlite import ir
 
 from samebits import torch_internals
 from samebits.kernels import refusal
 from samebits.kernels.cpu import compiler
-from samebits.kernels.lang.builder import ADDRESS
-from samebits.kernels.lang.control import branches, function, loop, when
-from samebits.kernels.lang.memory import Pointer
-from samebits.kernels.lang.values import F32, F64, I64, Operand, Value, call, constant, emit, integer, writing
+from samebits.kernels.lang.control import branches, loop, when
+from samebits.kernels.lang.graph import ADDRESS, F32, F64, I32, I64, Graph, Term, Type, compute, do, traced
+from samebits.kernels.lang.memory import Pointer, stack_array
+from samebits.kernels.lang.values import Operand, Value, integer
 
 #: Waking the pool pays from about this many simple operations on elements.
 PARALLEL_WORK = 32768
@@ -36,12 +35,11 @@ def _after_fork() -> None:
     """OpenMP's threads don't survive a fork, and a child that waits for them hangs."""
     global _pool
     _pool = 0
-    writing.release()
     if refusal.strictness:  # Our ops also call PyTorch's, to copy and to fill.
         torch.set_num_threads(1)
 
 
-os.register_at_fork(before=writing.acquire, after_in_parent=writing.release, after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def threads() -> int:
@@ -55,16 +53,16 @@ def ceil_div(a: int, b: int) -> int:
 class Job:
     """What a kernel's code sees: its arguments, which it reads in the order they are passed, and its tasks."""
 
-    def __init__(self, first: Value, last: Value, shared: Any) -> None:
+    def __init__(self, first: Value, last: Value, shared: Term) -> None:
         self._first, self._last = first, last
-        self._status = (Pointer(shared, torch.int64) + 1).ir
-        self._arguments = Pointer(emit().load(shared, typ=ADDRESS), torch.int64)
-        self._scratch: list[Any] = []
+        self._status = Pointer(shared, torch.int64) + 1
+        self._arguments = Pointer(compute("load", ADDRESS, shared), torch.int64)
+        self._scratch: list[Term] = []
         self.layout = _HEADER
 
-    def _next(self, code: str, kind: Any) -> Any:
+    def _next(self, code: str, kind: Type) -> Term:
         self.layout += code
-        return emit().load((self._arguments + (len(self.layout) - 1)).ir, typ=kind, align=1)
+        return compute("load", kind, (self._arguments + (len(self.layout) - 1)).term)
 
     def pointer(self, dtype: torch.dtype) -> Pointer:
         return Pointer(self._next(_ADDRESS, ADDRESS), dtype)
@@ -84,57 +82,54 @@ class Job:
     def scratch(self, dtype: torch.dtype, count: Operand) -> Pointer:
         """Memory for this thread's tasks. Ask for it outside any loop."""
         size = (integer(count) * dtype.itemsize + 127) & -64
-        address = call("aligned_alloc", ADDRESS, I64(64), size.ir)
-        with when(Value(emit().ptrtoint(address, I64)) == 0, likely=False):
+        address = compute("call", ADDRESS, integer(64).term, size.term, detail="aligned_alloc")
+        with when(Value(address).viewed_as(I64) == 0, likely=False):
             self.report(NO_MEMORY)
             self.leave()
         self._scratch.append(address)
         return Pointer(address, dtype)
 
     def report(self, problem: int) -> None:
-        emit().store_atomic(I64(problem), _typed(self._status, I64), "monotonic", 8)
+        do("atomic store", integer(problem).term, self._status.term)
 
     def leave(self) -> None:
         for address in self._scratch:
-            call("free", ir.VoidType(), address)
-        emit().ret_void()
+            do("call", address, detail="free")
+        do("return")
 
 
-def _typed(address: Any, kind: Any) -> Any:
-    """Some of llvmlite's instructions still ask a pointer for the type behind it."""
-    return emit().inttoptr(emit().ptrtoint(address, I64), kind.as_pointer())
+def graph(write: Callable[..., None], *constants: Any) -> tuple[Graph, str]:
+    """That of a kernel, which takes the packed arguments and returns a status, and their layout."""
+    jobs = []
 
-
-def source(write: Callable[..., None], *constants: Any) -> tuple[str, str]:
-    """The IR of a kernel, whose entry point takes the packed arguments and returns a status, and their layout."""
-    module = ir.Module()
-    with function(module, "tasks", ir.VoidType(), [I64, I64, ADDRESS]) as tasks:
-        tasks.linkage = "internal"
-        tasks.attributes.add("noinline")
-        job = Job(Value(tasks.args[0]), Value(tasks.args[1]), tasks.args[2])
-        smallest_normal = (Value(tasks.args[1]) > 0).to(F32) * 2.0**-126  # Not a constant, or LLVM would fold the test.
+    def run_tasks(first: Term, last: Term, shared: Term) -> None:
+        jobs.append(job := Job(Value(first), Value(last), shared))
+        smallest_normal = (Value(last) > 0).to(F32) * 2.0**-126  # Not a constant, or LLVM would fold the test.
         with when((smallest_normal * 0.5 + smallest_normal).bits() != 0xC00000, likely=False):
             job.report(FLUSHED)
         write(job, *constants)
         job.leave()
-    with function(module, compiler.ENTRY, I64, [ADDRESS]) as entry:
-        header, shared = Pointer(entry.args[0], torch.int64), Pointer(emit().on_stack(I64, 2), torch.int64)
-        shared[0], shared[1] = Value(emit().ptrtoint(header.ir, I64)), 0
+
+    def enter(arguments: Term) -> list[Term]:
+        header, shared = Pointer(arguments, torch.int64), stack_array(torch.int64, 2)
+        shared[0], shared[1] = Value(arguments).viewed_as(I64), 0
+        bounds = integer(0).term, header[0].term
         for parallel in branches(header[1] != 0):
             if parallel:
-                signature = ir.FunctionType(ir.IntType(32), [I64, I64, I64, tasks.type, ADDRESS])
-                pool = emit().inttoptr(header[1].ir, signature.as_pointer())
-                emit().call(pool, [I64(0), header[0].ir, I64(1), tasks, shared.ir])
+                pool, callback = header[1].viewed_as(ADDRESS).term, compute("address of", ADDRESS, detail=tasks)
+                compute("call", I32, pool, *bounds, integer(1).term, callback, shared.term)
             else:
-                emit().call(tasks, [constant(0, I64).ir, header[0].ir, shared.ir])
-        emit().ret(shared[1].ir)
-    return str(module), job.layout
+                do("call", *bounds, shared.term, detail=tasks)
+        return [shared[1].term]
+
+    tasks = traced(run_tasks, (I64, I64, ADDRESS))
+    return traced(enter, (ADDRESS,)), jobs[0].layout
 
 
 class Kernel:
     def __init__(self, write: Callable[..., None], *constants: Any) -> None:
-        with writing:
-            address, self._layout = compiler.load(functools.partial(source, write, *constants), (write, *constants))
+        code, self._layout = graph(write, *constants)
+        address = compiler.load(code)
         self._code, self._pack = _SIGNATURE(address), struct.Struct(self._layout).pack
         self._code_with_gil = _SIGNATURE_WITH_GIL(address)
         self._tensors = [i for i, code in enumerate(self._layout[len(_HEADER) :]) if code == _ADDRESS]

@@ -20,7 +20,6 @@ from samebits.kernels.lang.values import (
     Type,
     Value,
     at_least,
-    bits_of,
     constant,
     integer,
     mask_below,
@@ -71,7 +70,7 @@ class FixedPointSum:
     """For up to 2^30 terms between -1 and 1. What lies below the last bin is rounded off each term."""
 
     def __init__(self, element: Type, width: int) -> None:
-        self._bins = [Variable(constant(0, F64, width)) for _ in range(BINS[bits_of(element)])]
+        self._bins = [Variable(constant(0, F64, width)) for _ in range(BINS[element.bits])]
 
     def add(self, term: Value) -> None:
         """Add a vector of terms."""

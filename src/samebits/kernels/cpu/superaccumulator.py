@@ -19,18 +19,18 @@ from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
 from samebits.kernels.cpu.sums import across
 from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, Variable, as_long_as, blocks, branches, loop, spans, subroutine, when
+from samebits.kernels.lang.graph import I128
 from samebits.kernels.lang.memory import Pointer, stack_array
 from samebits.kernels.lang.values import (
     BOOL,
     F64,
     I64,
-    I128,
     Value,
     any_of,
     at_least,
     at_most,
-    call,
     constant,
+    leading_zeros,
     where,
 )
 from samebits.kernels.maths.basic import is_finite
@@ -160,7 +160,7 @@ def _rounded(limbs: Pointer, span: _Range, dtype: torch.dtype) -> Value:
     for digit in range(3):
         window = window | (limbs[first + digit].to(I128) << (32 * digit + 1))
     unit = first * 32 + (span.lowest - 1)
-    length = 128 - Value(call("llvm.ctlz.i128", I128, window.ir, BOOL(0))).to(I64)
+    length = 128 - leading_zeros(window).to(I64)
     exponent = at_least(unit + length - precision, smallest)
     dropped = at_most(exponent - unit, 120).to(I128)
     whole = (window + ((window.like(1) << (dropped - 1)) - 1) + ((window >> dropped) & 1)) >> dropped

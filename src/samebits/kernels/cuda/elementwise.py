@@ -14,9 +14,10 @@ from torch import Tensor
 
 from samebits import devices
 from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, as_bits, walk_of
-from samebits.kernels.cuda.source import element_of, jitted, raw, to_memory, written
-from samebits.kernels.lang.memory import STORED_AS, widened
-from samebits.kernels.lang.values import F64, I64, Value
+from samebits.kernels.cuda.source import element_of, jitted, raw, to_memory
+from samebits.kernels.lang.memory import STORED_AS, narrowed, widened
+from samebits.kernels.lang.to_triton import Source
+from samebits.kernels.lang.values import F64, I64, Value, graph_of
 from samebits.kernels.offsets import Table
 
 _BLOCK = 1024
@@ -26,39 +27,47 @@ _walks: dict[tuple[Any, ...], Walk] = {}
 
 @functools.cache
 def _kernel(
-    formula: Formula, dtype: torch.dtype, forms: tuple[Any, ...], outputs: int, dims: int
+    formula: Formula, dtype: torch.dtype | None, forms: tuple[Any, ...], outputs: int, dims: int
 ) -> tuple[Any, list[Table]]:
     """Its arguments are the count, the sizes, each operand and its strides, and the tables. Outputs come last."""
-    parameters, numbers, values = ["count", *(f"size{axis}" for axis in range(dims))], [], []
-    with written(f"({_BLOCK},)") as writer:
-        writer.line(f"at0 = tl.program_id(0).to(tl.int64) * {_BLOCK} + tl.arange(0, {_BLOCK})")
-        writer.line("inside = at0 < count")
-        for axis in reversed(range(1, dims)):
-            writer.line(f"at{axis}, at0 = at0 % size{axis}, at0 // size{axis}")
-        places = []
-        for number, form in enumerate(forms):
-            name, strides = f"x{number}", [f"x{number}_step{axis}" for axis in range(dims)]
-            if form in (float, Bits):
-                parameters.append(f"{name}: tl.int64")
-                numbers.append(name)
-                places.append(name)
-            else:
-                offset = " + ".join(f"at{axis} * {stride}" for axis, stride in enumerate(strides))
-                parameters += strides if form is Position else [name, *strides]
-                places.append(offset if form is Position else f"{name} + ({offset})")
-        for form, place in zip(forms[:-outputs], places, strict=False):
-            if isinstance(form, torch.dtype):
-                loaded = Value(writer.assign(STORED_AS[form], f"tl.load({place}, inside, 0)"))
-                values.append(widened(form, loaded).to(element_of(dtype)))
-            else:
-                whole = Value(writer.assign(I64, f"tl.broadcast_to(tl.cast({place}, tl.int64), ({_BLOCK},))"))
-                values.append(whole.viewed_as(F64).to(element_of(dtype)) if form is float else whole)
-        results = formula(*values)
-        results = results if outputs > 1 else [results]
-        for form, place, result in zip(forms[-outputs:], places[-outputs:], results, strict=True):
-            writer.line(f"tl.store({place}, {writer.name(to_memory(form, result).ir)}, inside)")
-    kernel = jitted([*parameters, *writer.tables], writer.body(), do_not_specialize=numbers)
-    return kernel, [Table(np.array(each)) for each in writer.tables.values()]
+    parameters, numbers, places = ["count", *(f"size{axis}" for axis in range(dims))], [], []
+    source = Source(f"({_BLOCK},)")
+    source.line(f"at0 = tl.program_id(0).to(tl.int64) * {_BLOCK} + tl.arange(0, {_BLOCK})")
+    source.line("inside = at0 < count")
+    for axis in reversed(range(1, dims)):
+        source.line(f"at{axis}, at0 = at0 % size{axis}, at0 // size{axis}")
+    for number, form in enumerate(forms):
+        name, strides = f"x{number}", [f"x{number}_step{axis}" for axis in range(dims)]
+        if form in (float, Bits):
+            parameters.append(f"{name}: tl.int64")
+            numbers.append(name)
+            places.append(name)
+        else:
+            offset = " + ".join(f"at{axis} * {stride}" for axis, stride in enumerate(strides))
+            parameters += strides if form is Position else [name, *strides]
+            places.append(offset if form is Position else f"{name} + ({offset})")
+    inputs, as_integers = forms[:-outputs], f"tl.broadcast_to(tl.cast({{}}, tl.int64), ({_BLOCK},))"
+    loads = ["tl.load({}, inside, 0)" if isinstance(form, torch.dtype) else as_integers for form in inputs]
+    loaded = [source.assign(load.format(place)) for load, place in zip(loads, places, strict=False)]
+    graph = graph_of(_on_stored(formula, dtype, forms, outputs), *(STORED_AS.get(form, I64) for form in inputs))
+    for place, result in zip(places[-outputs:], source.compute(graph, loaded), strict=True):
+        source.line(f"tl.store({place}, {result}, inside)")
+    kernel = jitted([*parameters, *source.tables], source.text(), do_not_specialize=numbers)
+    return kernel, [Table(np.array(each)) for each in source.tables.values()]
+
+
+def _on_stored(formula: Formula, dtype: torch.dtype | None, forms: tuple[Any, ...], outputs: int) -> Formula:
+    def read(form: Any, x: Value) -> Value:
+        if form in (Bits, Position):
+            return x
+        x = x.viewed_as(F64) if form is float else widened(form, x)
+        return x if dtype is None else x.to(element_of(dtype))
+
+    def on_stored(*values: Value) -> list[Value]:
+        results, store = formula(*map(read, forms, values)), narrowed if dtype is None else to_memory
+        return list(map(store, forms[-outputs:], [results] if isinstance(results, Value) else results))
+
+    return on_stored
 
 
 def _walk(operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> Walk:
@@ -72,7 +81,9 @@ def _walk(operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[
     return walk
 
 
-def _run(formula: Formula, walk: Walk, operands: Sequence[Any], targets: Sequence[Tensor]) -> None:
+def _run(
+    formula: Formula, walk: Walk, operands: Sequence[Any], targets: Sequence[Tensor], *, converts: bool = True
+) -> None:
     count, device, sizes = math.prod(walk.shape), targets[0].device, walk.sizes or [1]
     if not count:
         return
@@ -82,7 +93,8 @@ def _run(formula: Formula, walk: Walk, operands: Sequence[Any], targets: Sequenc
             arguments.append(as_bits(float(each)) if form is float else int(each))
         else:
             arguments += [*([] if each is POSITION else [raw(each)]), *(strides or [0])]
-    kernel, tables = _kernel(formula, walk.dtype, tuple(form for form, _ in walk.forms), len(targets), len(sizes))
+    forms = tuple(form for form, _ in walk.forms)
+    kernel, tables = _kernel(formula, walk.dtype if converts else None, forms, len(targets), len(sizes))
     devices.launch(kernel, device, triton.cdiv(count, _BLOCK), *arguments, *(each.on(device) for each in tables))
 
 
@@ -111,3 +123,8 @@ def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
     """As `cpu.elementwise.update`."""
     operands = (*targets, *others)
     _run(formula, _walk(operands, targets[0].dtype, targets), operands, targets)
+
+
+def fill(formula: Formula, targets: Sequence[Tensor], *operands: Any) -> None:
+    """As `cpu.elementwise.fill`."""
+    _run(formula, _walk(operands, targets[0].dtype, targets), operands, targets, converts=False)

@@ -64,6 +64,12 @@ def _update(run: Kernel, make: Samples, formula: Formula, targets: Sequence[Tens
     return samples[: len(targets)]
 
 
+def _fill(run: Kernel, make: Samples, formula: Formula, targets: Sequence[Tensor], *operands: Any) -> Any:
+    samples = [make.batch(each, _LENGTH, unusual=True) for each in (*targets, *operands)]
+    run(formula, samples[: len(targets)], *samples[len(targets) :])
+    return [each.where(each == each, math.nan) for each in samples[: len(targets)]]  # A copy keeps its kind of NaN.
+
+
 def _product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
     """More than one tile and more than one chain, with the right operand laid out both ways."""
     left, right, bias = make.batch(a, 275, rows=131), make.shared(b, 275, 19), make.shared(bias, 19)
@@ -158,6 +164,7 @@ def _attention_backward(run: Kernel, make: Samples, grad: Tensor, deltas: Tensor
 PROBES: dict[str, Callable[..., Sequence[Tensor]]] = {
     "elementwise.elementwise": _elementwise,
     "elementwise.update": _update,
+    "elementwise.fill": _fill,
     "gemm.product": _product,
     "gemm.go_on": _go_on,
     "gemm.table_product": _table_product,

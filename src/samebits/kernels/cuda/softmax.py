@@ -56,6 +56,9 @@ def _parts(recipe: Recipe, dtype: torch.dtype) -> tuple[Any, ...]:
     def bins(x: Value, y: Value, by: Value, inside: Value) -> tuple[Value, ...]:
         return (*in_bins(where(inside, recipe.term(x, y, by), 0)), *[constant(0, F64)] * _MOST_BINS)[:_MOST_BINS]
 
+    def result(x: Value, y: Value, by: Value, total: Value) -> Value:
+        return to_memory(dtype, recipe.result(x, y, recipe.term(x, y, by), by, total))
+
     own = element_of(dtype)
     return (
         reader(dtype, own),
@@ -63,7 +66,7 @@ def _parts(recipe: Recipe, dtype: torch.dtype) -> tuple[Any, ...]:
         function_of(recipe.reference, own),
         function_of(bins, own, own, own, BOOL),
         function_of(recipe.summary, F64, own),
-        function_of(lambda *values: to_memory(dtype, recipe.result(*values)), own, own, own, own),
+        function_of(result, own, own, own, own),
     )
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import linecache
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.cuda.writer import Register, Writer
 from samebits.kernels.lang.memory import STORED_AS, canonical, narrowed, widened, working_dtype
-from samebits.kernels.lang.values import Type, Value, builders, writing
+from samebits.kernels.lang.to_triton import Source
+from samebits.kernels.lang.values import Type, Value, graph_of
 
 _AS_INTEGERS = {
     torch.bfloat16: torch.int16,
@@ -24,17 +23,6 @@ _AS_INTEGERS = {
     torch.bool: torch.int8,
     torch.uint8: torch.int8,
 }
-
-
-@contextlib.contextmanager
-def written(shape: str | None = None) -> Iterator[Writer]:
-    """Inside, arithmetic on `Value`s is written as Triton source."""
-    with writing:
-        builders.append(Writer(shape))
-        try:
-            yield builders[-1]
-        finally:
-            builders.pop()
 
 
 def jitted(parameters: Sequence[str], body: str, **options: Any) -> Any:
@@ -50,12 +38,9 @@ def jitted(parameters: Sequence[str], body: str, **options: Any) -> Any:
 @functools.cache
 def function_of(formula: Callable[..., Any], *types: Type) -> Any:
     """The formula takes values of these types, and returns one value or a tuple."""
-    parameters = [Register(kind, f"x{number}") for number, kind in enumerate(types)]
-    with written() as writer:
-        result = formula(*map(Value, parameters))
-        results = result if isinstance(result, tuple) else (result,)
-        writer.line(f"return {', '.join(writer.name(each.ir) for each in results)}")
-    return jitted([each.name for each in parameters], writer.body())
+    parameters, source = [f"x{number}" for number in range(len(types))], Source()
+    source.line(f"return {', '.join(source.compute(graph_of(formula, *types), parameters))}")
+    return jitted(parameters, source.text())
 
 
 def element_of(dtype: torch.dtype) -> Type:

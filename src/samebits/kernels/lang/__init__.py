@@ -1,7 +1,7 @@
-"""A small language for kernels. Running a Python function on `Value`s writes its LLVM IR.
+"""A small language for kernels. Running a Python function on `Value`s gives a typed, hashable `Graph`.
 
-A formula of single elements can be written as Triton source too; see `cuda/writer.py`.
+`to_llvm` renders any graph for the CPU, and `to_triton` renders a formula of single elements for a GPU.
 
-Every arithmetic operation is one IEEE 754 operation, rounded to nearest. None carries a fast-math flag, so LLVM
-neither fuses nor reorders them, and the result is the same on every target.
+Every arithmetic operation is one IEEE 754 operation, rounded to nearest. Neither renderer lets its compiler fuse or
+reorder them, so the result is the same on every target.
 """

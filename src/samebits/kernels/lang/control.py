@@ -1,4 +1,4 @@
-"""Variables, branches, loops and subroutines. The body of a Python `for` or `with` becomes the body in the IR."""
+"""Variables, branches, loops and subroutines. The body of a Python `for` or `with` becomes a block of the graph."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llvmlite import ir
-
-from samebits.kernels.lang.builder import Builder
-from samebits.kernels.lang.values import Operand, Type, Value, at_most, builders, emit, integer, matched
+from samebits.kernels.lang.graph import ADDRESS, Graph, Term, block, compute, do, traced
+from samebits.kernels.lang.values import Operand, Value, at_most, integer, matched
 
 
 class Variable:
@@ -18,14 +16,14 @@ class Variable:
 
     def __init__(self, initial: Operand) -> None:
         self._initial = integer(initial)
-        self._slot = emit().on_stack(self._initial.ir.type)
+        self._slot = compute("variable", ADDRESS, detail=(self._initial.term.type, 1))
         self.set(initial)
 
     def get(self) -> Value:
-        return Value(emit().load(self._slot, typ=self._initial.ir.type))
+        return Value(compute("get", self._initial.term.type, self._slot))
 
     def set(self, value: Operand) -> None:
-        emit().store(matched(value, self._initial)[0].ir, self._slot)
+        do("set", matched(value, self._initial)[0].term, self._slot)
 
     def add(self, value: Operand) -> None:
         self.set(self.get() + value)
@@ -33,16 +31,18 @@ class Variable:
 
 @contextlib.contextmanager
 def when(condition: Value, likely: bool | None = None) -> Iterator[None]:
-    with emit().if_then(condition.ir, likely):
+    with block() as then:
         yield
+    do("if", condition.term, detail=likely, blocks=(then, []))
 
 
 def branches(condition: Value) -> Iterator[bool]:
     """Yields True to write the code for a condition that holds, then False for the other case."""
-    with emit().if_else(condition.ir) as cases:
-        for holds, case in zip((True, False), cases, strict=True):
-            with case:
-                yield holds
+    with block() as then:
+        yield True
+    with block() as otherwise:
+        yield False
+    do("if", condition.term, blocks=(then, otherwise))
 
 
 def cases(value: Value, first: int, last: int) -> Iterator[int]:
@@ -54,8 +54,11 @@ def cases(value: Value, first: int, last: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
-    with emit().as_long_as(lambda: condition().ir):
+    with block() as test:
+        holds = condition()
+    with block() as body:
         yield
+    do("while", holds.term, blocks=(test, body))
 
 
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
@@ -89,39 +92,25 @@ def spans(length: Operand, width: int) -> Iterator[Span]:
             yield Span(whole, width, rest)
 
 
-@contextlib.contextmanager
-def function(module: Any, name: str, result: Type, parameters: list[Type]) -> Iterator[Any]:
-    written = ir.Function(module, ir.FunctionType(result, parameters), name)
-    written.attributes.add("nounwind")
-    builders.append(Builder(written.append_basic_block()))
-    try:
-        body = written.append_basic_block()
-        emit().branch(body)
-        emit().position_at_end(body)
-        yield written
-        if not emit().block.is_terminated:
-            emit().ret_void()
-    finally:
-        builders.pop()
-
-
 def subroutine(body: Callable[..., None]) -> Callable[..., None]:
     """Write `body` once, however often it is called. Keyword arguments are constants, and choose a version.
 
     That also gives an inner loop all the registers.
     """
 
+    graphs: dict[tuple[Any, ...], Graph] = {}
+
     @functools.wraps(body)
     def caller(*arguments: Any, **constants: Any) -> None:
         given = [integer(each) if isinstance(each, int) else each for each in arguments]
-        name = f"{body.__name__}{[getattr(each, 'dtype', '') for each in given]}{constants}"
-        module = emit().module
-        if name not in module.globals:
-            with function(module, name, ir.VoidType(), [each.ir.type for each in given]) as written:
-                written.linkage = "internal"
-                written.attributes.add("noinline")
-                pairs = zip(given, written.args, strict=True)
-                body(*(Value(new) if isinstance(old, Value) else old.at(new) for old, new in pairs), **constants)
-        emit().call(module.globals[name], [each.ir for each in given])
+
+        def on_terms(*terms: Term) -> None:
+            pairs = zip(given, terms, strict=True)
+            body(*(Value(new) if isinstance(old, Value) else old.at(new) for old, new in pairs), **constants)
+
+        version = *(getattr(each, "dtype", each.term.type) for each in given), *constants.items()
+        if version not in graphs:
+            graphs[version] = traced(on_terms, [each.term.type for each in given])
+        do("call", *(each.term for each in given), detail=graphs[version])
 
     return caller

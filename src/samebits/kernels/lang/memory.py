@@ -4,32 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from llvmlite import ir
 
 from samebits.kernels.lang.control import Span, loop
+from samebits.kernels.lang.graph import ADDRESS, F32, F64, I8, I16, I32, I64, Term, Type, compute, do
 from samebits.kernels.lang.values import (
-    F32,
-    F64,
-    I8,
-    I16,
-    I32,
-    I64,
     Operand,
-    Type,
     Value,
     at_least,
     at_most,
-    call,
     constant,
-    emit,
     integer,
     joined,
     mask_below,
-    shaped,
-    suffix,
     where,
 )
 
@@ -55,15 +43,15 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 class Pointer:
     """`pointer[i]` is an element and `pointer[span]` a vector, whose missing elements read as zero."""
 
-    def __init__(self, address: Any, dtype: torch.dtype) -> None:
-        self.ir, self.dtype, self._stored = address, dtype, STORED_AS[dtype]
+    def __init__(self, address: Term, dtype: torch.dtype) -> None:
+        self.term, self.dtype, self._stored = address, dtype, STORED_AS[dtype]
         self.element: Type = STORED_AS[working_dtype(dtype)] if dtype.is_floating_point else self._stored
 
-    def at(self, address: Any) -> Pointer:
+    def at(self, address: Term) -> Pointer:
         return Pointer(address, self.dtype)
 
     def __add__(self, offset: Operand) -> Pointer:
-        return self.at(emit().gep(self.ir, [integer(offset).ir], source_etype=self._stored))
+        return self.at(compute("offset", ADDRESS, self.term, integer(offset).term, detail=self._stored))
 
     def __getitem__(self, place: Span | Operand) -> Value:
         return widened(self.dtype, self._load(place if isinstance(place, Span) else Span(place, 1)))
@@ -71,12 +59,8 @@ class Pointer:
     def __setitem__(self, place: Span | Operand, value: Operand) -> None:
         span = place if isinstance(place, Span) else Span(place, 1)
         value = value if isinstance(value, Value) else constant(value, self.element)
-        raw, address = narrowed(self.dtype, value.spread(span.width).to(self.element)).ir, (self + span.start).ir
-        if span.count is None:
-            emit().store(raw, address, align=self.dtype.itemsize)
-        else:
-            name, mask = f"llvm.masked.store.{suffix(raw.type)}.p0", mask_below(span.count, span.width)
-            call(name, ir.VoidType(), raw, address, I32(self.dtype.itemsize), mask.ir)
+        raw = narrowed(self.dtype, value.spread(span.width).to(self.element))
+        do("store", raw.term, *self._place(span))
 
     def gather(self, offsets: Sequence[Operand]) -> Value:
         return widened(self.dtype, joined([self._load(Span(offset, 1)) for offset in offsets]))
@@ -90,14 +74,17 @@ class Pointer:
             self[(span.start + position) * stride] = value.at(position)
 
     def prefetch(self, offset: Operand) -> None:
-        call("llvm.prefetch.p0", ir.VoidType(), (self + offset).ir, I32(0), I32(3), I32(1))
+        do("prefetch", (self + offset).term)
+
+    def add_atomically(self, value: Value, ordering: str = "monotonic") -> Value:
+        """To the first element. Returns what that was."""
+        return Value(compute("atomic add", value.term.type, self.term, value.term, detail=ordering))
+
+    def _place(self, span: Span) -> list[Term]:
+        return [(self + span.start).term, *([] if span.count is None else [mask_below(span.count, span.width).term])]
 
     def _load(self, span: Span) -> Value:
-        kind, address = shaped(self._stored, span.width), (self + span.start).ir
-        if span.count is None:
-            return Value(emit().load(address, typ=kind, align=self.dtype.itemsize))
-        name, mask = f"llvm.masked.load.{suffix(kind)}.p0", mask_below(span.count, span.width)
-        return Value(call(name, kind, address, I32(self.dtype.itemsize), mask.ir, kind(None)))
+        return Value(compute("load", self._stored.shaped(span.width), *self._place(span)))
 
 
 def widened(dtype: torch.dtype, raw: Value) -> Value:
@@ -135,4 +122,4 @@ def canonical(x: Value) -> Value:
 
 
 def stack_array(dtype: torch.dtype, count: int) -> Pointer:
-    return Pointer(emit().on_stack(STORED_AS[dtype], count), dtype)
+    return Pointer(compute("variable", ADDRESS, detail=(STORED_AS[dtype], count)), dtype)

@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from samebits.kernels.lang.graph import BOOL as BOOL
+from samebits.kernels.lang.graph import F32 as F32
+from samebits.kernels.lang.graph import F64 as F64
+from samebits.kernels.lang.graph import I32 as I32
+from samebits.kernels.lang.graph import I64 as I64
+from samebits.kernels.lang.graph import Constant, ElementOp, Graph, Term, compute, traced
+from samebits.kernels.lang.graph import Type as Type
 
-Type: TypeAlias = Any
 Operand: TypeAlias = "Value | float"
 
-BOOL, I8, I16, I32, I64, I128 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64, 128))
-F32, F64 = ir.FloatType(), ir.DoubleType()
 
-#: The builders of the functions being written, innermost last. Only the thread that holds the lock may write.
-builders: list[Any] = []
-writing = threading.Lock()
-
-
-def emit() -> Any:
-    return builders[-1]
-
-
-def shaped(element: Type, width: int) -> Type:
-    return element if width == 1 else ir.VectorType(element, width)
-
-
-def bits_of(element: Type) -> int:
-    return 32 if element == F32 else 64 if element == F64 else int(element.width)
-
-
-def _binary(for_floats: str, for_integers: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+def _binary(op: ElementOp, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         left, right = matched(other, self) if reflected else matched(self, other)
-        return Value(getattr(emit(), for_floats if self.is_float else for_integers)(left.ir, right.ir))
+        return Value(compute(op, left.term.type, left.term, right.term))
 
     return method
 
@@ -44,8 +30,7 @@ def _binary(for_floats: str, for_integers: str, reflected: bool = False) -> Call
 def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         left, right = matched(self, other)
-        for_floats = emit().fcmp_unordered if symbol == "!=" else emit().fcmp_ordered
-        return Value((for_floats if self.is_float else emit().icmp_signed)(symbol, left.ir, right.ir))
+        return Value(compute("compare", BOOL.shaped(left.width), left.term, right.term, detail=symbol))
 
     return method
 
@@ -53,21 +38,17 @@ def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
 class Value:
     """A number or a vector of them in the kernel being written. Integers are signed, and wrap."""
 
-    def __init__(self, instruction: Any) -> None:
-        self.ir = instruction
-        vector = isinstance(instruction.type, ir.VectorType)
-        self.width: int = instruction.type.count if vector else 1
-        self.element: Type = instruction.type.element if vector else instruction.type
-        self.is_float = self.element in (F32, F64)
+    def __init__(self, term: Term) -> None:
+        self.term, self.width, self.element = term, term.type.width, term.type.shaped(1)
 
-    __add__ = __radd__ = _binary("fadd", "add")
-    __mul__ = __rmul__ = _binary("fmul", "mul")
-    __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", True)
-    __truediv__, __rtruediv__ = _binary("fdiv", ""), _binary("fdiv", "", True)
-    __floordiv__ = _binary("", "udiv")  # Integer division and remainder are for indices, which are not negative.
-    __mod__ = _binary("frem", "urem")  # For floats this is C's fmod, which is exact.
-    __and__, __or__, __xor__ = _binary("", "and_"), _binary("", "or_"), _binary("", "xor")
-    __lshift__, __rshift__, unsigned_shift = _binary("", "shl"), _binary("", "ashr"), _binary("", "lshr")
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __floordiv__ = _binary("div")  # Integer division and remainder are for indices, which are not negative.
+    __mod__ = _binary("rem")  # For floats this is C's fmod, which is exact.
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__, unsigned_shift = _binary("shl"), _binary("ashr"), _binary("lshr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__ = _comparison("==")  # type: ignore[assignment]
     __ne__ = _comparison("!=")  # type: ignore[assignment]
@@ -76,60 +57,73 @@ class Value:
         raise TypeError("a Value is known only when the kernel runs: use where() or when()")
 
     def __neg__(self) -> Value:
-        return Value(emit().fneg(self.ir)) if self.is_float else Value(emit().sub(self.like(0).ir, self.ir))
+        return Value(compute("neg", self.term.type, self.term)) if self.is_float else 0 - self
 
     def __invert__(self) -> Value:
-        return Value(emit().not_(self.ir))
+        return self ^ -1
 
     def __abs__(self) -> Value:
         return intrinsic("fabs", self) if self.is_float else where(self < 0, -self, self)
 
     @property
+    def is_float(self) -> bool:
+        return self.element.kind == "float"
+
+    @property
     def bit_width(self) -> int:
         """The bits of one element."""
-        return bits_of(self.element)
+        return self.element.bits
 
     def like(self, number: float) -> Value:
         return constant(number, self.element, self.width)
 
     def to(self, element: Type) -> Value:
         """The same number in another type. A float must be within the range of an integer type."""
-        if element == self.element:
-            return self
-        wider, to_float = bits_of(element) > self.bit_width, element in (F32, F64)
-        if self.is_float:
-            name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
-        elif self.element == BOOL:
-            name = "uitofp" if to_float else "zext"
-        else:
-            name = "sitofp" if to_float else "sext" if wider else "trunc"
-        return Value(getattr(emit(), name)(self.ir, shaped(element, self.width)))
+        return self if element == self.element else Value(compute("convert", element.shaped(self.width), self.term))
 
     def unsigned_to(self, element: Type) -> Value:
-        return Value(emit().zext(self.ir, shaped(element, self.width)))
+        return Value(compute("extend", element.shaped(self.width), self.term))
 
     def viewed_as(self, element: Type) -> Value:
-        return Value(emit().bitcast(self.ir, shaped(element, self.width)))
+        return self if element == self.element else Value(compute("view", element.shaped(self.width), self.term))
 
     def bits(self) -> Value:
-        return self.viewed_as(ir.IntType(self.bit_width))
+        return self.viewed_as(Type("int", self.bit_width))
 
     def spread(self, width: int) -> Value:
         if width == self.width:
             return self
-        first = Value(emit().insert_element(shaped(self.element, width)(ir.Undefined), self.ir, I32(0)))
+        first = _inserted(constant(0, self.element, width), self, 0)
         return shuffle(first, first, [0] * width)
 
     def at(self, index: Operand) -> Value:
         """One element of a vector."""
-        return self if self.width == 1 else Value(emit().extract_element(self.ir, integer(index).ir))
+        return self if self.width == 1 else Value(compute("extract", self.element, self.term, integer(index).term))
+
+
+@functools.cache
+def graph_of(formula: Callable[..., Any], *types: Type) -> Graph:
+    """The formula takes values of these types, and returns one value or several."""
+
+    def on_terms(*terms: Term) -> list[Term]:
+        results = formula(*map(Value, terms))
+        return [each.term for each in ([results] if isinstance(results, Value) else results)]
+
+    return traced(on_terms, types)
+
+
+def _bits(number: float, element: Type) -> int:
+    if element == F32:
+        fits = abs(number) < 2.0**128 - 2.0**103 or number != number
+        return int(struct.unpack("i", struct.pack("f", number if fits else number * math.inf))[0])
+    if element == F64:
+        return int(struct.unpack("q", struct.pack("d", number))[0])
+    half = 0 if element == BOOL else 1 << element.bits - 1
+    return (int(number) + half) % (1 << element.bits) - half
 
 
 def constant(number: float, element: Type, width: int = 1) -> Value:
-    if element == F32:  # llvmlite cannot print a number that overflows.
-        number = struct.unpack("f", struct.pack("f", number))[0] if abs(number) < 3.5e38 else number * math.inf
-    scalar = element(float(number) if element in (F32, F64) else int(number))
-    return Value(scalar if width == 1 else shaped(element, width)([scalar] * width))
+    return Value(Constant(element.shaped(width), (_bits(number, element),) * width))
 
 
 def integer(operand: Operand) -> Value:
@@ -145,21 +139,13 @@ def matched(*operands: Operand) -> list[Value]:
     return [each.spread(width) if isinstance(each, Value) else constant(each, element, width) for each in operands]
 
 
-def call(name: str, result: Type, *arguments: Any) -> Any:
-    """Call a function of LLVM or of the C library, on raw IR values."""
-    module = emit().module
-    signature = ir.FunctionType(result, [each.type for each in arguments])
-    return emit().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
-
-
-def suffix(kind: Type) -> str:
-    if isinstance(kind, ir.VectorType):
-        return f"v{kind.count}{suffix(kind.element)}"
-    return f"{'f' if kind in (F32, F64) else 'i'}{bits_of(kind)}"
-
-
 def intrinsic(name: str, *operands: Operand) -> Value:
-    return Value(emit().intrinsic(name, *(each.ir for each in matched(*operands))))
+    terms = [each.term for each in matched(*operands)]
+    return Value(compute("intrinsic", terms[0].type, *terms, detail=name))
+
+
+def leading_zeros(x: Value) -> Value:
+    return Value(compute("intrinsic", x.term.type, x.term, constant(0, BOOL).term, detail="ctlz"))
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -190,7 +176,7 @@ def copysign(magnitude: Operand, sign: Value) -> Value:
 def where(condition: Value, then: Operand, otherwise: Operand) -> Value:
     a, b = matched(then, otherwise)
     width = max(a.width, condition.width)
-    return Value(emit().select(condition.ir, a.spread(width).ir, b.spread(width).ir))
+    return Value(compute("select", a.element.shaped(width), condition.term, a.spread(width).term, b.spread(width).term))
 
 
 def at_most(x: Value, limit: Operand) -> Value:
@@ -204,16 +190,21 @@ def at_least(x: Value, limit: Operand) -> Value:
 
 def any_of(condition: Value) -> Value:
     """Whether it holds at any position."""
-    return Value(emit().any_of(condition.ir))
+    return Value(compute("any", BOOL, condition.term))
 
 
 def looked_up(name: str, numbers: Sequence[float], index: Value) -> Value:
     """From constant float64 data. The index must lie within it."""
-    return Value(emit().looked_up(name, numbers, index.ir))
+    return Value(compute("look up", F64.shaped(index.width), index.term, detail=(name, tuple(numbers))))
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
-    return Value(emit().shuffle_vector(a.ir, b.ir, ir.VectorType(I32, len(picks))(list(picks))))
+    mask = Constant(I32.shaped(len(picks)), tuple(picks))
+    return Value(compute("shuffle", a.element.shaped(len(picks)), a.term, b.term, mask))
+
+
+def _inserted(vector: Value, element: Value, index: int) -> Value:
+    return Value(compute("insert", vector.term.type, vector.term, element.term, integer(index).term))
 
 
 def joined(parts: Sequence[Value]) -> Value:
@@ -221,17 +212,17 @@ def joined(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
     if parts[0].width == 1:
-        vector = shaped(parts[0].element, len(parts))(ir.Undefined)
+        vector = constant(0, parts[0].element, len(parts))
         for index, part in enumerate(parts):
-            vector = emit().insert_element(vector, part.ir, I32(index))
-        return Value(vector)
+            vector = _inserted(vector, part, index)
+        return vector
     low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
     return shuffle(low, high, range(2 * low.width))
 
 
 def vector_positions(width: int, element: Type = I64) -> Value:
     """The vector 0, 1, 2 and so on."""
-    return constant(0, element) if width == 1 else Value(shaped(element, width)(list(range(width))))
+    return Value(Constant(element.shaped(width), tuple(range(width))))
 
 
 def mask_below(count: Value, width: int) -> Value:

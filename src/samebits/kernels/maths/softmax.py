@@ -1,4 +1,4 @@
-"""Softmax and its gradient in steps, for those who take the maximum and the sum of a row in a way of their own."""
+"""Softmax and its gradient in steps. Each back end takes the maximum and the sum of a row in its own way."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from samebits.kernels.maths.fixed_point import scale_for
 
 
 class Recipe(NamedTuple):
-    """For rows x and y: `by = reference(max(size(x, y)))`, and `result(x, y, by, summary(sum(term(x, y, by)), by))`."""
+    """For rows x and y, with `by = reference(max(size(x, y)))` and `t = term(x, y, by)`.
+
+    An output is `result(x, y, t, by, summary(sum(t), by))`.
+    """
 
     size: Callable[..., Value]
     reference: Callable[..., Value]
@@ -26,21 +29,21 @@ SOFTMAX = Recipe(
     lambda top: where(top == -math.inf, 0, top + 0.0),
     lambda x, _, top: exp(x - top),
     lambda total, top: total.to(top.element),
-    lambda x, _, top, total: exp(x - top) / total,
+    lambda x, _, e, top, total: e / total,
 )
-EXPONENTIALS = SOFTMAX._replace(result=lambda x, _, top, total: exp(x - top))
+EXPONENTIALS = SOFTMAX._replace(result=lambda x, _, e, top, total: e)
 LOG_SOFTMAX = SOFTMAX._replace(
-    summary=lambda total, top: log(total).to(top.element), result=lambda x, _, top, total: (x - top) - total
+    summary=lambda total, top: log(total).to(top.element), result=lambda x, _, e, top, total: (x - top) - total
 )
 BACKWARD = Recipe(
     lambda grad, y: abs(grad * y),
     scale_for,
     lambda grad, y, scale: grad * y * scale,
     lambda total, scale: (total / scale.to(F64)).to(scale.element),
-    lambda grad, y, _, total: y * (grad - total),
+    lambda grad, y, t, scale, total: y * (grad - total),
 )
 LOG_BACKWARD = BACKWARD._replace(
     size=lambda grad, _: abs(grad),
     term=lambda grad, _, scale: grad * scale,
-    result=lambda grad, y, _, total: fma(-exp(y), total, grad),
+    result=lambda grad, y, t, scale, total: fma(-exp(y), total, grad),
 )

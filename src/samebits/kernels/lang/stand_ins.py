@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from samebits.kernels.lang.control import Variable, as_long_as
+from samebits.kernels.lang.graph import Node
 from samebits.kernels.lang.values import F64, Value, any_of, at_least, floor, fma, where
 
 _QUOTIENT_BITS = 50
@@ -15,7 +16,7 @@ def _sign_bit(x: Value) -> int:
     return -(1 << x.bit_width - 1)
 
 
-def negated(x: Value) -> Value:
+def _negated(x: Value) -> Value:
     """By the sign bit, so that it holds for zeros too."""
     return (x.bits() ^ _sign_bit(x)).viewed_as(x.element)
 
@@ -38,16 +39,7 @@ def _funnel_shift(high: Value, low: Value, count: Value) -> Value:
     return (high << count) | low.unsigned_shift(high.bit_width - count)
 
 
-INTRINSICS: dict[str, Callable[..., Value]] = {
-    "fabs": _absolute,
-    "copysign": _copysign,
-    "rint": _rint,
-    "trunc": lambda x: _copysign(floor(abs(x)), x),
-    "fshl": _funnel_shift,
-}
-
-
-def fmod(x: Value, y: Value) -> Value:
+def _fmod(x: Value, y: Value) -> Value:
     """Long division, 50 bits at a time. With a quotient below 2^52, each remainder is exact."""
     a, b = abs(x).to(F64), abs(y).to(F64)
     defined = (a < math.inf) & (b > 0)
@@ -61,3 +53,21 @@ def fmod(x: Value, y: Value) -> Value:
         left = fma(-floor(r / step), step, r)
         rest.set(where(r >= b, where(left < 0, left + step, left), r))
     return where(defined, _copysign(rest.get().to(x.element), x), math.nan)
+
+
+_STAND_INS: dict[str, Callable[..., Value]] = {
+    "neg": _negated,
+    "rem": _fmod,
+    "fabs": _absolute,
+    "copysign": _copysign,
+    "rint": _rint,
+    "trunc": lambda x: _copysign(floor(abs(x)), x),
+    "fshl": _funnel_shift,
+}
+
+
+def for_node(node: Node) -> Callable[..., Value] | None:
+    """The formula that takes its place, if it needs one."""
+    if node.op == "intrinsic":
+        return _STAND_INS.get(node.detail)
+    return _STAND_INS.get(node.op) if node.operands[0].type.kind == "float" else None
