@@ -8,16 +8,16 @@ import torch
 from samebits.kernels import ops, routes, table
 
 SECTIONS = {
-    routes.OURS: "Our kernels. On integers, which are exact, they are PyTorch's. Most refuse complex numbers.",
+    routes.OURS: "Our kernels. On integers, which are exact, they are PyTorch's.",
     routes.DECOMPOSED: "Built from the other ops, as are all `_foreach_*` ops.",
     routes.EXACT: "PyTorch's kernels, which give the same bits everywhere as they are. So do their `*_copy` forms.",
     routes.REFUSED: "These raise `NotPortableError`. Many are internal, or for other devices.",
 }
 
 ops.load()
-names = {routes.base_name(name) for name in set.union(*routes.ops_with_code("CPU")) if name.startswith("aten::")}
+names = {routes.base_name(name) for name in set.union(*routes.ops_with_code("CPU"))}
 groups = collections.defaultdict(list)
-for name in sorted(names | set(table.ENTRIES)):
+for name in sorted(names | {name for name in table.ENTRIES if "::" not in name}):
     is_in_place = name.endswith("_") and name[:-1] in names
     if not (is_in_place or name.startswith("_foreach_") or name.removesuffix("_copy") in names - {name, "index"}):
         groups[routes.treatment(name)].append(f"`{name}`")

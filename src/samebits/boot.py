@@ -13,7 +13,7 @@ from samebits.probe.follow import names, processes, threads
 from samebits.probe.install import hide_from_compiler, observe_results
 from samebits.recording.facts import Started
 from samebits.recording.hashing import hash_text
-from samebits.runtime import fault_reports
+from samebits.runtime import fault_reports, patching, portability
 from samebits.runtime.faults import Part
 from samebits.runtime.imports import when_imported
 from samebits.runtime.session import Session
@@ -38,7 +38,7 @@ def start() -> None:
     if options and options.portable:  # In no part, since a program must not go on without the kernels that it asks for.
         from samebits.kernels import context
 
-        when_imported("torch", lambda _: context.enter_for_good(strict=not options.warn_only))
+        when_imported("torch", lambda _: context.enter_for_good(strict=not options.warn_only, allow=options.allow))
     with probe:
         when_imported("torch", hide_from_compiler)
 
@@ -53,6 +53,7 @@ def _at_exit(session: Session) -> None:
 def _install(session: Session, folder: str | None, pins: Pins | None) -> None:
     plan, recorded = session.plan, os.environ.get(variables.RECORD)
     processes.follow(session)
+    patching.replace(portability, "list_in_reports", session.cannot_observe)
     if folder and isinstance(sys.stdout, io.TextIOWrapper):  # So that a run that is stopped loses no output.
         sys.stdout.reconfigure(line_buffering=True)
     if not plan.output.passive:

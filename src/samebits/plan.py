@@ -9,6 +9,7 @@ of a listing. They keep their real value unless a setting names them.
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -148,6 +149,15 @@ class Plan:
         return cls().but(**{key: value for part in json.loads(text).values() for key, value in part.items()})
 
 
+def op_name(op: object) -> str:
+    """Such as "aten.histogram", from an op or any of its usual names. Raises ValueError."""
+    name = str(op).removeprefix("torch.ops.").replace("::", ".")
+    parts = name.split(".") if "." in name else ["aten", name]
+    if len(parts) > 3 or parts[0] == "torch" or not all(map(str.isidentifier, parts)):
+        raise ValueError(f"{op!r} is not the name of an op; give the one in the refusal, such as aten.histogram")
+    return ".".join(parts[:2])
+
+
 @dataclass(frozen=True)
 class Pins:
     """The options of `samebits run`."""
@@ -157,11 +167,14 @@ class Pins:
     threads: int | None = None
     portable: bool = False
     warn_only: bool = False
+    #: The ops that may run PyTorch's kernels in portable mode.
+    allow: Sequence[str] = ()
 
     def as_options(self) -> str:
         """Those that are not at their default, each followed by a space."""
         chosen = {name.replace("_", "-"): value for name, value in asdict(self).items() if value}
-        return "".join(f"--{name} " if value is True else f"--{name} {value} " for name, value in chosen.items())
+        options = [*chosen.items()][: -1 if self.allow else None] + [("allow", name) for name in self.allow]
+        return "".join(f"--{name} " if value is True else f"--{name} {value} " for name, value in options)
 
     @classmethod
     def from_json(cls, text: str) -> Pins:

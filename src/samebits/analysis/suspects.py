@@ -11,6 +11,7 @@ from samebits.analysis.locate import Located
 from samebits.listing import listed
 from samebits.recording.model import IMPORTED, Site
 from samebits.recording.sbr.reader import SbrRecording
+from samebits.runtime.portability import ALLOWED
 
 #: For each cause: what it means, and how to test it.
 _WORDS = {
@@ -70,7 +71,8 @@ def suspects(
     if all("processor/GPU" in each.conditions and _had(each, "switch/cudnn.benchmark") for each in recordings):
         by_cause.setdefault(causes.AUTOTUNING, []).append("cudnn.benchmark is on in both")
     fitting = _FITTING.get(evidence or "", set(_WORDS))
-    if all(set(recording.conditions.get("switch/portable", ())) == {"True"} for recording in recordings):
+    has_allowed = any(ALLOWED in what for recording in recordings for what in recording.blind_spots)
+    if not has_allowed and all(set(each.conditions.get("switch/portable", ())) == {"True"} for each in recordings):
         fitting = fitting - {causes.THREAD_COUNT, causes.INSTRUCTION_SET}
     found = [cause for cause in by_cause if cause in fitting] or list(by_cause)
     if evidence == "input":

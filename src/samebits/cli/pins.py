@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from samebits.cli.config import together
-from samebits.plan import GREATEST_SEED, Pins
+from samebits.plan import GREATEST_SEED, Pins, op_name
 
 #: The command gets them as keyword arguments, named as the fields of `Pins`.
 pin_options = together(
@@ -17,6 +17,7 @@ pin_options = together(
     click.option("--seed-per-rank/--no-seed-per-rank", help="Start each rank's global generators differently."),
     click.option("--threads", type=click.IntRange(1, 1 << 16), metavar="N", help="The threads of each process."),
     click.option("--portable/--no-portable", help="Use the kernels that give the same bits on any processor."),
+    click.option("--allow", type=op_name, multiple=True, metavar="OP", help="Let this op run, though not portable."),
     click.option("--warn-only/--no-warn-only", help="Let an op that cannot be pinned warn, and not raise."),
 )
 pinned_option = click.option(
@@ -26,7 +27,9 @@ pinned_option = click.option(
 
 def pins_for(command: list[str], options: dict[str, Any]) -> Pins:
     """Raises UsageError if they cannot be had."""
-    pins = Pins(**options)
+    if "allow" in typed_options() and not options["portable"]:
+        raise click.UsageError("--allow is an option of portable mode; add --portable")
+    pins = Pins(**options | {"allow": tuple(sorted(set(options["allow"]))) if options["portable"] else ()})
     if pins.portable and command[0] == sys.executable and importlib.util.find_spec("llvmlite") is None:
         raise click.UsageError("--portable needs llvmlite: install samebits with its 'portable' extra")
     return pins

@@ -51,6 +51,7 @@ def _checking() -> Callable[..., Any]:
 
 
 elementwise, update = _either(cpu_elementwise.elementwise), _either(cpu_elementwise.update)
+fill = _either(cpu_elementwise.fill)
 product, table_product, go_on = _either(gemm.product), _either(gemm.table_product), _either(gemm.go_on)
 softmax, softmax_backward = _either(cpu_softmax.forward), _either(cpu_softmax.backward)
 norm, norm_backward = _either(cpu_norm.forward), _either(cpu_norm.backward)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,14 @@ class Bits(int):
 
 
 POSITION = Position()
+
+#: By thread, who is told of each launch of `elementwise`: its formula, operands, working dtype and target.
+watchers: dict[int, Callable[[Formula, Sequence[Any], torch.dtype, Tensor], None]] = {}
+
+
+def tell_watcher(formula: Formula, operands: Sequence[Any], dtype: torch.dtype, target: Tensor) -> None:
+    if watcher := watchers.get(threading.get_ident()):
+        watcher(formula, operands, dtype, target)
 
 
 def as_bits(number: float) -> int:
@@ -68,8 +77,8 @@ def walk_of(operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequenc
     passed = enumerate(each for each in operands if each is not POSITION)
     extents = [(place, _extent(each)) for place, each in passed if isinstance(each, Tensor)]
     extents = extents[1:] if targets and targets[0] is operands[0] else extents
-    sizes, merged = _merged(shape, [each for each in strides if each is not None])
-    remaining = iter(merged)
+    sizes, joined = merged(shape, [each for each in strides if each is not None])
+    remaining = iter(joined)
     forms = [
         (_form(each), own if own is None else next(remaining)) for each, own in zip(everything, strides, strict=True)
     ]
@@ -113,12 +122,12 @@ def _extent(operand: Tensor) -> int:
     return (last + 1) * operand.element_size()
 
 
-def _merged(shape: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
+def merged(shape: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
     """The dimensions in the result's memory order, with neighbours joined where every operand allows it."""
     sizes: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
+    joined: list[list[int]] = [[] for _ in strides]
     for axis in sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[-1][axis]):
-        pairs = list(zip(merged, strides, strict=True))
+        pairs = list(zip(joined, strides, strict=True))
         if sizes and all(new[-1] == old[axis] * shape[axis] for new, old in pairs):
             sizes[-1] *= shape[axis]
             for new, old in pairs:
@@ -127,4 +136,4 @@ def _merged(shape: list[int], strides: list[list[int]]) -> tuple[list[int], list
             sizes.append(shape[axis])
             for new, old in pairs:
                 new.append(old[axis])
-    return sizes, merged
+    return sizes, joined

@@ -7,12 +7,13 @@ import importlib.util
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from samebits.errors import SamebitsError
 from samebits.kernels import refusal
 from samebits.kernels.numerics import VERSION
+from samebits.plan import op_name
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,22 +32,29 @@ class portable(contextlib.ContextDecorator):
 
     Use it as `with samebits.portable():` or as the decorator `@samebits.portable()`. It holds for the whole process,
     and nests. An op without a portable kernel raises `NotPortableError`; with `strict=False` it warns once and runs
-    PyTorch's kernel. `numerics` names the order of operations, whose results never change between releases.
+    PyTorch's kernel. `allow` admits single such ops, by the names that the error gives, and reports list those that
+    ran. `numerics` names the order of operations, whose results never change between releases.
     """
 
-    def __init__(self, *unexpected: object, numerics: int = VERSION, strict: bool = True) -> None:
+    def __init__(
+        self, *unexpected: object, numerics: int = VERSION, strict: bool = True, allow: Iterable[object] = ()
+    ) -> None:
         if unexpected:
             raise TypeError("samebits.portable takes only keywords; as a decorator, write @samebits.portable()")
         if numerics != VERSION or isinstance(numerics, bool):
             raise ValueError(f"numerics={numerics!r} is unknown: this release of samebits has only numerics={VERSION}")
-        self._strict = bool(strict)
+        if isinstance(allow, str) or not isinstance(allow, Iterable):
+            raise TypeError(f"allow takes a list of ops, such as allow=[{allow!r}]")
+        self._strict, self._allowed = bool(strict), frozenset(map(op_name, allow))
 
     def __enter__(self) -> None:
         with _lock:
             refusal.strictness.append(self._strict)
+            refusal.allowances.append(self._allowed)
             try:
                 if len(refusal.strictness) == 1:
                     _open()
+                _require_known(self._allowed)
                 if sys.float_info.min / 2 == 0:
                     refusal.flushed_denormals()
             except BaseException:
@@ -57,6 +65,7 @@ class portable(contextlib.ContextDecorator):
         with _lock:
             open_ones = refusal.strictness
             del open_ones[len(open_ones) - 1 - open_ones[::-1].index(self._strict)]
+            refusal.allowances.remove(self._allowed)
             if not open_ones:
                 _changes.close()
 
@@ -83,34 +92,59 @@ def add_deterministic_ops(torch: Any) -> None:
         deterministic.acquire_for_good()
 
 
-def enter_for_good(*, strict: bool) -> None:
+def enter_for_good(*, strict: bool, allow: Iterable[str]) -> None:
     """For a whole program, from the moment when it has imported PyTorch."""
     import atexit
 
-    import torch
-
-    from samebits.kernels import dispatch
-    from samebits.runtime.patching import wrap
-
-    def load_library(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        _changes.enter_context(dispatch.overridden())
-
-    context = portable(strict=strict)
+    context = portable(strict=strict, allow=allow)
     context.__enter__()
     atexit.register(context.__exit__)
-    wrap(type(torch.ops), "load_library", load_library)
+
+
+def _require_known(names: frozenset[str]) -> None:
+    """The ops of an extension may be loaded later, so only aten's can be checked."""
+    import difflib
+
+    from samebits import torch_internals
+
+    if own := sorted(name for name in names if name.startswith("aten.")):
+        known = {op_name(name) for name in torch_internals.all_op_names() if name.startswith("aten::")}
+        for name in own:
+            if name not in known:
+                near = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
+                raise SamebitsError(f"cannot allow {name}, since PyTorch has no such op{near}")
 
 
 def _open() -> None:
     require_llvmlite()
-    from samebits.kernels import deterministic, dispatch, language_models, late_backward, sharded, switches
+    from samebits import torch_internals
+    from samebits.kernels import (
+        adam,
+        compiling,
+        deterministic,
+        dispatch,
+        extensions,
+        language_models,
+        late_backward,
+        sharded,
+        shortcut,
+        switches,
+    )
+    from samebits.runtime.patching import wrap
+
+    def take_over_ops() -> None:
+        with _lock:
+            if refusal.strictness:
+                _changes.enter_context(dispatch.overridden())
 
     refusal.forget_warnings()
     deterministic.acquire()  # So that they lie beneath ours, even if a seed is set inside the context.
     _changes.callback(deterministic.release)
     switches.close(_changes)
-    _changes.enter_context(dispatch.overridden())
+    take_over_ops()
+    extensions.watch(_changes, take_over_ops)
+    _changes.callback(wrap(*torch_internals.DECOMPOSE, dispatch.decompose))
     _changes.enter_context(late_backward.noticed())
-    sharded.install(_changes)
+    for part in (adam, compiling, shortcut, sharded):
+        part.install(_changes)
     language_models.warn_in_generate(_changes)

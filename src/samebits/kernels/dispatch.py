@@ -19,23 +19,49 @@ from samebits.kernels.routes import AS_ON_THE_CPU, Route, base_name, routes
 
 Kernel = Callable[..., Any]
 
-_in_force: set[Route] = set()
+_in_force: dict[tuple[str, str], Route] = {}
 
 
 @contextlib.contextmanager
 def overridden() -> Iterator[None]:
     """Inside another, it takes the ops that have been registered since."""
-    chosen, overrides = [route for route in routes() if route not in _in_force], torch_internals.Overrides()
+    chosen, overrides = [route for route in routes() if route[:2] not in _in_force], torch_internals.Overrides()
     for route in chosen:
         key = route.key.replace("CUDA", "CPU") if route.entry == AS_ON_THE_CPU else route.key
         table.replaced[route.name, route.key] = torch_internals.current_kernel(route.name, key)
     try:
         overrides.add((route.name, route.key, _kernel(route)) for route in chosen)
-        _in_force.update(chosen)
+        _in_force.update((route[:2], route) for route in chosen)
         yield
     finally:
-        _in_force.difference_update(chosen)
+        for route in chosen:
+            _in_force.pop(route[:2], None)
         overrides.reset()
+
+
+def kernel_for(name: str, key: str) -> Kernel | None:
+    """Ours for that overload, to be called without the dispatcher."""
+    route = _in_force.get((name, key))
+    return route and _kernel(route)
+
+
+def function_for(name: str, key: str) -> Kernel | None:
+    """The same, but it returns `NotImplemented` or raises `Unsupported` where that would turn elsewhere."""
+    route = _in_force.get((name, key))
+    if route is None or route.entry is None or route.entry == AS_ON_THE_CPU:
+        return None
+    function, writes = _form(name, route.entry, table.entries(key)[route.entry])
+    return (lambda *args, **kwargs: function(*args, into=args[0], **kwargs)) if writes else function
+
+
+def decompose(original: Kernel, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A mode that asks for the ops beneath an op gets those that would run without it, and so the same bits."""
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    if torch_internals.is_building_graph() or not tensors or not all(map(torch_internals.is_ordinary, tensors)):
+        return original(op, *args, **kwargs)
+    if composite := kernel_for(op.name(), "AutogradCUDA" if tensors[0].is_cuda else "AutogradCPU"):
+        return composite(*args, **kwargs)
+    return torch_internals.run_composite(op, *args, **kwargs) if torch_internals.is_composite(op) else NotImplemented
 
 
 @functools.cache  # It must also outlive the context, as another thread may still be in it.
@@ -54,14 +80,21 @@ def _kernel(route: Route) -> Kernel:
             reason = str(problem)
         else:
             return _stock(route, args, kwargs) if result is NotImplemented else result
+        if route.entry in table.ON_COMPLEX and any(map(_is_complex, (*args, *kwargs.values()))):
+            result = _form(route.name, route.entry, table.ON_COMPLEX[route.entry])[0](*args, **kwargs)
+            return _stock(route, args, kwargs) if result is NotImplemented else result
         return _refused(route, reason, args, kwargs)
 
     return kernel
 
 
+def _is_complex(argument: Any) -> bool:
+    dtype = getattr(argument, "dtype", argument)
+    return dtype.is_complex if isinstance(dtype, torch.dtype) else isinstance(argument, complex)
+
+
 def _refused(route: Route, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    name = f"{route.name.partition('::')[0]}.{base_name(route.name)}"
-    refusal.refuse(f"{name} {reason}", "compute this outside samebits.portable()")
+    refusal.refuse_op(f"{route.name.partition('::')[0]}.{base_name(route.name)}", reason)
     return _stock(route, args, kwargs)
 
 
@@ -82,6 +115,7 @@ def _tensor_positions(name: str) -> list[int]:
     return torch_internals.tensor_positions(torch_internals.op_named(name))
 
 
+@functools.cache
 def _form(name: str, entry_name: str, entry: table.Entry) -> tuple[Kernel, bool]:
     """The function for this overload, and whether it is to be told to write into its first argument."""
     function = _without_autocast(entry.function) if entry.decomposed else entry.function
@@ -106,7 +140,7 @@ def _form(name: str, entry_name: str, entry: table.Entry) -> tuple[Kernel, bool]
             return _write(targets[0], result)
         return tuple(_write(target, each) for target, each in zip(targets, result, strict=True))
 
-    if outs or base_name(name) == entry_name:
+    if outs or entry_name in (name, base_name(name)):
         return with_out if outs else function, False
     return function if entry.writes else in_place, entry.writes
 

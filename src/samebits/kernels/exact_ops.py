@@ -51,8 +51,9 @@ _batch_norm_no_update _batch_norm_with_update_functional _grouped_mm _index_put_
 _native_batch_norm_legit_no_training _safe_softmax _trilinear _unsafe_index_put _unsafe_masked_index_put_accumulate
 adaptive_avg_pool1d affine_grid_generator allclose avg_pool1d bartlett_window binary_cross_entropy_with_logits
 blackman_window celu conv_tbc convolution deg2rad dist fft_fftfreq fft_rfftfreq hamming_window hann_window index_put
-ldexp log_softmax logcumsumexp logsumexp mv normal_functional rad2deg rand rand_like randint randint_like randn
-randn_like rrelu_with_noise_backward rrelu_with_noise_functional soft_margin_loss soft_margin_loss_backward softmax
+ldexp linalg_pinv log_softmax logcumsumexp logsumexp mv normal_functional rad2deg rand rand_like randint randint_like
+randn randn_like rrelu_with_noise_backward rrelu_with_noise_functional soft_margin_loss soft_margin_loss_backward
+softmax
 """
 
 EXACT = frozenset((_MOVING + _DECIDING + _ROUNDING_ONE_WAY).split())
@@ -60,3 +61,6 @@ CALLING_OTHERS = frozenset(_CALLING_OTHERS.split())
 
 #: Collectives and profiling. The sum of an all-reduce depends on the number of ranks, but not on the processor.
 NAMESPACES = frozenset({"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler", "samebits"})
+#: Where an op with one kernel for all devices is known to only call other ops.
+PYTORCHS_OWN = frozenset({"aten", "prim", "prims", "quantized", "_quantized", "sparse", "mkldnn", "c10d_functional"})
+PYTORCHS_OWN |= {"symm_mem", "inductor", "_inductor_test", "_test"}

@@ -7,10 +7,12 @@ import sys
 import warnings
 
 from samebits.errors import NotPortableError, NotPortableWarning
-from samebits.runtime import sites
+from samebits.runtime import portability, sites
 
 #: The `strict` option of each open context. The innermost counts.
 strictness: list[bool] = []
+#: The ops that each open context allows, by names such as "aten.histogram". All count.
+allowances: list[frozenset[str]] = []
 _warned: set[str] = set()
 
 
@@ -30,6 +32,18 @@ def refuse(problem: str, remedy: str) -> None:
     )
 
 
+def refuse_op(name: str, reason: str) -> None:
+    """As `refuse`, unless the op is allowed."""
+    plain = name if name.endswith("__") else name.removesuffix("_")
+    if any(name in each or plain in each for each in allowances):
+        say_once(f"{name} {portability.ALLOWED}")
+        portability.list_in_reports(f"{name}, which {portability.ALLOWED}")
+        return
+    refuse(
+        f"{name} {reason}", f'compute this outside samebits.portable(), or admit it with allow=["{name}"] or --allow'
+    )
+
+
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
@@ -39,7 +53,7 @@ def warn_once(message: str) -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
-    """For what costs time and changes no result."""
+    """For what is no fault of the program, and so no warning."""
     if sys.stderr is not None:
         print(f"samebits: {message}", file=sys.stderr, flush=True)
 

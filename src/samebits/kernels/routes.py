@@ -44,8 +44,8 @@ def treatment(base: str) -> str:
 
 
 def ops_with_code(key: str) -> tuple[set[str], set[str]]:
-    """The overloads that have a kernel for this device, and those of aten that have only one for all devices."""
-    native = set(torch_internals.ops_with_kernel(key))
+    """The overloads of aten that have a kernel for this device, and those that have only one for all devices."""
+    native = {name for name in torch_internals.ops_with_kernel(key) if name.startswith("aten::")}
     keys = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
     shared = {name for key in keys for name in torch_internals.ops_with_kernel(key) if name.startswith("aten::")}
     return native, shared - native
@@ -53,11 +53,16 @@ def ops_with_code(key: str) -> tuple[set[str], set[str]]:
 
 def routes() -> list[Route]:
     """The kernels to replace."""
-    return _routes(len(torch_internals.all_op_names()))
+    served = ("CPU", "CUDA") if devices.HAS_CUDA_BUILD else ("CPU",)
+    found = [*_of_aten(), *(route for key in served for route in _of_extensions(key))]
+    for key in {"CUDA", *_OTHER_KEYS}.difference(served):
+        names = (name for name in torch_internals.ops_with_kernel(key) if not name.startswith("aten::"))
+        found += [Route(name, key, None) for name in names if _is_foreign(name, key)]
+    return found
 
 
-@functools.lru_cache(maxsize=1)
-def _routes(op_count: int) -> list[Route]:
+@functools.cache
+def _of_aten() -> list[Route]:
     ops.load()
     if devices.HAS_CUDA_BUILD:
         return [*_on("CPU"), *_on_cuda(), *_refused_on(_OTHER_KEYS)]
@@ -66,15 +71,13 @@ def _routes(op_count: int) -> list[Route]:
 
 def _on(key: str) -> Iterator[Route]:
     (native, shared), entries = ops_with_code(key), table.entries(key)
-    with_native = {_functional(base_name(name)) for name in native if name.startswith("aten::")}
-    composites = {base for base, entry in entries.items() if entry.composite}
-    for name in sorted(native | shared | {f"aten::{base}" for base in composites} | _composite_outs(composites)):
+    with_native = {_functional(base_name(name)) for name in native}
+    composites = {base for base, entry in entries.items() if entry.composite and "::" not in base}
+    overloads = {f"aten::{base}{overload}" for base in composites for overload in ("", ".out", ".input")}
+    for name in sorted(native | shared | overloads.intersection(torch_internals.all_op_names())):
         base = base_name(name)
         entry = next((each for each in (base, _functional(base)) if each in entries), None)
-        if not name.startswith("aten::"):
-            if _is_foreign(name, key):
-                yield Route(name, key, None)
-        elif entry is None:
+        if entry is None:
             if treatment(base) == REFUSED or (name in native and treatment(base) != EXACT):
                 yield Route(name, key, None)
         elif name in native or _functional(base) not in with_native or entry in composites:
@@ -83,13 +86,27 @@ def _on(key: str) -> Iterator[Route]:
                 yield Route(name, f"Autograd{key}", entry)
 
 
+def _of_extensions(key: str) -> Iterator[Route]:
+    """An op that has one kernel for all devices may compute by itself too, unless it is PyTorch's own."""
+    native = {name for name in torch_internals.ops_with_kernel(key) if not name.startswith("aten::")}
+    for name in sorted(native):
+        if entry := table.ENTRIES.get(name):
+            yield from (Route(name, each, name) for each in (key, f"Autograd{key}")[: 1 + entry.composite])
+        elif _is_foreign(name, key):
+            yield Route(name, key, None)
+    for shared, keys in (("CompositeExplicitAutograd", [key]), ("CompositeImplicitAutograd", [key, f"Autograd{key}"])):
+        for name in set(torch_internals.ops_with_kernel(shared)) - native:
+            if name.partition("::")[0] not in exact_ops.PYTORCHS_OWN and _is_foreign(name, shared):
+                yield from (Route(name, each, None) for each in keys)
+
+
 def _on_cuda() -> Iterator[Route]:
     """An overload that only CUDA has a kernel for goes the way that it goes on the CPU, if there is one."""
     (native, shared), only_cuda = ops_with_code("CPU"), set(torch_internals.ops_with_kernel("CUDA"))
     only_cuda -= native | {route.name for route in _on("CPU")}
     implicit = set(torch_internals.ops_with_kernel("CompositeImplicitAutograd"))
     for route in _on("CUDA"):
-        if route.name not in only_cuda or not route.name.startswith("aten::"):
+        if route.name not in only_cuda:
             yield route
         elif route.name in shared | implicit:
             yield route._replace(entry=AS_ON_THE_CPU)
@@ -99,14 +116,10 @@ def _on_cuda() -> Iterator[Route]:
             yield route._replace(entry=None)
 
 
-def _composite_outs(composites: set[str]) -> set[str]:
-    return {f"aten::{base}.out" for base in composites}.intersection(torch_internals.all_op_names())
-
-
 def _refused_on(keys: tuple[str, ...]) -> Iterator[Route]:
     for key in keys:
         for name in torch_internals.ops_with_kernel(key):
-            if treatment(base_name(name)) != EXACT if name.startswith("aten::") else _is_foreign(name, key):
+            if name.startswith("aten::") and treatment(base_name(name)) != EXACT:
                 yield Route(name, key, None)
 
 

@@ -1,8 +1,9 @@
 """The table of ops that are ours. The modules in `ops/` fill it.
 
-An entry is named after an op, without overload, and its function takes the arguments of all the op's overloads. The
-in-place and `out=` forms are derived from it. The function returns `NotImplemented` for arguments on which the stock
-kernel is exact (integers, say), and raises `Unsupported` for those that nothing here can serve.
+An entry is named after an op, without overload and, if it is aten's, without namespace. Its function takes the
+arguments of all the op's overloads. The in-place and `out=` forms are derived from it. The function returns
+`NotImplemented` for arguments on which the stock kernel is exact (integers, say), and raises `Unsupported` for those
+that nothing here can serve.
 """
 
 from __future__ import annotations
@@ -33,6 +34,9 @@ ENTRIES: dict[str, Entry] = {}
 #: For the ops whose stock kernel is portable on the CPU, and gives other bits on a GPU.
 ON_CUDA: dict[str, Entry] = {}
 
+#: For arguments that are complex, where the op's own entry has raised `Unsupported`.
+ON_COMPLEX: dict[str, Entry] = {}
+
 #: PyTorch wraps a number in a tensor of this dtype, but a kernel in Python gets the number.
 WRAPPED = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -60,5 +64,6 @@ def _registering(table: dict[str, Entry], *names: str, **options: bool) -> Calla
 
 #: Decorators, which take the names of ops and the fields of `Entry`.
 op, on_cuda = functools.partial(_registering, ENTRIES), functools.partial(_registering, ON_CUDA)
+on_complex = functools.partial(_registering, ON_COMPLEX, decomposed=True)
 decomposed = functools.partial(op, decomposed=True)
 composite = functools.partial(decomposed, composite=True)

@@ -421,6 +421,8 @@ under_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
 #: Where `backward` and `grad` both enter the engine. Its first argument holds the outputs.
 BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+#: What modes such as `FlopCounterMode` call to see the ops beneath an op.
+DECOMPOSE = (torch._ops.OpOverload, "decompose")
 COMPILER_MODULE = "torch._dynamo"
 #: The module and class of each kind of compiled code that can be called.
 COMPILED_CODE = ((COMPILED_GRAPH_MODULE, "CompiledFxGraph"), ("torch._inductor.package.package", "AOTICompiledModel"))
@@ -436,6 +438,34 @@ FUSION_SWITCHES = (
 def devices_with_foreach_optimizers() -> tuple[Any, str]:
     """The function that lists the devices on which an optimizer takes its foreach form by default."""
     return sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices"
+
+
+def adam_step() -> tuple[Any, str]:
+    """The function that takes the default step of Adam and AdamW."""
+    return sys.modules["torch.optim.adam"], "_single_tensor_adam"
+
+
+def has_modes() -> bool:
+    """Whether a dispatch mode is on in this thread."""
+    return bool(_C._len_torch_dispatch_stack())
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its values lie at its address as its strides say, on a CPU or a CUDA device."""
+    return type(tensor) in _PLAIN_TYPES and _C._dispatch_keys(tensor).raw_repr() in _ordinary_keys()
+
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+@functools.cache
+def _ordinary_keys() -> frozenset[int]:
+    found = set()
+    for device in ("CPU", "CUDA"):
+        names = device, f"Autocast{device}", f"Autograd{device}", "ADInplaceOrView"
+        sets = [_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names]
+        found |= {functools.reduce(operator.or_, each).raw_repr() for each in (sets, sets[:2])}  # Or in inference mode.
+    return frozenset(found)
 
 
 def in_forward_mode() -> bool:
@@ -458,7 +488,8 @@ def tensor_positions(op: Any) -> list[int]:
 
 def has_python_kernel(name: str, key: str) -> bool:
     """Whether `torch.library` has registered one for the op and the dispatch key."""
-    return f"{name.replace('::', '/')}/{key}" in torch.library._impls
+    keys = (key, "") if key == "CompositeImplicitAutograd" else (key,)
+    return any(f"{name.replace('::', '/')}/{each}" in torch.library._impls for each in keys)
 
 
 def current_kernel(name: str, key: str) -> Callable[..., Any]:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.broadcasting import Bits, Formula, Walk, walk_of
+from samebits.kernels.broadcasting import POSITION, Bits, Formula, Walk, tell_watcher, walk_of, watchers
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, loop, spans
 from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
 from samebits.kernels.lang.values import Type, Value, at_most, integer, vector_positions
 
-_DIMENSIONS = 5  # What remains after merging those that can be merged. More take a copy.
+DIMENSIONS = 5  # What remains after merging those that can be merged. More take a copy.
 _TASK = 4096
 _WORK_PER_ELEMENT = 2
 _MOST_PLANS = 8192
@@ -30,16 +30,19 @@ _CPU = torch.device("cpu")
 class _Operand:
     """In a kernel: a number, the position, or a tensor. `step` is the stride along a row: 0, 1, or 2 for any other."""
 
-    def __init__(self, job: Job, dtype: Any, step: int | None, element: Type) -> None:
+    def __init__(self, job: Job, dtype: Any, step: int | None, element: Type | None) -> None:
         self.step, self._element = step, element
         self.data = job.pointer(dtype) if isinstance(dtype, torch.dtype) else None
-        self._constant = job.real().to(element) if dtype is float else job.integers(1)[0] if dtype is Bits else None
+        self._constant = self._taken(job.real()) if dtype is float else job.integers(1)[0] if dtype is Bits else None
         self.strides: list[Value] = []
+
+    def _taken(self, x: Value) -> Value:
+        return x.to(self._element or x.element)
 
     def go_to(self, place: list[Value]) -> None:
         self._start = sum((index * stride for index, stride in zip(place, self.strides, strict=False)), integer(0))
         if self.data is not None and self.step == 0:
-            self._constant = self.data[self._start].to(self._element)
+            self._constant = self._taken(self.data[self._start])
 
     def read(self, span: Span) -> Value:
         if self._constant is not None:
@@ -47,12 +50,12 @@ class _Operand:
         if self.data is None:
             return (vector_positions(span.width) + span.start) * self.strides[-1] + self._start
         row = self.data + self._start
-        return (row[span] if self.step == 1 else row.strided(span, self.strides[-1])).to(self._element)
+        return self._taken(row[span] if self.step == 1 else row.strided(span, self.strides[-1]))
 
     def write(self, span: Span, value: Value) -> None:
         assert self.data is not None
         row = self.data + self._start
-        value = canonical(value.to(row.element)) if row.dtype.itemsize > 2 else value
+        value = canonical(value.to(row.element)) if row.dtype.itemsize > 2 and self._element else value
         if self.step == 1:
             row[span] = value
         else:
@@ -60,12 +63,12 @@ class _Operand:
 
 
 @kernel
-def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, ...], outputs: int) -> None:
-    """A form is the dtype and the step of an operand. Outputs come last."""
-    operands = [_Operand(job, dtype, step, STORED_AS[working]) for dtype, step in forms]
-    *outer, rows, length, task_rows, task_length, row_tasks, length_tasks = job.integers(_DIMENSIONS + 4)
+def _kernel(job: Job, formula: Formula, working: torch.dtype | None, forms: tuple[Any, ...], outputs: int) -> None:
+    """A form is the dtype and the step of an operand. Outputs come last. Without a working dtype none is converted."""
+    operands = [_Operand(job, dtype, step, working and STORED_AS[working]) for dtype, step in forms]
+    *outer, rows, length, task_rows, task_length, row_tasks, length_tasks = job.integers(DIMENSIONS + 4)
     for each in operands:
-        each.strides = [] if each.step is None else job.integers(_DIMENSIONS)
+        each.strides = [] if each.step is None else job.integers(DIMENSIONS)
     for task in job.tasks():
         column, rest = task % length_tasks * task_length, task // length_tasks
         first_row, rest = rest % row_tasks * task_rows, rest // row_tasks
@@ -75,9 +78,10 @@ def _kernel(job: Job, formula: Formula, working: torch.dtype, forms: tuple[Any, 
         for row in loop(first_row, at_most(first_row + task_rows, rows)):
             for each in operands:
                 each.go_to([*place, row, column])
-            for span in spans(at_most(length - column, task_length), width_of(working)):
+            for span in spans(at_most(length - column, task_length), width_of(working or torch.float32)):
                 results = formula(*(each.read(span) for each in operands[:-outputs]))
-                for target, result in zip(operands[-outputs:], results if outputs > 1 else [results], strict=True):
+                results = [results] if isinstance(results, Value) else results
+                for target, result in zip(operands[-outputs:], results, strict=True):
                     target.write(span, result)
 
 
@@ -108,9 +112,7 @@ def elementwise(
         key += (None, into.dtype, into.shape, into.stride())
     plan = _plans.get(key)
     if plan is None:
-        if len(_plans) > _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = _plan(formula, operands, dtype, () if into is None else (into,))
+        plan = _kept(key, _plan(formula, operands, dtype, () if into is None else (into,)))
     run, walk = plan
     shape, strides, dtype, model, extents, extent, _, _ = walk
     if into is not None:
@@ -128,19 +130,52 @@ def elementwise(
     if run is None:
         return out.copy_(_on_copies(formula, operands, walk)) if out.numel() else out
     run(*arguments, address)
+    if watchers:
+        tell_watcher(formula, operands, dtype, out)
     return out
 
 
 def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
     """`targets = formula(*targets, *others)`, in place. No two of the tensors may share memory."""
-    operands = (*targets, *others)
-    if run := _plan(formula, operands, targets[0].dtype, targets)[0]:
-        run(*(each.data_ptr() if isinstance(each, Tensor) else each for each in (*operands, *targets)))
+    key: tuple[Any, ...] = (formula, len(targets))
+    operands, arguments = (*targets, *others), []
+    for each in operands:
+        if isinstance(each, Tensor):
+            key += (each.dtype, each.shape, each.stride())
+            arguments.append(each.data_ptr())
+        else:
+            key += (type(each),)
+            arguments.append(each)
+    if run := (_plans.get(key) or _kept(key, _plan(formula, operands, targets[0].dtype, targets)))[0]:
+        run(*arguments, *arguments[: len(targets)])
     elif targets[0].numel():
         copies = [each.contiguous() for each in targets]
         update(formula, copies, *(each.contiguous() if isinstance(each, Tensor) else each for each in others))
         for target, copy in zip(targets, copies, strict=True):
             target.copy_(copy)
+
+
+def fill(formula: Formula, targets: Sequence[Tensor], *operands: Any) -> None:
+    """`targets = formula(*operands)`, where the formula does all converting and makes its NaNs canonical itself.
+
+    It gets each tensor in its own working precision, and numbers as float64. The dimensions must merge to `DIMENSIONS`.
+    """
+    passed = (each for each in (*operands, *targets) if each is not POSITION)
+    filler(formula, targets, *operands)(*(each.data_ptr() if isinstance(each, Tensor) else each for each in passed))
+
+
+def filler(formula: Formula, targets: Sequence[Tensor], *operands: Any) -> Callable[..., None]:
+    """`fill` for tensors of these forms, as a function of the operands' addresses and numbers, and the targets'."""
+    run = _plan(formula, operands, targets[0].dtype, targets, converts=False)[0]
+    assert run is not None
+    return run
+
+
+def _kept(key: tuple[Any, ...], plan: _Plan) -> _Plan:
+    if len(_plans) > _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+    return plan
 
 
 def _on_copies(formula: Formula, operands: Sequence[Any], walk: Walk) -> Tensor:
@@ -149,12 +184,15 @@ def _on_copies(formula: Formula, operands: Sequence[Any], walk: Walk) -> Tensor:
     return elementwise(formula, *copies, dtype=walk.dtype, into=out)
 
 
-def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor]) -> _Plan:
+def _plan(
+    formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, targets: Sequence[Tensor], *,
+    converts: bool = True,
+) -> _Plan:  # fmt: skip
     walk = walk_of(operands, dtype, targets)
     sizes, count = walk.sizes, math.prod(walk.shape)
-    if count == 0 or len(sizes) > _DIMENSIONS:
+    if count == 0 or len(sizes) > DIMENSIONS:
         return None, walk
-    padding = _DIMENSIONS - len(sizes)
+    padding = DIMENSIONS - len(sizes)
     *outer, rows, length = [1] * padding + sizes
     task_rows, task_length = max(1, _TASK // length), min(length, _TASK)
     counts = [ceil_div(rows, task_rows), ceil_div(length, task_length)]
@@ -163,5 +201,5 @@ def _plan(formula: Formula, operands: Sequence[Any], dtype: torch.dtype | None, 
     for kind, own in walk.forms:
         geometry += [] if own is None else [0] * padding + own
         forms.append((kind, None if own is None else 1 if length == 1 else min(own[-1], 2)))
-    code = _kernel(formula, working_dtype(walk.dtype), tuple(forms), len(targets) or 1)
+    code = _kernel(formula, working_dtype(walk.dtype) if converts else None, tuple(forms), len(targets) or 1)
     return code.bound(math.prod([*outer, *counts]), count * _WORK_PER_ELEMENT, *geometry), walk

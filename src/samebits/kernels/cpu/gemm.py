@@ -33,7 +33,7 @@ _WORK_PER_PRODUCT = 1 / 8
 
 
 @subroutine
-def _strip(
+def strip(
     c: Pointer, c_stride: Value, a: Pointer, a_row: Value, a_step: Value, packed: Pointer, depth: Value, width: Value,
     adding: Value, *, rows: int, resumes: bool,
 ) -> None:  # fmt: skip
@@ -134,7 +134,7 @@ def _kernel(job: Job, form: Form) -> None:
                     for i, rows in blocks(0, height, ROWS):
                         corner = (batch * m + i0 + i) * n + j0
                         for count in cases(rows, 1, ROWS):
-                            _strip(
+                            strip(
                                 c + corner,
                                 n,
                                 block + i * a_row,

@@ -45,6 +45,7 @@ def target() -> Target:
         "host": host,
         "baseline": Target(triple, "generic", "", 16, 16),
         "128": host._replace(vector_bytes=16, registers=32),
+        "256": Target(triple, "haswell", "", 32, 16) if triple.startswith("x86_64") else host._replace(vector_bytes=32),
         "512": host._replace(vector_bytes=64, registers=32),
     }
     choice = os.environ.get(VARIABLE) or "host"

@@ -16,7 +16,7 @@ from torch import Tensor
 from samebits.kernels.deterministic.adding import added_at
 
 
-def _states(targets: Tensor, lengths: Tensor, count: int, blank: int) -> Tensor:
+def states_of(targets: Tensor, lengths: Tensor, count: int, blank: int) -> Tensor:
     """The label of each state, for targets that are padded or concatenated."""
     places = torch.arange(count // 2, device=lengths.device)
     states = lengths.new_full((len(lengths), count), blank)
@@ -28,7 +28,7 @@ def _states(targets: Tensor, lengths: Tensor, count: int, blank: int) -> Tensor:
     return states
 
 
-def _backward(
+def gradient(
     grad: Tensor, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, loss: Tensor,
     log_alpha: Tensor, blank: int, zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
@@ -36,7 +36,7 @@ def _backward(
     ends, lengths = (
         torch.as_tensor(each, dtype=torch.int64, device=device) for each in (input_lengths, target_lengths)
     )
-    states = _states(targets.to(device), lengths, count, blank)
+    states = states_of(targets.to(device), lengths, count, blank)
     from_last = 2 * lengths[:, None] - torch.arange(count, device=device)
     own = log_probs.gather(2, states.expand(steps, -1, -1)).where(from_last >= 0, -math.inf)
     may_skip = F.pad(states, (0, 2), value=blank)[:, 2:] != states
@@ -58,4 +58,4 @@ def _backward(
     return result.where(is_used, 0)
 
 
-KERNELS: dict[str, Any] = {"_ctc_loss_backward": _backward}
+KERNELS: dict[str, Any] = {"_ctc_loss_backward": gradient}

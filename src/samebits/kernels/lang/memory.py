@@ -110,6 +110,11 @@ def narrowed(dtype: torch.dtype, value: Value) -> Value:
     return value
 
 
+def rounded(dtype: torch.dtype, x: Value) -> Value:
+    """What would be read back from a tensor of this float dtype."""
+    return widened(dtype, narrowed(dtype, x.to(STORED_AS[working_dtype(dtype)])))
+
+
 def canonical(x: Value) -> Value:
     """Processors make NaNs with different signs and payloads. Results hold only one NaN.
 

@@ -58,7 +58,9 @@ class Source:
         return [self._name(each, names) for each in graph.results]
 
     def _name(self, term: Term, names: dict[Result, str]) -> str:
-        return self._constants.setdefault(term, f"c{len(self._constants)}") if isinstance(term, Constant) else names[term]
+        return (
+            self._constants.setdefault(term, f"c{len(self._constants)}") if isinstance(term, Constant) else names[term]
+        )
 
     def _block(self, name: str) -> str:
         assert self._shape, "this formula has branches or loops, and so can be used only in an elementwise kernel"

@@ -173,6 +173,14 @@ def sigmoid(x: Value) -> Value:
     return where(x < 0, e, 1) / (1 + e)
 
 
+def sigmoid_backward(grad: Value, y: Value) -> Value:
+    return grad * (1 - y) * y
+
+
+def tanh_backward(grad: Value, y: Value) -> Value:
+    return grad * ((1 - y) * (1 + y))
+
+
 def _half_exp(a: Value) -> Value:
     """exp(a) / 2, also where exp(a) overflows."""
     large = a > 700

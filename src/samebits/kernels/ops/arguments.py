@@ -66,11 +66,11 @@ def check_range(index: Tensor, low: int, high: int) -> None:
 
 
 def in_format_of(result: Tensor, *models: Tensor) -> Tensor:
-    """Channels last, if one of the models is."""
+    """Channels last if one of the models is, and otherwise contiguous."""
     for model in models:
         if not model.is_contiguous() and (found := torch_internals.suggested_format(model)) != torch.contiguous_format:
             return result.contiguous(memory_format=found)
-    return result
+    return result.contiguous()
 
 
 def reduced_loss(loss: Tensor, reduction: int) -> Tensor:

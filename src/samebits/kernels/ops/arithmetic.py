@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +14,7 @@ from samebits.kernels.broadcasting import Bits, Formula, as_bits
 from samebits.kernels.lang.values import F64, Value, copysign, floor, fma, rint, sqrt, trunc, where
 from samebits.kernels.maths import exponential
 from samebits.kernels.maths.basic import in_double, maximum, minimum, square
-from samebits.kernels.operands import promoted
-from samebits.kernels.ops.arguments import check, is_integral
-from samebits.kernels.refusal import Unsupported
+from samebits.kernels.ops.arguments import is_integral
 from samebits.kernels.table import op
 
 
@@ -29,29 +26,13 @@ def for_floats(formula: Formula, *names: str) -> None:
         return NotImplemented if is_integral(*operands) else elementwise(formula, *operands, into=into)
 
 
-def _by_parts(a: Any, b: Any, into: Tensor | None, combine: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
-    """Complex arithmetic, as rotary embeddings need it."""
-    dtype = promoted(a, b)
-    a, b = (torch.as_tensor(each, dtype=dtype, device=getattr(each, "device", "cpu")).resolve_conj() for each in (a, b))
-    result = torch.complex(*combine(a.real, a.imag, b.real, b.imag))
-    check(into is None or into.is_complex(), "a complex result can't be cast to a real output type")
-    return result if into is None else into.copy_(result)
-
-
 def _add(a: Value, b: Value, alpha: Value) -> Value:
     return fma(b, alpha, a)
 
 
 @op("add", writes=True)
 def add(a: Any, b: Any, *, alpha: Any = 1, into: Tensor | None = None) -> Any:
-    if is_integral(a, b):
-        return NotImplemented
-    try:
-        return elementwise(_add, a, b, alpha, into=into)
-    except Unsupported:
-        if isinstance(alpha, complex) or not promoted(a, b).is_complex:
-            raise
-        return _by_parts(a, b, into, lambda p, q, r, s: (p.add(r, alpha=alpha), q.add(s, alpha=alpha)))
+    return NotImplemented if is_integral(a, b) else elementwise(_add, a, b, alpha, into=into)
 
 
 @op("sub", writes=True)
@@ -64,16 +45,7 @@ def rsub(a: Any, b: Any, *, alpha: Any = 1) -> Any:
     return add(b, a, alpha=-alpha)
 
 
-@op("mul", writes=True)
-def mul(a: Any, b: Any, *, into: Tensor | None = None) -> Any:
-    if is_integral(a, b):
-        return NotImplemented
-    try:
-        return elementwise(operator.mul, a, b, into=into)
-    except Unsupported:
-        if not promoted(a, b).is_complex:
-            raise
-        return _by_parts(a, b, into, lambda p, q, r, s: (p * r - q * s, p * s + q * r))
+for_floats(operator.mul, "mul")
 
 
 def _remainder(a: Value, b: Value) -> Value:
@@ -110,7 +82,13 @@ for_floats(maximum, "maximum", "clamp_min")
 for_floats(minimum, "minimum", "clamp_max")
 for_floats(lambda a, b: where(a != a, b, where(b != b, a, maximum(a, b))), "fmax")
 for_floats(lambda a, b: where(a != a, b, where(b != b, a, minimum(a, b))), "fmin")
-for_floats(lambda a, b, w: where(abs(w) < 0.5, fma(w, b - a, a), fma(w - 1, b - a, b)), "lerp")
+
+
+def lerp(a: Value, b: Value, weight: Value) -> Value:
+    return where(abs(weight) < 0.5, fma(weight, b - a, a), fma(weight - 1, b - a, b))
+
+
+for_floats(lerp, "lerp")
 
 
 def _clamp(x: Value, low: Value, high: Value) -> Value:

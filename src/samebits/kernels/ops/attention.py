@@ -46,6 +46,12 @@ for _key in ("CPU", "CUDA"):
     _library.impl("attention_backward", _backward, _key)
 
 
+@torch.library.register_fake("samebits::attention", lib=_library)
+def _form(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    """For `torch.compile`'s front end, which needs the shape."""
+    return torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
 def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
     scores = q @ k.mT * options.scale
     if options.causal:
@@ -125,7 +131,9 @@ def attention(
     q, k, v = (x if list(x.shape[:-2]) == batch else x.expand(*batch, -1, -1) for x in (q, k, v))
     mask = None if mask is None else mask.expand(*batch, q.shape[-2], k.shape[-2])
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else scale
-    options = AttentionOptions(causal, scale, dropout, draw_key(None) if dropout else 0)
+    options = AttentionOptions(
+        causal, scale, dropout, draw_key(None) if dropout and not torch_internals.is_building_graph() else 0
+    )
     if dropout and (cut := parts.cut_of_heads(q)):
         options = options._replace(heads=cut)
     with torch_internals.no_autocast():

@@ -74,7 +74,6 @@ def convolution_backward(
     geometry, shape = _geometry(x, weight, *settings[:6])
     check(list(grad.shape) == shape, f"expected a gradient of size {shape}, but got {list(grad.shape)}")
     transposed, wanted = settings[3], settings[6]
-    grad = grad.contiguous()
     to_x = to_weight = to_bias = None
     if wanted[0]:
         run = kernels.forward if transposed else kernels.to_input

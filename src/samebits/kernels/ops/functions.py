@@ -20,7 +20,7 @@ from samebits.kernels.table import op
 
 def pointwise(name: str, formula: Formula, *defaults: Any) -> None:
     """An op whose arguments are those of the formula. `defaults` are for the last of them."""
-    count = formula.__code__.co_argcount
+    count = formula.__code__.co_argcount if defaults else 0
 
     @op(name, writes=True)
     def function(*operands: Any, into: Tensor | None = None) -> Tensor:
@@ -30,6 +30,7 @@ def pointwise(name: str, formula: Formula, *defaults: Any) -> None:
 
 for _module, _names in (
     (exponential, "exp exp2 expm1 log log2 log10 log1p tanh sigmoid sinh cosh asinh acosh atanh rsqrt hypot logaddexp"),
+    (exponential, "sigmoid_backward tanh_backward"),
     (trigonometric, "sin cos tan asin acos atan atan2"),
     (special, "erf erfc erfinv lgamma digamma"),
 ):
@@ -55,8 +56,6 @@ pointwise("special_entr", lambda x: where(x < 0, -math.inf, _x_times(-x, x, log(
 pointwise("special_zeta", special.zeta)
 pointwise("special_erfcx", special.erfcx)
 pointwise("special_log_ndtr", special.log_ndtr)
-pointwise("sigmoid_backward", lambda grad, y: grad * (1 - y) * y)
-pointwise("tanh_backward", lambda grad, y: grad * ((1 - y) * (1 + y)))
 
 
 def _logit(x: Value, eps: Value) -> Value:

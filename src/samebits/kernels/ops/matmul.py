@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.arguments import axis, check, is_integral, same_float
 from samebits.kernels.relay import product
 from samebits.kernels.table import composite, op
+
+#: While it is set, `matmul` of a tensor with itself gives what autocast has made of that tensor.
+only_casting = ContextVar("only_casting", default=False)
 
 
 def _checked(a: Tensor, b: Tensor, dims: int, added: Tensor | None = None) -> bool:
@@ -101,6 +105,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @composite("matmul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a is b and only_casting.get():
+        return a
     if a.dim() == 2 == b.dim():
         return torch.mm(a, b)
     check(

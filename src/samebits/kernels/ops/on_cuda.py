@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,15 +19,16 @@ for _name, _kernel in {**pooling.ALL, "bincount": counting.bincount}.items():
     on_cuda(_name, decomposed=True)(_kernel)
 
 
-def _by_way_of_the_cpu(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def by_way_of_the_cpu(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For an op such as "aten::mode"."""
     moved = (each.cpu() if isinstance(each, Tensor) else each for each in (x, *args))
-    result = getattr(torch.ops.aten, name)(*moved, **kwargs)
+    result = functools.reduce(getattr, name.split("::"), cast(Any, torch.ops))(*moved, **kwargs)
     return result.to(x.device) if isinstance(result, Tensor) else tuple(each.to(x.device) for each in result)
 
 
 _RARE = "col2im unfold_backward median nanmedian mode fractional_max_pool2d fractional_max_pool3d"
 for _name in _RARE.split():
-    on_cuda(_name, decomposed=True)(functools.partial(_by_way_of_the_cpu, _name))
+    on_cuda(_name, decomposed=True)(functools.partial(by_way_of_the_cpu, f"aten::{_name}"))
 
 
 def _for_the_cpu(generator: Generator) -> Generator:

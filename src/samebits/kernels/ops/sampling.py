@@ -14,11 +14,11 @@ from torch import Tensor
 
 from samebits import devices
 from samebits.kernels import parts, table
-from samebits.kernels.backend import elementwise, scan
+from samebits.kernels.backend import converted, elementwise, scan
 from samebits.kernels.broadcasting import POSITION, Bits, Formula
 from samebits.kernels.lang.memory import working_dtype
-from samebits.kernels.lang.values import F64, Value, floor, fma, where
-from samebits.kernels.maths import random
+from samebits.kernels.lang.values import F64, Value, at_least, floor, fma, where
+from samebits.kernels.maths import random, rejection
 from samebits.kernels.maths.exponential import exp, log, log1p
 from samebits.kernels.maths.trigonometric import tan
 from samebits.kernels.monoids import ADD
@@ -30,12 +30,24 @@ from samebits.kernels.table import decomposed, op
 Generator = torch.Generator | None
 
 
+# As a real op, it is seen by the compiler's recorder, which draws a new key at each run.
+_library = torch.library.Library("samebits", "FRAGMENT")
+_library.define("draw_key(Generator? generator) -> int")
+
+
 def draw_key(generator: Generator) -> int:
     """The next two words of the Mersenne Twister. The CPU's is the default for every device, so that they agree."""
     if devices.is_capturing():
         raise Unsupported("has no portable kernel in a CUDA graph, where every replay would draw the same numbers")
+    return int(torch.ops.samebits.draw_key.default(generator))
+
+
+def _next_key(generator: Generator) -> int:
     holder = torch.empty((), dtype=torch.int64, device="cpu" if generator is None else generator.device)
     return int(table.stock("aten::random_.from", holder)(holder, -(1 << 63), None, generator=generator))
+
+
+_library.impl("draw_key", _next_key, "CompositeExplicitAutograd")
 
 
 def _filled(x: Tensor, formula: Formula, generator: Generator, *parameters: Any) -> Tensor:
@@ -184,6 +196,39 @@ def _geometric(key: Value, position: Value, probability: Value) -> Value:
 def geometric(x: Tensor, probability: float, *, generator: Generator = None) -> Tensor:
     check(0 < probability < 1, f"geometric_ expects p to be in (0, 1), but got p={probability}")
     return _filled(x, _geometric, generator, probability)
+
+
+def _gamma(key: Value, position: Value, shape: Value, least: Value) -> Value:
+    return at_least(exp(rejection.log_gamma(key, position, shape)), least.to(F64))
+
+
+@op("_standard_gamma")
+def gamma(shape: Tensor, generator: Generator = None) -> Tensor:
+    require_float(shape.dtype)
+    return _filled(shape.new_empty(shape.shape), _gamma, generator, shape, torch.finfo(shape.dtype).tiny)
+
+
+@op("_sample_dirichlet")
+def dirichlet(shapes: Tensor, generator: Generator = None) -> Tensor:
+    """The softmax of the logarithms of gamma samples. As in PyTorch, no share is 0 or 1."""
+    require_float(shapes.dtype)
+    logs = _filled(shapes.new_empty(shapes.shape, dtype=torch.float64), rejection.log_gamma, generator, shapes)
+    limits = torch.finfo(shapes.dtype)
+    return converted(logs.softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2), shapes.dtype)
+
+
+@op("poisson")
+def poisson(rate: Tensor, generator: Generator = None) -> Tensor:
+    require_float(rate.dtype)
+    check((rate >= 0).all(), "invalid Poisson rate, expected rate to be non-negative")
+    return _filled(rate.new_empty(rate.shape), rejection.poisson, generator, rate)
+
+
+@op("binomial")
+def binomial(count: Tensor, probability: Tensor, generator: Generator = None) -> Tensor:
+    require_float(count.dtype, probability.dtype)
+    out = count.new_empty(broadcast_shape(count.shape, probability.shape))
+    return _filled(out, rejection.binomial, generator, count, probability)
 
 
 @op("multinomial")

@@ -17,8 +17,8 @@ from samebits.runtime import patching
 from samebits.torch_internals.distributed import DTENSOR_FACTORY, Handler, is_sharded, local, placed
 
 _NAMES = """
-bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ native_dropout normal_ rand_like randint_like
-randn_like random_ uniform_
+_standard_gamma bernoulli bernoulli_ binomial cauchy_ exponential_ geometric_ log_normal_ native_dropout normal_ poisson
+rand_like randint_like randn_like random_ uniform_
 """
 _PACKETS = [getattr(torch.ops.aten, name) for name in _NAMES.split()]
 #: Each draws one number for each element of its first argument.

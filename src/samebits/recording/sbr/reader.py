@@ -258,7 +258,7 @@ class SbrRecording:
 
     def _take_run(self, note: dict[str, Any]) -> None:
         if note["pins"] is not None:
-            self.pins = Pins(**shapes.checked(note["pins"], shapes.PINS))
+            self.pins = Pins(**shapes.checked({"allow": [], **note["pins"]}, shapes.PINS))
         pins = self.pins or Pins()
         in_range = 0 <= pins.seed <= GREATEST_SEED and 0 <= (pins.threads or 0) <= 1 << 16
         if self.run or note["every"] < 1 or not in_range or not note["command"]:

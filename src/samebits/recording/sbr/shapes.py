@@ -30,7 +30,14 @@ NOTES: dict[str, dict[Any, Any]] = {
     "written": {"path": str, "sha256": _TEXT_OR_NONE, "exact": bool},
     "blind": {"what": str},
 }
-PINS = {"seed": int, "seed_per_rank": bool, "threads": _INT_OR_NONE, "portable": bool, "warn_only": bool}
+PINS = {
+    "seed": int,
+    "seed_per_rank": bool,
+    "threads": _INT_OR_NONE,
+    "portable": bool,
+    "warn_only": bool,
+    "allow": [str],
+}
 #: Kind, name, the id of the names of the parts, their number, file, line, value, the ops before it, and storages.
 ENTRIES = [(str, str, str, int, _TEXT_OR_NONE, _INT_OR_NONE, {str, int, float, type(None)}, int, [int])]
 _PLACE = (_TEXT_OR_NONE, _INT_OR_NONE, int, _TEXT_OR_NONE, str)

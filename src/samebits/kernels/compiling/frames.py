@@ -1,0 +1,70 @@
+"""Which Python frames `torch.compile` may hand to our back end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+
+import samebits
+from samebits import torch_internals, variables
+from samebits.kernels.compiling.graphs import backend
+from samebits.kernels.refusal import say_once
+from samebits.runtime import patching
+from samebits.torch_internals import dynamo
+
+_OURS, _OPTIMIZERS = (os.path.dirname(str(each.__file__)) + os.sep for each in (samebits, torch.optim))
+
+
+def take_over(changes: contextlib.ExitStack) -> None:
+    """Whatever back end a compiled function has asked for, it gets ours."""
+    changes.enter_context(torch.compiler.set_stance("force_eager"))  # For when it gets none.
+    changes.callback(patching.replace(patching, "traced", torch.compiler.is_dynamo_compiling))
+    own, meshes = dynamo.stance(), list[bool]()
+    is_observed = variables.TRIAL in os.environ or variables.RECORD in os.environ  # The probe needs to see each op.
+
+    def choose(asked: Any) -> Any:
+        if asked is None or asked is False or is_observed or meshes or torch_internals.has_modes():
+            return None
+        if torch.compiler.is_exporting() or (dynamo.stance() is not own and dynamo.stance().stance == "force_eager"):
+            return None
+        if not dynamo.CAN_KEEP_OPS:
+            say_once("torch.compile runs eagerly in portable mode, as this PyTorch would change the program's ops")
+            return None
+        return _compiler()
+
+    _meshes[:] = [meshes]
+    changes.callback(patching.replace(*dynamo.CHOICE_OF_COMPILER, choose))
+
+
+#: The open context's list, which is not empty once the program is known to have a device mesh.
+_meshes: list[list[bool]] = []
+
+
+@functools.cache
+def _compiler() -> Callable[..., Any]:
+    return dynamo.compiler(backend, _skips)
+
+
+def _skips(code: CodeType) -> tuple[bool, bool] | None:
+    """Our kernels and hooks are never compiled. Nor are optimizers, which compute otherwise while they are traced."""
+    if code.co_filename.startswith(_OURS):
+        return code not in patching.transparent_code, True
+    return (True, False) if code.co_filename.startswith(_OPTIMIZERS) or _has_mesh() else None
+
+
+def _has_mesh() -> bool:
+    """The exact ops on DTensors talk to other ranks, which they cannot while they are traced."""
+    if not _meshes[0] and torch.distributed.is_available() and torch.distributed.is_initialized():
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if any(type(each) is DeviceMesh for each in gc.get_objects()):
+            say_once("torch.compile runs eagerly in portable mode, as the program has a device mesh")
+            _meshes[0].append(True)
+    return bool(_meshes[0])

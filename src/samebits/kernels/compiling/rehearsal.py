@@ -1,0 +1,225 @@
+"""From a graph and one call's inputs to a plan for all calls like it, which has been seen to give the eager bits."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits import torch_internals
+from samebits.kernels.compiling import casts, programs
+from samebits.kernels.compiling.fusion import fused
+from samebits.kernels.compiling.programs import Program
+from samebits.kernels.compiling.recorder import Recorder
+from samebits.kernels.compiling.steps import Key, View, storages_in
+from samebits.kernels.shortcut import Gradients, Uses
+from samebits.torch_internals import autograd, dynamo
+
+Graph = Callable[..., Sequence[Any]]
+
+#: Under a dispatch mode, such as the recorder, PyTorch computes these gradients by other ops, for some values.
+_OTHER_WHEN_WATCHED = """
+CumprodBackward0 LinalgDetBackward0 MaskedFillBackward1 MaxBackward1 MedianBackward0 MinBackward1 NanmedianBackward0
+ProdBackward0 ProdBackward1
+"""
+
+
+class Unfit(Exception):
+    """The graph must run eagerly. The text says why."""
+
+
+class Arrival(NamedTuple):
+    """A kind of backward pass: the strides of each output's gradient, or None if it gets none, and autocast's state."""
+
+    strides: tuple[tuple[int, ...] | None, ...]
+    autocast: casts.State
+
+    @staticmethod
+    def of(grads: Gradients) -> Arrival:
+        return Arrival(tuple(None if each is None else each.stride() for each in grads), casts.state())
+
+
+@dataclass
+class Plan:
+    """Its inputs are the graph's, and then the kept casts of some of those."""
+
+    #: From the inputs that are tensors, the outputs and then what is saved.
+    forward: Program
+    tensors: list[int]
+    outputs: int
+    #: From what is saved and the gradients that arrive, a gradient for each use of an input.
+    backward: dict[Arrival, Program]
+    uses: list[int]
+    #: The outputs that get a gradient, and those whose memory is saved.
+    differentiable: list[int]
+    saved_outputs: list[int]
+    #: The inputs that are cast, and for each cast whether it gets a gradient.
+    cast: list[int]
+    cast_forms: list[bool]
+    #: The inputs that it writes to, and whether that makes a new version.
+    written: dict[int, bool]
+    autocast: casts.State
+    draws: bool = False
+    has_served: bool = False
+
+
+def run(program: Program, given: list[Any]) -> list[Any]:
+    """Autograd and autocast have had their say in the rehearsal."""
+    with autograd.bypassed(), torch_internals.no_autocast():
+        return program(given)
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def copied(x: Tensor) -> Tensor:
+    """With the same strides, whatever they are."""
+    return x.detach().as_strided((_extent(x.shape, x.stride()),), (1,)).clone().as_strided(x.shape, x.stride()).data
+
+
+def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
+    """No two share a storage. Only a parameter's is the program's own, and the recorder lets no op write there."""
+    found, seen = [], set()
+    for each in inputs:
+        if isinstance(each, Tensor):
+            is_lent = isinstance(each, torch.nn.Parameter) and dynamo.weak_identity(each) not in seen
+            seen.add(dynamo.weak_identity(each))
+            with torch.inference_mode(False):
+                own = (each.data if is_lent else copied(each)).requires_grad_(each.requires_grad)
+                each = own.view_as(own) if each.requires_grad and not dynamo.is_cast_once(each) else own
+        found.append(each)
+    return found
+
+
+def _slopes(outputs: Sequence[Tensor], arrival: Arrival) -> list[Tensor | None]:
+    def made(x: Tensor, strides: Sequence[int]) -> Tensor:
+        numbers = torch.arange(_extent(x.shape, strides), dtype=torch.int32, device=x.device)
+        return ((numbers % 61 - 41) / 29).to(x.dtype).as_strided(x.shape, strides)
+
+    return [None if each is None else made(x, each) for x, each in zip(outputs, arrival.strides, strict=True)]
+
+
+@contextlib.contextmanager
+def drawing_from(state: Tensor) -> Iterator[None]:
+    """Inside, the generator goes on from there. In portable mode it is the CPU's for every device."""
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(state)
+        yield
+
+
+def _likeliest(outputs: Sequence[Tensor]) -> Arrival:
+    """If there is a loss, only that gets a gradient."""
+    has_loss = any(not each.dim() for each in outputs)
+    return Arrival(tuple(None if has_loss and x.dim() else x.stride() for x in outputs), ())
+
+
+def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) -> Plan:
+    recorder, own = Recorder(), _stand_ins(inputs)
+    weights = casts.places_of_weights(own)
+    own += casts.kept(own, weights)
+    held = {at: recorder.hold(x) for at, x in enumerate(own) if isinstance(x, Tensor)}
+    for at, view in held.items():
+        if own[at].requires_grad or at >= len(inputs) or isinstance(inputs[at], torch.nn.Parameter):
+            recorder.guarded.add(view.storage)
+    with recorder:
+        outputs = graph(*own[: len(inputs)])
+    results, forward, given = recorder.noted(outputs), recorder.steps, storages_in(held)
+    if any(recorder.view(own[at]) != view for at, view in held.items()):
+        raise Unfit("it changes the shape of an input")
+    differentiable = [at for at, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad]
+    ends, storages = [outputs[at] for at in differentiable], [results[at].storage for at in differentiable]
+    if not recorder.obstacle and len(set(storages) - given) < len(ends):
+        raise Unfit("an output that gets a gradient shares its memory with an input or another output")
+    uses = Uses(ends, own)
+    for node in uses.nodes:
+        if node.name() in _OTHER_WHEN_WATCHED.split() or hasattr(node, "variable"):
+            raise Unfit(f"the ops of {node.name()} cannot be recorded")
+    written = {at: recorder.written[view.storage] for at, view in held.items() if view.storage in recorder.written}
+    earlier, passes, saved = given | _made_by(recorder, forward), {}, set[int]()
+    for arrival in (arrivals or [_likeliest(ends)]) if ends and not recorder.obstacle else ():
+        slopes, recorder.steps = _slopes(ends, arrival), []
+        arriving = [recorder.hold(each).storage for each in slopes if each is not None]
+        recorder.guarded |= earlier | set(arriving)
+        with casts.restored(arrival.autocast), recorder:
+            found = uses.gradients(slopes)
+        gradients = recorder.noted(found)
+        steps, needed = fused(recorder.steps, earlier, storages_in(gradients))
+        passes[arrival], saved = (steps, arriving, gradients), saved | needed & earlier
+    if recorder.obstacle:
+        raise Unfit(recorder.obstacle)
+    steps, needed = fused(forward, given, storages_in(results) | saved)
+    used = [at for at in held if at < len(inputs) or held[at].storage in needed or uses.counts[at]]
+    cast, holders, kept = [at for at in used if at >= len(inputs)], recorder.holders, sorted(saved)
+    results += [holders.get(each, Key(each)) for each in kept]
+    return Plan(
+        programs.written(steps, holders, [held[at].storage for at in used], results),
+        [at for at in used if at < len(inputs)] + list(range(len(inputs), len(inputs) + len(cast))),
+        len(outputs),
+        {key: programs.written(x, holders, kept + more, last) for key, (x, more, last) in passes.items()},
+        uses.counts[: len(inputs)] + [uses.counts[at] for at in cast],
+        differentiable,
+        [at for at in range(len(outputs)) if isinstance(results[at], View) and results[at].storage in saved],
+        [weights[at - len(inputs)] for at in cast],
+        [own[at].requires_grad for at in cast],
+        written,
+        casts.state(),
+    )
+
+
+def _made_by(recorder: Recorder, steps: Sequence[Any]) -> set[int]:
+    """The storages and keys so far."""
+    return set(recorder.holders) | {x.results for x in steps if isinstance(getattr(x, "results", None), int)}
+
+
+def _eagerly(graph: Graph, inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
+    own = _stand_ins(inputs)
+    own += casts.kept(own, plan.cast)
+    outputs = graph(*own[: len(inputs)])
+    yield [*outputs, *(own[at] for at in plan.written), torch.get_rng_state()]
+    ends = [outputs[at] for at in plan.differentiable]
+    for arrival in plan.backward:
+        with casts.restored(arrival.autocast):
+            gradients = Uses(ends, own).gradients(_slopes(ends, arrival))
+        yield gradients
+
+
+def _as_planned(inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
+    own = _stand_ins(inputs)
+    own += casts.kept(own, plan.cast)
+    results = run(plan.forward, [own[at] for at in plan.tensors])
+    yield [*results[: plan.outputs], *(own[at] for at in plan.written), torch.get_rng_state()]
+    for arrival, program in plan.backward.items():
+        slopes = _slopes([results[at] for at in plan.differentiable], arrival)
+        yield run(program, results[plan.outputs :] + [each for each in slopes if each is not None])
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Where PyTorch's own kernels make a NaN of 16 bits, its sign depends on its position."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return type(a) is type(b) and bool(a == b)
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    a, b = (x.detach().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format) for x in (a, b))
+    if torch.equal(a.view(torch.uint8), b.view(torch.uint8)):
+        return True
+    return a.dtype.itemsize == 2 and torch.equal(*(x.masked_fill(x != x, 1).view(torch.uint8) for x in (a, b)))
+
+
+def planned(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) -> Plan:
+    """Raises Unfit. It changes no input, and leaves the generator as it was."""
+    start = torch.get_rng_state()
+    with drawing_from(start):
+        plan = _recorded(graph, inputs, arrivals)
+        plan.draws = not torch.equal(start, torch.get_rng_state())
+    with drawing_from(start):
+        expected = list(_eagerly(graph, inputs, plan))
+    with drawing_from(start):
+        for ours, theirs in zip(_as_planned(inputs, plan), expected, strict=True):
+            if len(ours) != len(theirs) or not all(map(_is_same, ours, theirs)):
+                raise Unfit("its recorded ops gave other bits in a trial")
+    return plan
