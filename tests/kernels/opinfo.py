@@ -30,6 +30,33 @@ ABOUT_STRIDES = ("as_strided", "view", "resize", "max_unpool", "take_along_dim")
 #: Among equal values PyTorch leaves the order open, so only this many results are compared.
 TIES_ARE_FREE = {"topk": 1, "mode": 1, "kthvalue": 1, "sort": 1, "msort": 1, "argsort": 0}
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+TOLERANCES |= {torch.complex64: 2e-4, torch.complex128: 1e-9}
+
+
+def in_order(values, vectors=None):
+    """Eigenvalues, and the sizes of the vectors' entries. A real matrix has conjugate pairs, which rounding may swap."""
+    order = (values.real + values.imag / 7).argsort()
+    return values.gather(-1, order), *(
+        [] if vectors is None else [vectors.abs().take_along_dim(order[..., None, :], -1)]
+    )
+
+
+def without_signs(u, s, v, transposed=False):
+    """Beyond the first min(m, n), singular vectors are any that complete the basis."""
+    count = s.shape[-1]
+    return u[..., :count].abs(), s, (v.mT if transposed else v)[..., :count].abs()
+
+
+#: PyTorch leaves signs and order open in these results, so they are compared with stock's in another form.
+UP_TO_CONVENTION = {
+    "linalg.eig": lambda result: in_order(*result),
+    "linalg.eigvals": in_order,
+    "linalg.eigh": lambda result: (result[0], result[1].abs()),
+    "linalg.svd": lambda result: without_signs(*result, True),
+    "svd": lambda result: without_signs(*result),
+    # These start from random vectors, and otherwise only the singular values would be compared.
+    **dict.fromkeys(("svd_lowrank", "pca_lowrank"), lambda result: result[1]),
+}
 
 
 def full_name(op):
@@ -70,9 +97,11 @@ def run(op, sample, copy, backward):
     )
     torch.manual_seed(0)
     result = op(arguments[0], *arguments[1], **arguments[2])
-    outputs = tensors(result)
+    outputs, for_gradient = tensors(result), sample.output_process_fn_grad
+    if convention := UP_TO_CONVENTION.get(op.name):
+        outputs, for_gradient = tensors(convention(result)), convention
     inputs = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
-    ends = [x for x in tensors(sample.output_process_fn_grad(result)) if x.requires_grad] if inputs else []
+    ends = [x for x in tensors(for_gradient(result)) if x.requires_grad] if inputs else []
     slopes = [(torch.arange(x.numel()) % 7 - 2).to(x.dtype).view(x.shape) for x in ends]
     gradients = torch.autograd.grad(ends, inputs, slopes, materialize_grads=True) if ends else []
     return [x.detach() for x in outputs + tensors(gradients)]
@@ -106,7 +135,7 @@ def check_close(op, sample, results, expected, dtype, backward):
 
 def mismatch(results, expected, tolerance):
     for ours, stock in zip(results, expected, strict=True):
-        sizes = stock.nan_to_num(0, 0, 0).abs() if stock.is_floating_point() else torch.zeros(0)
+        sizes = stock.nan_to_num(0, 0, 0).abs() if stock.is_floating_point() or stock.is_complex() else torch.zeros(0)
         allowance = tolerance / 2 * max(1, sizes.max().item() if sizes.numel() else 0)
         try:
             torch.testing.assert_close(ours, stock, rtol=tolerance, atol=allowance, equal_nan=True)

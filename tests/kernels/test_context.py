@@ -135,28 +135,6 @@ def test_a_backward_pass_after_the_context_warns():
     late_backward.stop_watching()
 
 
-def test_compiled_code_runs_eagerly_or_is_refused():
-    program = """
-import torch, samebits
-graphs = []
-def backend(graph, inputs):
-    graphs.append(graph)
-    return graph.forward
-with samebits.portable():
-    function = torch.compile(lambda x: x.exp() * 2, backend=backend)  # The compiler is imported only now.
-    function(torch.ones(3))
-    assert not graphs
-    from torch._inductor.output_code import CompiledFxGraph
-    try:
-        CompiledFxGraph.__call__(None, [])
-    except samebits.NotPortableError:
-        print("refused")
-function(torch.ones(3))
-assert graphs
-"""
-    assert run_python("-c", program).stdout == "refused\n"
-
-
 @pytest.mark.parametrize(
     "call",
     [

@@ -61,6 +61,7 @@ CALLING_OTHERS = frozenset(_CALLING_OTHERS.split())
 
 #: Collectives and profiling. The sum of an all-reduce depends on the number of ranks, but not on the processor.
 NAMESPACES = frozenset({"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler", "samebits"})
+NAMESPACES |= {"image"}  # torchvision's codecs, which compute with integers.
 #: Where an op with one kernel for all devices is known to only call other ops.
 PYTORCHS_OWN = frozenset({"aten", "prim", "prims", "quantized", "_quantized", "sparse", "mkldnn", "c10d_functional"})
 PYTORCHS_OWN |= {"symm_mem", "inductor", "_inductor_test", "_test"}

@@ -40,7 +40,7 @@ def refuse_op(name: str, reason: str) -> None:
         portability.list_in_reports(f"{name}, which {portability.ALLOWED}")
         return
     refuse(
-        f"{name} {reason}", f'compute this outside samebits.portable(), or admit it with allow=["{name}"] or --allow'
+        f"{name} {reason}", f'compute this outside samebits.portable(), admit it with allow=["{name}"] or --allow {name}'
     )
 
 

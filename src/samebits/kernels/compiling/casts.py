@@ -27,6 +27,14 @@ def state() -> State:
     )
 
 
+def restore(earlier: State) -> None:
+    """After a graph that has failed within a region of its own."""
+    dtypes = {device: dtype for device, dtype, _ in earlier}
+    for device in _DEVICES:
+        torch.set_autocast_enabled(device, device in dtypes)
+        torch.set_autocast_dtype(device, dtypes.get(device) or torch.get_autocast_dtype(device))
+
+
 @contextlib.contextmanager
 def restored(earlier: State) -> Iterator[None]:
     with contextlib.ExitStack() as stack:

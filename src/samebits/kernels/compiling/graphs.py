@@ -74,8 +74,10 @@ class _Compiled:
         form = (*state, *_forms_of(inputs), *(casts.places_of_weights(inputs) if state[1] else ()))
         try:
             plan = self._plans.get(form) or self._plan(form, inputs)
-        except Unfit as problem:
-            self.give_up(str(problem))
+        except Exception as problem:  # If the inputs are at fault, the eager run raises it again.
+            torch.set_grad_enabled(state[0])
+            casts.restore(state[1])
+            self.give_up(str(problem) if isinstance(problem, Unfit) else f"its rehearsal raised {problem!r}")
             plan = None
         kept = casts.kept(inputs, plan.cast) if plan and plan.cast else []
         if plan is None or [each.requires_grad for each in kept] != plan.cast_forms:

@@ -28,6 +28,7 @@ _OPENED = (
     "_to_copy clone constant_pad_nd full_like masked_fill ones_like select_backward slice_backward zeros zeros_like"
 )
 _ALLOCATING = "empty empty_like empty_strided new_empty new_empty_strided"
+_ABOUT_FORMS = "can_cast is_same_size promote_types result_type"
 _RESIZING = "resize_ resize_as_ set_"
 #: Beside those that PyTorch tags so.
 _POINTWISE = "bernoulli_ gelu gelu_backward hardswish_backward leaky_relu_backward mse_loss_backward"
@@ -104,7 +105,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def view(self, x: Tensor) -> View:
         if not self.knows(x):
-            self.obstacle = "it uses a tensor that is none of its inputs"
+            self.obstacle = self.obstacle or "it uses a tensor that is none of its inputs"
             return self.hold(x)
         number, start = self._storages[dynamo.weak_identity(x)]
         offset = x.storage_offset() * x.itemsize - start
@@ -120,16 +121,18 @@ class Recorder(torch_internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.name().removeprefix("aten::")
+        if kwargs.get("device") == torch.device("meta"):  # Kernels work out their layouts so.
+            return op(*args, **kwargs)
         tensors = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
         if not all(torch_internals.is_ordinary(x.conj() if x.is_conj() else x) for x in tensors):
-            self.obstacle = f"{op} gets a tensor of an unusual kind"
+            self.obstacle = self.obstacle or f"{op} gets a tensor of an unusual kind"
             return op(*args, **kwargs)
         written = self._written_by(op, name, args, kwargs)
         if any(not self.knows(x) or self.view(x).storage in self.guarded for x in written):
-            self.obstacle = f"{op} writes to a parameter, or to an input that gets a gradient"
+            self.obstacle = self.obstacle or f"{op} writes to a parameter, or to an input that gets a gradient"
             copies = {id(x): x.clone() for x in written}
             args, kwargs = torch_internals.map_tensors(lambda x: copies.get(id(x), x), (args, kwargs))
-        if self.obstacle:
+        if self.obstacle or name.partition(".")[0] in _ABOUT_FORMS.split():
             return op(*args, **kwargs)
         self.obstacle = _obstacle_in(op, name, args, kwargs)
         for each in written:
@@ -153,7 +156,8 @@ class Recorder(torch_internals.DispatchMode):
             return NotImplemented
         function = dispatch.function_for(op.name(), _key_of(tensors))
         if function is None:
-            if not (dynamo.has_only_shared_kernel(op) and (is_pointwise or base in _OPENED.split())):
+            is_by_number = is_pointwise and name.endswith(".Scalar")
+            if not (dynamo.has_only_shared_kernel(op) and (is_by_number or base in _OPENED.split())):
                 return NotImplemented
             function = functools.partial(dynamo.run_shared_kernel, op)
         elif not (is_pointwise or base in _POINTWISE.split()):
