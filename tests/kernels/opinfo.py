@@ -34,7 +34,7 @@ TOLERANCES |= {torch.complex64: 2e-4, torch.complex128: 1e-9}
 
 
 def in_order(values, vectors=None):
-    """Eigenvalues, and the sizes of the vectors' entries. A real matrix has conjugate pairs, which rounding may swap."""
+    """The eigenvalues in an order that rounding does not change, and the sizes of the vectors' entries."""
     order = (values.real + values.imag / 7).argsort()
     return values.gather(-1, order), *(
         [] if vectors is None else [vectors.abs().take_along_dim(order[..., None, :], -1)]

@@ -171,7 +171,7 @@ def test_calls_in_one_autocast_region_share_their_casts(calls, is_backward_insid
         for _ in range(4):
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.autocast("cpu", torch.bfloat16))
-                loss = sum(call(torch.randn(5, 7)).float().square().sum() for _ in range(3))
+                loss = sum(call(torch.randn(5, 7)).sum() for _ in range(3))
                 stack.close() if not is_backward_inside else None
                 loss.backward()
             yield from (each.grad for each in model.parameters())
@@ -331,7 +331,7 @@ def backend(graph, inputs):
     graphs.append(graph)
     return graph.forward
 with samebits.portable():
-    function = torch.compile(lambda x: x.exp() * 2, backend=backend, fullgraph=True)  # The compiler is imported only now.
+    function = torch.compile(lambda x: x.exp() * 2, backend=backend, fullgraph=True)  # It imports the compiler.
     torch.compiler.set_stance("default")
     for _ in range(2):
         function(torch.ones(3))

@@ -39,9 +39,8 @@ def refuse_op(name: str, reason: str) -> None:
         say_once(f"{name} {portability.ALLOWED}")
         portability.list_in_reports(f"{name}, which {portability.ALLOWED}")
         return
-    refuse(
-        f"{name} {reason}", f'compute this outside samebits.portable(), admit it with allow=["{name}"] or --allow {name}'
-    )
+    admit = f'admit it with allow=["{name}"] or --allow {name}'
+    refuse(f"{name} {reason}", f"compute this outside samebits.portable(), {admit}")
 
 
 def warn_once(message: str) -> None:

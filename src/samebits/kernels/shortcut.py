@@ -22,6 +22,7 @@ from samebits.runtime import patching
 from samebits.torch_internals import autograd
 
 Gradients = Sequence[Tensor | None]
+StandIns = Callable[[Sequence[Any]], list[Any]]
 
 
 class Stretch(abc.ABC):
@@ -40,8 +41,8 @@ class Stretch(abc.ABC):
         """One gradient for each use. None leaves it to the ordinary graph."""
 
     @abc.abstractmethod
-    def rebuild(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any]]:
-        """The outputs by ordinary ops, and the tensors that took the place of each input in those."""
+    def rebuild(self, stand_ins: StandIns) -> tuple[Sequence[Tensor], Sequence[Any]]:
+        """The outputs by ordinary ops on stand-ins, and the tensors that took the place of each input in those."""
 
     def run(self) -> tuple[Tensor, ...]:
         """The outputs, with the node."""
@@ -173,9 +174,12 @@ class _Ordinary:
 
     def __init__(self, stretch: Stretch, shortcut: Any) -> None:
         self._passed: list[Gradients] = []
+        stand_ins = _independent if torch.is_grad_enabled() else lambda inputs: list(map(detached, inputs))
         with torch.enable_grad():
-            outputs, inputs = stretch.rebuild(_independent(stretch.inputs))
+            outputs, inputs = stretch.rebuild(stand_ins)
             self._uses, self._gate = Uses(outputs, inputs), _Gate.apply(self._passed, *outputs)  # type: ignore[no-untyped-call]
+        if self._uses.counts != list(stretch.uses):
+            raise RuntimeError("samebits.portable cannot take this second derivative through torch.compile")
         autograd.run_just_after(self._gate.grad_fn, shortcut)
 
     def gradients(self, grads: Gradients) -> Gradients:
@@ -186,6 +190,14 @@ class _Ordinary:
         if is_reached := autograd.will_run(self._gate.grad_fn):
             self._passed.append(grads)
         return is_reached
+
+
+def detached(x: Any, values: Tensor | None = None) -> Any:
+    """A tensor that autograd and autocast treat like `x`, with no part in its graph. It may have other memory."""
+    if not isinstance(x, Tensor):
+        return x
+    own = (x.data if values is None else values).requires_grad_(x.requires_grad)
+    return _Tied.apply(None, own)[0] if x.requires_grad and not autograd.is_cast_once(x) else own  # type: ignore[no-untyped-call]
 
 
 def _independent(inputs: Sequence[Any]) -> list[Any]:
@@ -211,7 +223,7 @@ class _Tied(torch.autograd.Function):
     """Makes the gate a part of every backward pass that comes by these gradients."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, gate: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.set_materialize_grads(False)
         return tuple(None if each is None else each.detach() for each in grads)
 

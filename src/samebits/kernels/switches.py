@@ -29,16 +29,18 @@ def close(stack: contextlib.ExitStack) -> None:
 
     if devices.HAS_CUDA_BUILD:  # PyTorch's Python code takes other routes for a GPU in these two places.
         stack.callback(patching.wrap(*torch_internals.devices_with_foreach_optimizers(), lambda _: []))
-        stack.callback(patching.wrap(torch, "are_deterministic_algorithms_enabled", _unless_functional_asks))
+        stack.callback(patching.replace(torch, "are_deterministic_algorithms_enabled", _unless_functional_asks))
 
     for name, cls in torch_internals.COMPILED_CODE:
         stack.callback(when_imported(name, functools.partial(_guard_compiled_code, stack, cls)))
 
 
-def _unless_functional_asks(original: Callable[[], bool]) -> bool:
+def _unless_functional_asks() -> bool:
     """`interpolate` and `pad` would decompose themselves, and round differently than on the CPU."""
+    if not torch_internals.is_deterministic():
+        return False
     frame = sites.caller()
-    return original() and not (frame and frame.f_globals is vars(torch.nn.functional))
+    return not (frame and frame.f_globals is vars(torch.nn.functional))
 
 
 def _guard_compiled_code(stack: contextlib.ExitStack, cls: str, module: Any) -> None:

@@ -330,6 +330,14 @@ def switch_deterministic_algorithms_on(*, warn_only: bool = True) -> None:
     _C._set_deterministic_algorithms(True, warn_only=warn_only)
 
 
+def is_deterministic() -> bool:
+    """Whether that switch is on. `torch.compile` takes the answer for a constant, and watches the switch itself."""
+    return bool(_C._get_deterministic_algorithms())
+
+
+is_deterministic._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def switch_deterministic_compiler_on() -> None:
     """If the compiler is not imported yet, it reads TORCHINDUCTOR_DETERMINISTIC then."""
     config: Any = sys.modules.get("torch._inductor.config")

@@ -20,6 +20,11 @@ def edge_of(x: torch.Tensor) -> tuple[Any, int]:
     return edge.node, edge.output_nr
 
 
+def is_cast_once(x: torch.Tensor) -> bool:
+    """Whether autocast keeps its cast of this tensor until its outermost region ends."""
+    return x.requires_grad and x.is_leaf and not x._is_view()
+
+
 def run_just_after(node: Any, other: Any) -> None:
     """Of the nodes that are ready, the engine runs the one with the highest number."""
     node._set_sequence_nr(max(other._sequence_nr() - 1, 0))

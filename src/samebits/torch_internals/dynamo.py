@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
@@ -12,9 +13,13 @@ import torch._dynamo
 _dynamo: Any = torch._dynamo
 #: What each call of a compiled function asks who is to compile its frames.
 CHOICE_OF_COMPILER = (_dynamo.eval_frame, "_callback_from_stance")
-#: The first would write `addcdiv_` and others as ops that round otherwise, and the second makes tensors of floats.
-_SETTINGS = {"enable_dynamo_decompositions": False, "specialize_float": True, "suppress_errors": True}
+#: Otherwise it writes `addcdiv_` and others as ops that round differently, makes tensors of floats, and replaces NumPy.
+_SETTINGS = {"enable_dynamo_decompositions": False, "specialize_float": True, "trace_numpy": False}
+_SETTINGS |= {"suppress_errors": True}
 CAN_KEEP_OPS = all(hasattr(_dynamo.config, name) for name in _SETTINGS)
+_IS_COMPILING = (torch.compiler.is_compiling, torch._utils.is_compiling, _dynamo.external_utils.is_compiling)
+_ANSWERS = (_dynamo.variables.torch, "tracing_state_functions")
+_usual_answers = getattr(*_ANSWERS)
 #: Raised by a back end, it has the frame run as ordinary Python.
 SkipFrame = _dynamo.exc.SkipFrame
 #: Calls of these run the program's own code inside the graph.
@@ -26,6 +31,19 @@ def stance() -> Any:
     return _dynamo.eval_frame._stance
 
 
+def _answers() -> dict[Any, Any]:
+    """Code that asks whether it is being compiled is told no, since it may then compute otherwise, as Mamba's does.
+
+    The truth goes only to those that ask in order to keep a context variable or a stream's state out of the graph.
+    """
+    asker = _dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    while asker.parent is not None and "compiling" in asker.f_code.co_name:
+        asker = asker.parent
+    name = asker.f_code.co_name
+    is_bookkeeping = "capturing" in name or (name in ("get", "set", "reset") and "ContextVar" in asker.f_globals)
+    return {**_usual_answers(), **dict.fromkeys(_IS_COMPILING, is_bookkeeping)}
+
+
 def compiler(backend: Callable[..., Any], skips: Callable[[CodeType], tuple[bool, bool] | None]) -> Callable[..., Any]:
     """For `CHOICE_OF_COMPILER` to return. To skip a frame, `skips` says whether its callees too, and for good."""
     usual, frames = _dynamo.eval_frame._create_wrapped_callback(backend), torch._C._dynamo.eval_frame
@@ -35,7 +53,7 @@ def compiler(backend: Callable[..., Any], skips: Callable[[CodeType], tuple[bool
             action = frames._FrameAction
             strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if skipping[0] else action.DEFAULT)
             return _dynamo.types.ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=skipping[1])
-        with _dynamo.config.patch(_SETTINGS):
+        with _dynamo.config.patch(_SETTINGS), mock.patch.object(*_ANSWERS, _answers):
             return usual(frame, *args, **kwargs)
 
     convert._torchdynamo_orig_backend = usual  # type: ignore[attr-defined]  # By which it finds compiled frames again.
@@ -53,11 +71,6 @@ def targets(graph: Any) -> Iterator[tuple[str, str]]:
                 yield str(target).partition(".")[::2]
             elif node.op.startswith("call_"):
                 yield getattr(target, "__module__", None) or node.op, getattr(target, "__name__", str(target))
-
-
-def is_cast_once(x: torch.Tensor) -> bool:
-    """Whether autocast keeps its cast of this tensor until its outermost region ends."""
-    return x.requires_grad and x.is_leaf and not x._is_view()
 
 
 def run_shared_kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from samebits import devices
 from samebits.kernels import parts
 from samebits.kernels.ops.matmul import only_casting
-from samebits.torch_internals import dynamo
+from samebits.torch_internals import autograd
 
 _DEVICES = ("cpu", "cuda") if devices.HAS_CUDA_BUILD else ("cpu",)
 #: Each kind of device for which it is on, with the dtype and whether casts are kept.
@@ -49,7 +49,7 @@ def places_of_weights(inputs: Sequence[Any]) -> list[int]:
     """Those of the inputs whose casts autocast would keep now."""
     keeping = {device for device, _, keeps in state() if keeps}
     weights = ((at, x) for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.dtype is torch.float32)
-    return [at for at, x in weights if x.device.type in keeping and dynamo.is_cast_once(x)]
+    return [at for at, x in weights if x.device.type in keeping and autograd.is_cast_once(x)]
 
 
 def kept(inputs: Sequence[Any], places: Sequence[int]) -> list[Tensor]:

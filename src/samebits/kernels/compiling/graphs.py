@@ -14,7 +14,7 @@ from samebits import devices, torch_internals
 from samebits.kernels.compiling import casts, rehearsal
 from samebits.kernels.compiling.rehearsal import Arrival, Graph, Plan, Unfit
 from samebits.kernels.refusal import say_once
-from samebits.kernels.shortcut import Gradients, Stretch, is_plain_call
+from samebits.kernels.shortcut import Gradients, StandIns, Stretch, is_plain_call
 from samebits.runtime import sites
 from samebits.torch_internals import autograd, dynamo
 
@@ -86,7 +86,10 @@ class _Compiled:
                 self.give_up("it leaves grad mode or autocast changed")
             return outputs
         calls["compiled"] += 1
-        return _Call(self, form, plan, [*inputs, *kept]).outputs()
+        results = _Call(self, form, plan, [*inputs, *kept]).outputs()
+        for at, place in plan.handed_on.items():
+            results[at] = inputs[place]
+        return results
 
     def _eagerly(self, inputs: Sequence[Any]) -> Sequence[Any]:
         calls["eagerly"] += 1
@@ -122,7 +125,7 @@ class _Call(Stretch):
                 inputs[at] = rehearsal.copied(inputs[at])
         super().__init__(inputs, plan.uses)
 
-    def outputs(self) -> Sequence[Any]:
+    def outputs(self) -> list[Any]:
         if not self._plan.differentiable:
             return self._results()
         made = self.run()
@@ -163,12 +166,12 @@ class _Call(Stretch):
         given += arriving
         return rehearsal.run(plan.backward[arrival], given)
 
-    def rebuild(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any]]:
+    def rebuild(self, stand_ins: StandIns) -> tuple[Sequence[Tensor], Sequence[Any]]:
         plan = self._plan
-        if not inputs:
+        if not self.inputs:
             raise RuntimeError("Trying to backward through the graph a second time; specify retain_graph=True")
-        own = [rehearsal.copied(x) if at in plan.written else x for at, x in enumerate(inputs)]
-        del own[len(own) - len(plan.cast) :]
+        own = stand_ins(self.inputs[: len(self.inputs) - len(plan.cast)])
+        own = [rehearsal.copied(x) if at in plan.written else x for at, x in enumerate(own)]
         start = torch.get_rng_state() if self._generator is None else self._generator
         with rehearsal.drawing_from(start), casts.restored(plan.autocast):
             kept, outputs = casts.kept(own, plan.cast), self._compiled.graph(*own)

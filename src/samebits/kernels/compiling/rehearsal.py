@@ -16,7 +16,7 @@ from samebits.kernels.compiling.fusion import fused
 from samebits.kernels.compiling.programs import Program
 from samebits.kernels.compiling.recorder import Recorder
 from samebits.kernels.compiling.steps import Key, View, storages_in
-from samebits.kernels.shortcut import Gradients, Uses
+from samebits.kernels.shortcut import Gradients, Uses, detached
 from samebits.torch_internals import autograd, dynamo
 
 Graph = Callable[..., Sequence[Any]]
@@ -51,6 +51,8 @@ class Plan:
     forward: Program
     tensors: list[int]
     outputs: int
+    #: The outputs that are inputs, and which.
+    handed_on: dict[int, int]
     #: From what is saved and the gradients that arrive, a gradient for each use of an input.
     backward: dict[Arrival, Program]
     uses: list[int]
@@ -90,8 +92,7 @@ def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
             is_lent = isinstance(each, torch.nn.Parameter) and dynamo.weak_identity(each) not in seen
             seen.add(dynamo.weak_identity(each))
             with torch.inference_mode(False):
-                own = (each.data if is_lent else copied(each)).requires_grad_(each.requires_grad)
-                each = own.view_as(own) if each.requires_grad and not dynamo.is_cast_once(each) else own
+                each = detached(each, None if is_lent else copied(each))
         found.append(each)
     return found
 
@@ -131,7 +132,9 @@ def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) 
     results, forward, given = recorder.noted(outputs), recorder.steps, storages_in(held)
     if any(recorder.view(own[at]) != view for at, view in held.items()):
         raise Unfit("it changes the shape of an input")
-    differentiable = [at for at, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad]
+    places = {id(x): at for at, x in enumerate(own[: len(inputs)]) if isinstance(x, Tensor)}
+    handed_on = {at: places[id(x)] for at, x in enumerate(outputs) if id(x) in places}
+    differentiable = [at for at, x in enumerate(outputs) if getattr(x, "requires_grad", False) and at not in handed_on]
     ends, storages = [outputs[at] for at in differentiable], [results[at].storage for at in differentiable]
     if not recorder.obstacle and len(set(storages) - given) < len(ends):
         raise Unfit("an output that gets a gradient shares its memory with an input or another output")
@@ -160,6 +163,7 @@ def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) 
         programs.written(steps, holders, [held[at].storage for at in used], results),
         [at for at in used if at < len(inputs)] + list(range(len(inputs), len(inputs) + len(cast))),
         len(outputs),
+        handed_on,
         {key: programs.written(x, holders, kept + more, last) for key, (x, more, last) in passes.items()},
         uses.counts[: len(inputs)] + [uses.counts[at] for at in cast],
         differentiable,

@@ -12,7 +12,7 @@ from torch import Tensor
 from samebits import devices, torch_internals
 from samebits.kernels.cpu import recurrence
 from samebits.kernels.numerics import CHAIN
-from samebits.kernels.shortcut import Gradients, Stretch, is_first_sender, is_plain_call
+from samebits.kernels.shortcut import Gradients, StandIns, Stretch, is_first_sender, is_plain_call
 from samebits.kernels.table import op
 
 #: A weight that is used elsewhere too gets the gradients of a stretch's steps one by one, and they must fit in this.
@@ -53,8 +53,9 @@ class _Steps(Stretch):
             found += [each.clone() for each in sums]
         return found
 
-    def rebuild(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any]]:
-        (products, h, c, weight, bias), outputs = inputs, []
+    def rebuild(self, stand_ins: StandIns) -> tuple[Sequence[Tensor], Sequence[Any]]:
+        products, h, c, weight, bias = inputs = stand_ins(self.inputs)
+        outputs = []
         with torch_internals.no_autocast():
             for product in products.unbind():
                 enter, forget, candidate, leave = F.linear(h, weight, bias).add_(product).unsafe_chunk(4, 1)

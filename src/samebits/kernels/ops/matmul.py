@@ -105,7 +105,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @composite("matmul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    if a is b and only_casting.get():
+    if only_casting.get():
         return a
     if a.dim() == 2 == b.dim():
         return torch.mm(a, b)
