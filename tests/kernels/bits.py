@@ -42,7 +42,7 @@ def with_gradients(function, *inputs):
     return [out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], slopes)]
 
 
-def check_op(function, *inputs):
+def check_op(function, *inputs, wide_tolerance=1e-14):
     """Forward and backward: as accurate as stock, and the same bits for any threads, layout and grad mode."""
     exact = with_gradients(function, *(x.double() if x.is_floating_point() else x for x in inputs))
     stock = with_gradients(function, *inputs)
@@ -57,7 +57,7 @@ def check_op(function, *inputs):
     for number, (a, b, wide) in enumerate(zip(ours, stock, exact, strict=True)):
         error, stock_error, size = (x.double().square().mean().sqrt().item() for x in (a - wide, b - wide, wide))
         rounding = size * (
-            1e-14 if a.dtype is torch.float64 else torch.finfo(a.dtype).eps / (4 if a.numel() > 30 else 1)
+            wide_tolerance if a.dtype is torch.float64 else torch.finfo(a.dtype).eps / (4 if a.numel() > 30 else 1)
         )
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         assert error <= max(ERROR_FACTOR * stock_error, rounding), f"result {number}: {error}, stock {stock_error}"

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from bits import run_python
@@ -33,6 +34,31 @@ def test_processes_compile_at_once_and_a_later_one_finds_the_kernels(tmp_path):
     done = run_python("-c", PROGRAM, SAMEBITS_CACHE=str(tmp_path))
     assert done.stdout.endswith("729.0\n")
     assert "compiling kernels" in done.stderr
+
+
+def test_old_kernels_are_pruned_and_nothing_else(tmp_path, monkeypatch):
+    from samebits.kernels.cpu import cache
+
+    monkeypatch.setenv("SAMEBITS_CACHE", str(tmp_path / "filled"))
+    stale, used, older, newer, new = ("k" + digit * 32 for digit in "01234")
+    for name, days in ((stale, 31), (used, 31), (older, 2), (newer, 1), ("keep.txt", 99), (stale + ".mine", 99)):
+        cache.write(name, bytes(84))
+        os.utime(cache.folder() / name, (0, time.time() - days * 86400))
+    assert cache.read(used)
+    monkeypatch.setenv("SAMEBITS_CACHE", str(cache.folder().rename(tmp_path / "later")))
+    monkeypatch.setattr(cache, "MOST_BYTES", 250)
+    cache.write(new, b"")
+    assert set(os.listdir(cache.folder())) == {used, newer, new, "keep.txt", stale + ".mine"}
+
+
+def test_graphs_are_equal_if_they_compute_alike():
+    from samebits.kernels.lang.values import F32, F64, graph_of
+
+    assert len({graph_of(lambda x: x * 2.0 + 0.0, F32), graph_of(lambda y: y * 2 + 0, F32)}) == 1
+    assert (
+        len({graph_of(lambda x: x + 0.0, F32), graph_of(lambda x: x + -0.0, F32), graph_of(lambda x: x + 0.0, F64)})
+        == 3
+    )
 
 
 def test_a_home_that_cannot_be_written(tmp_path):

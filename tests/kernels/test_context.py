@@ -2,15 +2,24 @@
 
 import inspect
 import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from bits import HERE, run_python, same
+from torch.utils.flop_counter import FlopCounterMode
 
 import samebits
 from samebits import NotPortableError, NotPortableWarning
+from samebits.errors import SamebitsError
 from samebits.kernels import late_backward
 
 
@@ -75,23 +84,22 @@ def test_it_survives_a_fork_after_the_pool_has_run(portable):
 def test_a_refusal_names_the_op_the_line_and_the_way_out(portable):
     with pytest.raises(NotPortableError) as caught:
         line = inspect.currentframe().f_lineno + 1
-        torch.fft.rfft(torch.ones(8))
-    assert all(part in str(caught.value) for part in ("aten._fft_r2c", f"{__file__}:{line}", "strict=False"))
+        torch.special.airy_ai(torch.ones(8))
+    parts = "aten.special_airy_ai has", f"{__file__}:{line}", "strict=False", "--allow aten.special_airy_ai"
+    assert all(part in str(caught.value) for part in parts)
 
 
 REFUSED = {
-    "linear algebra": lambda: torch.linalg.inv(torch.eye(3) * 2),
-    "sampler": lambda: torch.poisson(torch.zeros(3)),
-    "complex": lambda: torch.ones(3, dtype=torch.complex64).exp(),
-    "complex by a number": lambda: torch.ones(3, dtype=torch.complex64) / 3,
+    "linear algebra": lambda: torch.linalg.ldl_factor(torch.eye(3) * 2)[0],
+    "complex": lambda: torch.ones(3, dtype=torch.complex64).logcumsumexp(0),
     "another back end": lambda: torch.eye(3).to_sparse() @ torch.ones(3, 3),
     "another namespace": lambda: torch.ops.mkldnn._linear_pointwise(
         torch.ones(2, 2), torch.ones(2, 2), None, "none", [], ""
     ),
-    "in backward": lambda: torch.autograd.grad(SPECTRUM, SIGNAL, torch.ones_like(SPECTRUM), retain_graph=True)[0],
+    "in backward": lambda: torch.autograd.grad(DISTANCES, POINTS, torch.ones_like(DISTANCES), retain_graph=True)[0],
 }
-SIGNAL = torch.ones(8, requires_grad=True)
-SPECTRUM = torch.fft.rfft(SIGNAL)
+POINTS = torch.eye(3, requires_grad=True)
+DISTANCES = torch.pdist(POINTS)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -108,6 +116,93 @@ def test_refused_or_with_one_warning_left_to_stock(name):
                 REFUSED[name]()
         with pytest.raises(NotPortableError):
             REFUSED[name]()
+
+
+@pytest.mark.parametrize("name", ["histogram", "aten::histogram.bin_ct", torch.ops.aten.histogram], ids=str)
+def test_single_ops_can_be_allowed(name):
+    with samebits.portable(allow=[name]), samebits.portable():
+        assert torch.ones(4).histogram(2).hist.tolist() == [0, 4]
+        with pytest.raises(NotPortableError):
+            REFUSED["linear algebra"]()
+    with samebits.portable(), pytest.raises(NotPortableError):
+        torch.ones(4).histogram(2)
+
+
+def test_a_mistake_in_what_is_allowed_is_named():
+    with pytest.raises(TypeError, match="a list of ops"):
+        samebits.portable(allow="histogram")
+    with pytest.raises(ValueError, match="not the name of an op"):
+        samebits.portable(allow=[torch.histogram])
+    with (
+        pytest.raises(SamebitsError, match=r"did you mean aten\.histogram"),
+        samebits.portable(allow=["histgram"]),
+    ):
+        pass
+    assert not is_portable()
+
+
+def test_reports_list_the_allowed_ops_that_ran(project):
+    project.write("train.py", "import torch\nprint(torch.rand(9).histogram(3).hist.sum().item())")
+    options = "--portable", "--allow", "histogram", "--allow", "special_airy_ai"
+    listed = project.check(*options, "train.py")["not_observed"]
+    assert [each.split(",")[0] for each in listed] == ["aten.histogram"]
+    assert project.samebits("record", *options, "-o", "run.sbr", "train.py").returncode == 0
+    verified = project.samebits("verify", "run.sbr", "train.py")
+    assert (verified.returncode, "aten.histogram, which is allowed" in verified.stdout) == (0, True)
+    assert "add --portable" in project.samebits("run", "--allow", "histogram", "train.py").stderr
+
+
+EXTENSION = """
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <Python.h>
+static void itself(uint64_t* stack, uint64_t arguments, uint64_t results) {}
+static int registered = [] {
+    TorchLibraryHandle definitions, kernels;
+    aoti_torch_library_init_def(NAME, __FILE__, 1, &definitions);
+    aoti_torch_library_def(definitions, "itself(Tensor x) -> Tensor");
+    aoti_torch_library_init_impl(NAME, KEY, __FILE__, 1, &kernels);
+    return aoti_torch_library_impl(kernels, "itself", itself);
+}();
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "imported"};
+PyMODINIT_FUNC PyInit_imported() { return PyModule_Create(&module); }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_an_extension_that_is_loaded_inside_is_refused(tmp_path):
+    root = Path(torch.__file__).parent
+    for name, key in (("imported", "CPU"), ("loaded", "CompositeImplicitAutograd")):
+        command = ["g++", "-shared", "-fPIC", f'-DNAME="{name}"', f'-DKEY="{key}"', "-xc++", "-", "-o", f"{name}.so"]
+        command += [f"-I{root}/include", f"-I{sysconfig.get_path('include')}", f"-L{root}/lib", "-ltorch_cpu"]
+        subprocess.run(command, input=EXTENSION, text=True, cwd=tmp_path, check=True)
+    program = f"""
+import torch, pytest, samebits
+with samebits.portable():
+    import imported
+    torch.ops.load_library("{tmp_path}/loaded.so")
+    for op in (torch.ops.imported.itself, torch.ops.loaded.itself):
+        pytest.raises(samebits.NotPortableError, op, torch.ones(1))
+        with samebits.portable(allow=[op]):
+            print(op(torch.ones(1)).item())
+print(op(torch.ones(1)).item())
+"""
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    assert run_python("-c", program, PYTHONPATH=path).stdout == "1.0\n" * 3
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_counting_flops_changes_no_bit(portable, mode):
+    def results():
+        torch.manual_seed(0)
+        x, layer = torch.randn(2, 3, 9, 8, requires_grad=True).bfloat16(), torch.nn.Linear(16, 5).bfloat16()
+        with mode():
+            y = F.mish(F.silu(F.dropout(layer(F.interpolate(x, scale_factor=2, mode="bilinear")), 0.3)))
+        return [y, *(torch.autograd.grad(y.square().sum(), x) if y.requires_grad else ())]
+
+    with FlopCounterMode(display=False) as counter:
+        counted = results()
+    assert same(counted, results())
+    assert counter.get_total_flops()
 
 
 def test_flushed_denormals_are_refused():

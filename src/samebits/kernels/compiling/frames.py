@@ -26,6 +26,8 @@ def take_over(changes: contextlib.ExitStack) -> None:
     """Whatever back end a compiled function has asked for, it gets ours."""
     changes.enter_context(torch.compiler.set_stance("force_eager"))  # For when it gets none.
     changes.callback(patching.replace(patching, "traced", torch.compiler.is_dynamo_compiling))
+    for module in () if torch.xpu.is_available() else (torch.xpu,):  # Transformers asks, which would break the graph.
+        changes.callback(patching.replace(module, "is_current_stream_capturing", lambda: False))
     own, meshes = dynamo.stance(), list[bool]()
     is_observed = variables.TRIAL in os.environ or variables.RECORD in os.environ  # The probe needs to see each op.
 
