@@ -31,7 +31,8 @@ matrix: $(MATRIX:%=.matrix/%/installed)
 		.matrix/$$each/bin/python -m pytest -p suites -m core -n 2 --dist worksteal || exit 1; \
 	done
 
-sweep: .venv/dev-installed chromium
+sweep: export PYTHON_WITH_TORCHVISION := $(CURDIR)/.matrix/vision/bin/python
+sweep: .venv/dev-installed .matrix/vision/installed chromium
 	$(BIN)/pytest -n 2 --dist worksteal -m 'sweep or every_float'
 	$(BIN)/pytest -n 2 --dist worksteal -m sweep tests/cuda
 
@@ -50,6 +51,7 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/record_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
+	$(BIN)/python benchmarks/model_speed.py
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/sharded_speed.py
 	$(BIN)/python benchmarks/sharded_traffic.py
@@ -82,6 +84,12 @@ chromium:
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# torchvision works only with the very PyTorch that it was built for.
+.matrix/vision/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 '.[portable]' transformers timm diffusers peft scipy
+	touch $@
 
 .matrix/%/installed: pyproject.toml
 	test -x $(@D)/bin/python || \

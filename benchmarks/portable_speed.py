@@ -1,6 +1,6 @@
 """The time of portable kernels beside stock PyTorch's, on 1 and 2 threads.
 
-    python portable_speed.py [matmul] [rows] [bfloat16] [steps] [exact] [start]
+    python portable_speed.py [matmul] [rows] [bfloat16] [ops] [exact]
 
 The two sides take turns in one process ($TURNS of them, by default 15).
 A ratio is the median over the turns, with its quartiles.
@@ -9,16 +9,12 @@ A ratio is the median over the turns, with its quartiles.
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-import workloads
 
 import samebits
 from samebits.kernels import late_backward
@@ -67,23 +63,27 @@ def rows():
             compare(f"{count} x {inputs} x {outputs}", lambda x=x, weight=weight, bias=bias: F.linear(x, weight, bias))
 
 
-def stepper(name):
-    torch.manual_seed(0)
-    model, inputs, targets = getattr(workloads, name)()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-
-    def step():
-        optimizer.zero_grad()
-        F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-
-    return step
-
-
-def steps():
-    for name in ("gpt", "cnn", "mlp"):
-        compare(f"{name} step", stepper(name), stepper(name), seconds=0.02)
+def ops():
+    """Forward and backward."""
+    indices, grid = torch.randint(5000, (256, 30)), torch.rand(8, 64, 64, 2) * 2 - 1
+    for name, function, *shapes in (
+        ("depthwise 7 x 7", lambda x, w: F.conv2d(x, w, padding=3, groups=96), (8, 96, 28, 28), (96, 1, 7, 7)),
+        ("strided 3 x 3", lambda x, w: F.conv2d(x, w, stride=2, padding=1), (8, 64, 28, 28), (128, 64, 3, 3)),
+        ("permuted layer norm", lambda x: F.layer_norm(x.permute(0, 2, 3, 1), (96,)), (8, 96, 28, 28)),
+        (
+            "grouped-query attention",
+            lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True),
+            *((2, 8, 256, 64), (2, 2, 256, 64)),
+        ),
+        ("grid_sample", lambda x: F.grid_sample(x, grid, align_corners=False), (8, 16, 64, 64)),
+        ("embedding_bag", lambda w: F.embedding_bag(indices, w), (5000, 64)),
+        ("rfft", lambda x: torch.fft.rfft(x).abs(), (500, 400)),
+        ("solve", torch.linalg.solve, (200, 200), (200, 8)),
+        ("svd", torch.linalg.svdvals, (200, 200)),
+    ):
+        inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        grad = torch.randn_like(function(*inputs))
+        compare(name, lambda f=function, inputs=inputs, grad=grad: torch.autograd.grad(f(*inputs), inputs, grad))
 
 
 def exact():
@@ -102,31 +102,12 @@ def exact():
         compare(f"exact.sum {str(dtype)[6:]}", *sides, contextlib.nullcontext)
 
 
-FIRST_STEP = """
-import time, torch._dynamo, portable_speed, samebits
-start = time.perf_counter()
-with samebits.portable():
-    portable_speed.stepper("gpt")()
-print(f"{time.perf_counter() - start:.1f}")
-"""
-
-
-def start():
-    """From entering the context to the end of the first step, less the import of the compiler by every optimizer."""
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("cold", "warm"):
-            options = {"env": {**os.environ, "SAMEBITS_CACHE": cache}, "cwd": Path(__file__).parent, "text": True}
-            seconds = subprocess.check_output([sys.executable, "-c", FIRST_STEP], **options).strip()
-            print(f"first gpt step, {state} cache: {seconds} s")
-
-
 PARTS = {
     "matmul": lambda: squares(torch.float32, (256, 512, 1024, 2048)),
     "rows": rows,
     "bfloat16": lambda: squares(torch.bfloat16, (256, 512)),
-    "steps": steps,
+    "ops": ops,
     "exact": exact,
-    "start": start,
 }
 
 if __name__ == "__main__":

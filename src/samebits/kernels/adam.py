@@ -56,7 +56,7 @@ def _formula(dtype: torch.dtype, amsgrad: bool, maximize: bool, is_decoupled: bo
 
 
 def _in_one_pass(*lists: list[Tensor], **options: Any) -> None:
-    (lr, beta1, beta2, decay, eps), switches = map(options.get, _NUMBERS), [options[name] for name in _SWITCHES]
+    (lr, beta1, beta2, decay, eps), switches = map(options.__getitem__, _NUMBERS), [options[name] for name in _SWITCHES]
     numbers = 1 - lr * decay if options["decoupled_weight_decay"] else decay, 1 - beta1, beta2, 1 - beta2
     parameters, grads, means, squares, largest, counters = lists
     for at, parameter in enumerate(parameters):

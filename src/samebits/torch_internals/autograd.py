@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ _C: Any = torch._C
 #: Inside, ops make no graph, no views that autograd knows of, and no new versions.
 bypassed = _C._AutoDispatchBelowADInplaceOrView
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
-will_run = _C._will_engine_execute_node
+will_run: Callable[[Any], bool] = _C._will_engine_execute_node
 
 
 def edge_of(x: torch.Tensor) -> tuple[Any, int]:
@@ -30,7 +31,7 @@ def run_just_after(node: Any, other: Any) -> None:
     node._set_sequence_nr(max(other._sequence_nr() - 1, 0))
 
 
-def take_saved(node: Any) -> list[torch.Tensor]:
+def take_saved(node: Any) -> list[Any]:
     """What a custom function has saved. Unless the graph is kept, the list is then the only holder."""
     saved = list(node.saved_tensors)
     node.maybe_clear_saved_tensors()

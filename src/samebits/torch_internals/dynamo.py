@@ -81,9 +81,9 @@ def run_shared_kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def has_only_shared_kernel(op: Any) -> bool:
     """As above."""
     has = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has(op.name(), "CompositeExplicitAutograd") and not has(op.name(), "CPU")  # type: ignore[arg-type]
+    return has(op.name(), "CompositeExplicitAutograd") and not has(op.name(), "CPU")
 
 
 def weak_identity(x: torch.Tensor) -> Any:
     """Of its storage. It does not keep the memory, and equals no later storage's."""
-    return torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())  # type: ignore[no-untyped-call]
+    return torch.multiprocessing.reductions.StorageWeakRef(x.untyped_storage())

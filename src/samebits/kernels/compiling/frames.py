@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 
-import samebits
 from samebits import torch_internals, variables
 from samebits.kernels.compiling.graphs import backend
 from samebits.kernels.refusal import say_once
 from samebits.runtime import patching
 from samebits.torch_internals import dynamo
 
-_OURS, _OPTIMIZERS = (os.path.dirname(str(each.__file__)) + os.sep for each in (samebits, torch.optim))
+#: The folders of samebits and of PyTorch's optimizers.
+_OURS, _OPTIMIZERS = (os.path.dirname(str(each.__file__)) + os.sep for each in (variables, torch.optim))
+#: Not empty once the program is known to have a device mesh.
+_meshes: list[bool] = []
 
 
 def take_over(changes: contextlib.ExitStack) -> None:
@@ -28,11 +30,11 @@ def take_over(changes: contextlib.ExitStack) -> None:
     changes.callback(patching.replace(patching, "traced", torch.compiler.is_dynamo_compiling))
     for module in () if torch.xpu.is_available() else (torch.xpu,):  # Transformers asks, which would break the graph.
         changes.callback(patching.replace(module, "is_current_stream_capturing", lambda: False))
-    own, meshes = dynamo.stance(), list[bool]()
+    own = dynamo.stance()
     is_observed = variables.TRIAL in os.environ or variables.RECORD in os.environ  # The probe needs to see each op.
 
     def choose(asked: Any) -> Any:
-        if asked is None or asked is False or is_observed or meshes or torch_internals.has_modes():
+        if asked is None or asked is False or is_observed or _meshes or torch_internals.has_modes():
             return None
         if torch.compiler.is_exporting() or (dynamo.stance() is not own and dynamo.stance().stance == "force_eager"):
             return None
@@ -41,12 +43,8 @@ def take_over(changes: contextlib.ExitStack) -> None:
             return None
         return _compiler()
 
-    _meshes[:] = [meshes]
+    changes.callback(_meshes.clear)
     changes.callback(patching.replace(*dynamo.CHOICE_OF_COMPILER, choose))
-
-
-#: The open context's list, which is not empty once the program is known to have a device mesh.
-_meshes: list[list[bool]] = []
 
 
 @functools.cache
@@ -63,10 +61,10 @@ def _skips(code: CodeType) -> tuple[bool, bool] | None:
 
 def _has_mesh() -> bool:
     """The exact ops on DTensors talk to other ranks, which they cannot while they are traced."""
-    if not _meshes[0] and torch.distributed.is_available() and torch.distributed.is_initialized():
+    if not _meshes and torch.distributed.is_available() and torch.distributed.is_initialized():
         from torch.distributed.device_mesh import DeviceMesh
 
         if any(type(each) is DeviceMesh for each in gc.get_objects()):
             say_once("torch.compile runs eagerly in portable mode, as the program has a device mesh")
-            _meshes[0].append(True)
-    return bool(_meshes[0])
+            _meshes.append(True)
+    return bool(_meshes)

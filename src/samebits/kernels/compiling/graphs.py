@@ -117,6 +117,7 @@ class _Compiled:
 class _Call(Stretch):
     def __init__(self, compiled: _Compiled, form: Any, plan: Plan, inputs: list[Any]) -> None:
         self._compiled, self._form, self._plan = compiled, form, plan
+        self._outputs: list[Any] = []
         self._given = [inputs[at] for at in plan.tensors]
         self._changed = [inputs[at] for at, is_new_version in plan.written.items() if is_new_version]
         if plan.differentiable:  # What a rebuilt graph must start from.

@@ -96,7 +96,7 @@ class Recorder(torch_internals.DispatchMode):
     def hold(self, x: Tensor) -> View:
         """Make its storage known, if it is not."""
         if (identity := dynamo.weak_identity(x)) not in self._storages:
-            self._storages[identity] = next(self._numbers), x.storage_offset() * x.itemsize
+            self._storages[identity] = next(self._numbers), int(x.storage_offset()) * x.itemsize
             self.holders[self.view(x).storage] = self.view(x)
         return self.view(x)
 
@@ -108,7 +108,7 @@ class Recorder(torch_internals.DispatchMode):
             self.obstacle = self.obstacle or "it uses a tensor that is none of its inputs"
             return self.hold(x)
         number, start = self._storages[dynamo.weak_identity(x)]
-        offset = x.storage_offset() * x.itemsize - start
+        offset = int(x.storage_offset()) * x.itemsize - start
         return View(number, x.device, x.dtype, tuple(x.shape), x.stride(), offset, x.is_conj())
 
     def noted(self, value: Any) -> Any:

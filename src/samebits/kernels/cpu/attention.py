@@ -11,8 +11,10 @@ Dropout keeps the weight at row-major position i of (batch, query, key) if `happ
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,12 +22,12 @@ from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
 from samebits.kernels.cpu.softmax import row_total
 from samebits.kernels.cpu.target import width_of
 from samebits.kernels.cpu.tiles import ROWS, Matrix, pack, run_chains, tile_spans, tile_width
-from samebits.kernels.lang.control import Span, Variable, blocks, cases, loop, spans, subroutine
+from samebits.kernels.lang.control import Span, Variable, blocks, cases, loop, spans, subroutine, when
 from samebits.kernels.lang.memory import Pointer, canonical
-from samebits.kernels.lang.values import F64, Value, at_most, constant, integer, vector_positions, where
+from samebits.kernels.lang.values import F64, Value, any_of, at_most, constant, integer, vector_positions, where
 from samebits.kernels.maths.random import happens
 from samebits.kernels.maths.softmax import SOFTMAX
-from samebits.kernels.offsets import offsets
+from samebits.kernels.offsets import Table, offsets
 from samebits.kernels.operands import AttentionOptions
 from samebits.kernels.parts import in_whole
 
@@ -120,6 +122,7 @@ class _Weights:
 
     def __init__(self, job: Job, form: _Form) -> None:
         self.form, self.width = form, width_of(form.dtype)
+        self.has_nan = job.pointer(torch.int64)
         self.q, self.k, self.v = (_Heads(job, form.dtype) for _ in range(3))
         self.mask = None if form.mask is None else _Heads(job, form.mask)
         self.queries, self.keys, self.depth, self.v_depth, self.causal, self.key = job.integers(6)
@@ -161,6 +164,13 @@ class _Weights:
             row[Span(j, self.width)] = 0
         return where(denominator == 0, 0, 1 / denominator)
 
+    def store(self, out: Pointer, sums: Pointer, count: Value, factor: Value | float) -> None:
+        for span in spans(count, width_of(out.dtype)):
+            value = (sums[span] * factor).to(out.element) + 0.0
+            out[span] = canonical(value)
+            with when(any_of(value != value), likely=False):
+                self.has_nan[0] = 1
+
     def dropped(self, value: Value, head: Value, query: Value, j: Value) -> Value:
         if not self.form.dropout:
             return value
@@ -171,11 +181,6 @@ class _Weights:
 def _clear(x: Pointer, count: Value) -> None:
     for span in spans(count, width_of(x.dtype)):
         x[span] = 0
-
-
-def _store(out: Pointer, sums: Pointer, count: Value, factor: Value | float) -> None:
-    for span in spans(count, width_of(out.dtype)):
-        out[span] = canonical((sums[span] * factor).to(out.element) + 0.0)
 
 
 @kernel
@@ -201,7 +206,7 @@ def _forward(job: Job, form: _Form) -> None:
                 sums, w.v_depth, wide, w.stride, 1, w.v.row(head), w.v.stride, height, count, careful=form.careful
             )
             for i in loop(0, height):
-                _store(out.row(head, first + i), sums + i * w.v_depth, w.v_depth, factors[i])
+                w.store(out.row(head, first + i), sums + i * w.v_depth, w.v_depth, factors[i])
 
 
 @kernel
@@ -230,7 +235,7 @@ def _backward(job: Job, form: _Form, to_scores: bool) -> None:
                     slope = w.dropped(to_p[span].to(F64), head, first + i, j) - deltas[rows + i]
                     wide_p[span], wide_s[span] = w.dropped(p, head, first + i, j), where(e == 0, 0, p * slope)
                 if to_scores:
-                    _store(to_s + (rows + i) * w.keys, wide_s + i * w.stride, count, 1.0)
+                    w.store(to_s + (rows + i) * w.keys, wide_s + i * w.stride, count, 1.0)
             _clear(q_sums, height * w.depth)
             for sums, width, weights, steps, x, start, shape in (
                 (q_sums, w.depth, wide_s, (w.stride, 1), w.k, 0, (height, count)),
@@ -240,9 +245,9 @@ def _backward(job: Job, form: _Form, to_scores: bool) -> None:
                 _continue_chains(
                     sums, width, weights, *steps, x.row(head, start), x.stride, *shape, careful=form.careful
                 )
-            _store(to_q + rows * w.depth, q_sums, height * w.depth, w.scale)
-        _store(to_k + head * sizes[1], k_sums, sizes[1], w.scale)
-        _store(to_v + head * sizes[2], v_sums, sizes[2], 1.0)
+            w.store(to_q + rows * w.depth, q_sums, height * w.depth, w.scale)
+        w.store(to_k + head * sizes[1], k_sums, sizes[1], w.scale)
+        w.store(to_v + head * sizes[2], v_sums, sizes[2], 1.0)
 
 
 def _in_whole_tiles(x: Tensor) -> Tensor:
@@ -260,9 +265,12 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: At
     return [*heads, *sizes, options.causal, options.key, *options.heads, options.scale, 1 - options.dropout]
 
 
-def _forms(q: Tensor, mask: Tensor | None, options: AttentionOptions) -> list[_Form]:
-    """The quick form, and the one to use if that gave a NaN. Where the first gives none, the two agree."""
-    return [_Form(q.dtype, None if mask is None else mask.dtype, options.dropout > 0, each) for each in (False, True)]
+def _forms(q: Tensor, mask: Tensor | None, options: AttentionOptions) -> Iterator[tuple[_Form, Table]]:
+    """The quick form, and then the careful one if that has flagged a NaN. Where the first gives none, the two agree."""
+    has_nan = np.zeros(1, np.int64)
+    for is_careful in (False, True):
+        if has_nan[0] or not is_careful:
+            yield _Form(q.dtype, None if mask is None else mask.dtype, options.dropout > 0, is_careful), Table(has_nan)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
@@ -274,10 +282,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Atten
         out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     parts = min(ceil_div(queries, _QUERIES), threads() // math.gcd(heads, threads()))
     arguments, work = _arguments(q, k, v, mask, options), heads * max(queries, 8) * k.shape[-2] * q.shape[-1] // 4
-    for form in _forms(q, mask, options):
-        _forward(form)(heads * parts, work, *arguments, *_heads(out), parts)
-        if not out.isnan().any():
-            break
+    for form, has_nan in _forms(q, mask, options):
+        _forward(form)(heads * parts, work, has_nan, *arguments, *_heads(out), parts)
     return out if v_depth == v.shape[-1] else out[..., :v_depth].contiguous()
 
 
@@ -297,9 +303,7 @@ def backward(
     results = [x.new_empty(x.shape) for x in (q, k, v)]
     to_scores = q.new_zeros((*q.shape[:-1], k.shape[-2])) if to_mask else None
     arguments = *_arguments(q, k, v, mask, options), *_heads(grad), deltas.contiguous(), *results, to_scores
-    for form in _forms(q, mask, options):
-        _backward(form, to_mask)(heads, q.numel() * k.shape[-2], *arguments)
-        if not any(each.isnan().any() for each in results):
-            break
+    for form, has_nan in _forms(q, mask, options):
+        _backward(form, to_mask)(heads, q.numel() * k.shape[-2], has_nan, *arguments)
     results = [each[..., :depth].contiguous() for each, depth in zip(results, depths, strict=True)]
     return results if to_scores is None else [*results, to_scores]

@@ -65,7 +65,7 @@ class _Operand:
 @kernel
 def _kernel(job: Job, formula: Formula, working: torch.dtype | None, forms: tuple[Any, ...], outputs: int) -> None:
     """A form is the dtype and the step of an operand. Outputs come last. Without a working dtype none is converted."""
-    operands = [_Operand(job, dtype, step, working and STORED_AS[working]) for dtype, step in forms]
+    operands = [_Operand(job, dtype, step, STORED_AS[working] if working else None) for dtype, step in forms]
     *outer, rows, length, task_rows, task_length, row_tasks, length_tasks = job.integers(DIMENSIONS + 4)
     for each in operands:
         each.strides = [] if each.step is None else job.integers(DIMENSIONS)

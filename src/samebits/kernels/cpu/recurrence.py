@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from samebits.kernels.cpu.elementwise import elementwise
 from samebits.kernels.cpu.gemm import strip
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel, threads
 from samebits.kernels.cpu.target import width_of
@@ -17,10 +18,10 @@ from samebits.kernels.lang.memory import Pointer, canonical
 from samebits.kernels.lang.values import Value, at_least, at_most, constant, integer
 from samebits.kernels.maths.exponential import sigmoid, sigmoid_backward, tanh, tanh_backward
 from samebits.kernels.numerics import CHAIN
+from samebits.kernels.passes import itself
 
 _COLUMNS = 128  # Of the weight, which stay in the cache for all rows of a task.
 _TERMS = 128  # Of the weight's gradient, likewise.
-_WEIGHT_ROWS = ROWS // 2  # Each of their outputs takes two registers.
 
 
 def _in_tiles(n: Value, dtype: torch.dtype) -> Value:
@@ -112,35 +113,31 @@ def _backward(job: Job, dtype: torch.dtype) -> None:
 
 @kernel
 def _to_weight(job: Job, dtype: torch.dtype) -> None:
+    """It reads up to `ROWS` numbers beyond the gradients of the gates, and writes as many rows beyond the result."""
     to_gates, hidden, out = job.pointers(dtype, dtype, dtype)
     steps, batch, size, parts = job.integers(4)
     tile, vectors, together = tile_width(dtype), tile_spans(dtype), at_least(integer(_TERMS) // batch, 1)
-    packed, share = job.scratch(dtype, together * batch * tile), (4 * size + parts - 1) // parts
+    packed, share = job.scratch(dtype, together * batch * tile), (4 * size // (parts * ROWS) + 1) * ROWS
     for task in job.tasks():
         j0, first = task // parts * tile, task % parts * share
-        last = at_most(first + share, 4 * size) - 1
         for done, count in blocks(0, steps, together):
             p0 = (steps - done - count) * batch
             pack(packed, Matrix(hidden, size, integer(1), "j"), p0, count * batch, j0, at_most(size - j0, tile))
-            for i in loop(first, last + 1, _WEIGHT_ROWS):
-                rows = [at_most(i + each, last) for each in range(_WEIGHT_ROWS)]
-                targets = [out + (row * _in_tiles(size, dtype) + j0) for row in rows]
-                totals = [[Variable(target[span]) for span in vectors] for target in targets]
+            for i in loop(first, at_most(first + share, 4 * size), ROWS):
                 for step in loop(0, count):
                     start = (count - 1 - step) * batch
                     left, right = to_gates + (p0 + start) * 4 * size, packed + start * tile
-                    chains = [[Variable(constant(0, out.element, span.width)) for span in vectors] for _ in rows]
+                    chains = [[Variable(constant(0, out.element, span.width)) for span in vectors] for _ in range(ROWS)]
                     run_chains(
                         chains,
                         batch,
-                        lambda r, p: (left + rows[r])[p * 4 * size],
+                        lambda r, p: (left + i + p * 4 * size)[r],
                         lambda p: [(right + p * tile)[span] for span in vectors],
                     )
-                    for total, chain in zip(sum(totals, []), sum(chains, []), strict=True):  # noqa: RUF017
-                        total.add(chain.get())
-                for target, own in zip(targets, totals, strict=True):
-                    for span, total in zip(vectors, own, strict=True):
-                        target[span] = canonical(total.get())
+                    for r, row in enumerate(chains):
+                        target = out + ((i + r) * _in_tiles(size, dtype) + j0)
+                        for span, chain in zip(vectors, row, strict=True):
+                            target[span] = target[span] + chain.get()
 
 
 def _sizes(gates: Tensor) -> tuple[int, int, tuple[int, ...]]:
@@ -172,15 +169,21 @@ def backward(
         if grad is not None:
             total.copy_(grad)
     grad = torch.full_like(squashed, -0.0) if grads[0] is None else grads[0].contiguous()
-    results, (tasks, work, sizes) = [torch.empty_like(gates), to_hidden, to_cell], _sizes(gates)
+    results, (tasks, work, sizes) = (
+        [gates.new_empty(gates.numel() + ROWS).resize_(gates.shape), to_hidden, to_cell],
+        _sizes(gates),
+    )
     _backward(gates.dtype)(tasks, work, grad, _packed(weight.contiguous()), cells, gates, squashed, *results, *sizes)
     return results
 
 
 def to_weight(to_gates: Tensor, hidden: Tensor) -> Tensor:
-    """The products of the steps, each one chain over the batch, added from the last step to the first."""
+    """The products of the steps, each one chain over the batch, added from the last step to the first.
+
+    `to_gates` must be what `backward` has returned.
+    """
     _, work, (steps, batch, size, _) = _sizes(to_gates)
     tiles = ceil_div(size, tile_width(hidden.dtype))
-    out, parts = hidden.new_zeros((4 * size, tiles * tile_width(hidden.dtype))), threads()
+    out, parts = hidden.new_zeros((4 * size + ROWS, tiles * tile_width(hidden.dtype))), threads()
     _to_weight(hidden.dtype)(tiles * parts, work, to_gates, hidden, out, steps, batch, size, parts)
-    return out[:, :size].contiguous()
+    return elementwise(itself, out[: 4 * size, :size], into=out.new_empty((4 * size, size)))

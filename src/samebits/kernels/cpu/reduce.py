@@ -24,6 +24,7 @@ from samebits.kernels.passes import Finish, Term, as_it_is, itself, passes
 #: A kernel, the arguments of `new_empty` for its result, and that dtype.
 _Step = tuple[Callable[..., None], Sequence[Any], torch.dtype]
 _COLUMNS = 256
+_TERMS = 4  # That an accumulator in memory takes at one visit.
 
 
 @kernel
@@ -39,30 +40,32 @@ def _rows(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, te
 
 @kernel
 def _columns(job: Job, source: torch.dtype, target: torch.dtype, monoid: Monoid, term: Term, finish: Finish) -> None:
-    """The same order as `_rows`, with the vectors across outputs and one accumulator after another."""
+    """The same order as `_rows`, with the vectors across outputs."""
     x, out = job.pointers(source, target)
     parameter, (length, blocks, inner, strips) = job.real(), job.integers(4)
     width = width_of(torch.float32)
-    totals, accumulator = (stack_array(torch.float64, _COLUMNS) for _ in range(2))
+    accumulators = stack_array(torch.float64, SUM_ACCUMULATORS * _COLUMNS)
     for task in job.tasks():
         column, place = task % strips * _COLUMNS, task // strips
         start, count = place % blocks * SUM_BLOCK, at_most(inner - column, _COLUMNS)
         depth = at_most(length - start, SUM_BLOCK)
-        block = x + ((place // blocks * length + start) * inner + column)
-        for j in loop(0, count, width):
-            totals[Span(j, width)] = accumulator[Span(j, width)] = monoid.identity
-        for first in loop(0, at_most(depth, SUM_ACCUMULATORS)):
-            for row in loop(first, depth, SUM_ACCUMULATORS):
-                for span in spans(count, width):
-                    whole = Span(span.start, width)
-                    accumulator[whole] = monoid.combine(accumulator[whole], term((block + row * inner)[span].to(F64)))
+        block, used = x + ((place // blocks * length + start) * inner + column), at_most(depth, SUM_ACCUMULATORS)
+        for number in loop(0, used):
             for j in loop(0, count, width):
-                whole = Span(j, width)
-                totals[whole], accumulator[whole] = monoid.combine(totals[whole], accumulator[whole]), monoid.identity
+                accumulators[Span(number * _COLUMNS + j, width)] = monoid.identity
+        bulk = depth - depth % (_TERMS * SUM_ACCUMULATORS)
+        for first, last, terms in ((0, bulk, _TERMS), (bulk, depth, 1)):
+            for top in loop(first, last, terms * SUM_ACCUMULATORS):
+                for number in loop(0, at_most(last - top, SUM_ACCUMULATORS)):
+                    rows = [block + (top + number + SUM_ACCUMULATORS * each) * inner for each in range(terms)]
+                    for span in spans(count, width):
+                        own, values = Span(number * _COLUMNS + span.start, width), (row[span].to(F64) for row in rows)
+                        accumulators[own] = functools.reduce(monoid.combine, map(term, values), accumulators[own])
         for span in spans(count, width):
-            (out + (place * inner + column))[span] = canonical(
-                finish(totals[Span(span.start, width)], parameter.spread(width))
-            )
+            total = Variable(constant(monoid.identity, F64, width))
+            for number in loop(0, used):
+                total.set(monoid.combine(total.get(), accumulators[Span(number * _COLUMNS + span.start, width)]))
+            (out + (place * inner + column))[span] = canonical(finish(total.get(), parameter.spread(width)))
 
 
 def reduce(

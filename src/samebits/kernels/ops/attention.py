@@ -46,10 +46,12 @@ for _key in ("CPU", "CUDA"):
     _library.impl("attention_backward", _backward, _key)
 
 
-@torch.library.register_fake("samebits::attention", lib=_library)
 def _form(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     """For `torch.compile`'s front end, which needs the shape."""
     return torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+torch.library.register_fake("samebits::attention", _form, lib=_library)
 
 
 def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -146,8 +146,9 @@ def _by_parts(name: str, x: Tensor, *args: Any, dtype: torch.dtype | None = None
     """For an op that is linear in its complex arguments."""
     given, function = (x.to(dtype or x.dtype), *args), getattr(torch.ops.aten, name)
 
-    def of(part: str) -> Any:
-        return function(*(getattr(z, part) if isinstance(z, Tensor) and z.is_complex() else z for z in given), **kwargs)
+    def of(part: str) -> Tensor:
+        parts = (getattr(z, part) if isinstance(z, Tensor) and z.is_complex() else z for z in given)
+        return cast(Tensor, function(*parts, **kwargs))
 
     return torch.complex(of("real"), of("imag")) if given[0].is_complex() else of("real")
 

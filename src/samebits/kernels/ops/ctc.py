@@ -51,5 +51,5 @@ def loss(
 
 @decomposed("_ctc_loss_backward")
 def gradient(*arguments: Any) -> Tensor:
-    widened = (x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in arguments)
+    widened: list[Any] = [x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in arguments]
     return converted(ctc.gradient(*widened), arguments[1].dtype)

@@ -143,5 +143,5 @@ def deform_conv2d(x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias:
         total = total + (pixels.gather(3, index) * math.prod(shares)).where(is_inside, 0)
     total = total * mask.reshape(places[0].shape) if is_masked else total
     columns = total.reshape(len(x), groups, weight[0].numel(), sizes.numel())
-    out = weight.to(total.dtype).flatten(1).unflatten(0, (groups, -1)) @ columns
+    out: Tensor = weight.to(total.dtype).flatten(1).unflatten(0, (groups, -1)) @ columns
     return (out.reshape(len(x), len(weight), *sizes) + bias[:, None, None]).to(x.dtype)

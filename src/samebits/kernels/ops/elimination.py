@@ -91,7 +91,10 @@ def lu_unpack(lu: Tensor, pivots: Tensor, with_data: bool = True, with_pivots: b
 
 @decomposed("linalg_lu")
 def lu(x: Tensor, *, pivot: bool = True) -> Any:
-    return NotImplemented if x.dim() < 2 else lu_unpack(*lu_factor(x, pivot=pivot)[:2], True, pivot)
+    if x.dim() < 2:
+        return NotImplemented
+    packed, pivots, _ = lu_factor(x, pivot=pivot)
+    return lu_unpack(packed, pivots, True, pivot)
 
 
 def _fit(a: Tensor, b: Tensor, left: bool) -> bool:

@@ -47,12 +47,17 @@ def embedding_bag(
     count = len(offsets) - include_last_offset
     bags = torch.searchsorted(offsets.contiguous(), torch.arange(len(index), device=index.device), right=True) - 1
     used = (index != padding) & (bags >= 0) & (bags < count)
-    rows, bags = F.embedding(index[used], weight, scale_grad_by_freq=by_frequency, sparse=sparse), bags[used]
-    if factors is not None:
-        rows = rows * factors[used, None]
-    out = weight.new_zeros((count, weight.shape[1]))
-    out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False)
-    return out, bags, torch.bincount(bags, minlength=count), bags.new_zeros(count)
+    if not used.all():
+        index, bags, factors = index[used], bags[used], None if factors is None else factors[used]
+    rows = F.embedding(index, weight, scale_grad_by_freq=by_frequency, sparse=sparse)
+    rows = rows if factors is None else rows * factors[:, None]
+    out, sizes = weight.new_zeros((count, weight.shape[1])), torch.bincount(bags, minlength=count)
+    if mode == 0 or (mode == 1 and weight.itemsize > 2):  # The same bits as below, with a quicker gradient.
+        out = out.index_add_(0, bags, rows)
+        out = out / sizes.clamp(min=1)[:, None] if mode else out
+    else:
+        out = out.scatter_reduce(0, bags[:, None].expand_as(rows), rows, ("mean", "amax")[mode - 1], include_self=False)
+    return out, bags, sizes, bags.new_zeros(count)
 
 
 @composite("segment_reduce")

@@ -109,9 +109,9 @@ def lstm(x: Tensor, state: Any, parameters: Any, *settings: Any) -> Any:
         outputs = []
         for is_reversed in range(directions):
             at = layer * directions + is_reversed
-            to_input, to_hidden, *biases = (*parameters[at * count : (at + 1) * count], None, None)
-            products = F.linear(x, to_input, biases[0])
-            output, *last = _layer(products.flip(0) if is_reversed else products, *firsts[at], to_hidden, biases[1])
+            to_input, to_hidden, input_bias, bias = [*parameters[at * count : (at + 1) * count], None, None][:4]
+            products, (h, c) = F.linear(x, to_input, input_bias), firsts[at]
+            output, *last = _layer(products.flip(0) if is_reversed else products, h, c, to_hidden, bias)
             outputs.append(output.flip(0) if is_reversed else output)
             lasts.append(last)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
