@@ -66,5 +66,36 @@ def computed() -> dict[str, str]:
             "weight gradient": [conv1d_weight(b.view(6, 1, -1), (1, 1, 9), b.view(6, 1, -1), padding=4)],
             "exact": [exact.sum(b, 1), exact.dot(a[0], b[0])],
         }
+        results |= _in_wide_dtypes(a, b, unit) if dtype.itemsize > 2 else {}
         found |= {f"{name} {dtype}": digest(tensors) for name, tensors in results.items()}
     return found
+
+
+def _in_wide_dtypes(a: torch.Tensor, b: torch.Tensor, unit: torch.Tensor) -> dict[str, list[torch.Tensor]]:
+    """The ops that PyTorch has for float32 and float64 alone."""
+    square, shapes, linalg = a[:, :9], 30 * unit[:40] ** 3, torch.linalg
+    z, labels = torch.complex(square, b[:9, :9]), torch.arange(12).view(3, 4) % 5 + 1
+    scores = b[:, :18].view(21, 3, 6).clone().requires_grad_()
+    with torch.enable_grad():
+        loss = F.ctc_loss(scores.log_softmax(2), labels, (21, 9, 15), (4, 2, 3))
+    gammas = torch.distributions.Gamma(shapes, 1).sample()
+    results = {
+        "fourier": [torch.fft.rfft(a[0]), torch.fft.irfft(z, 17), torch.fft.fft(a[0, :131])],
+        "elimination": [linalg.solve(square, b[:9, :2]), z.inverse(), square.det(), linalg.qr(z)[0]],
+        "spectra": [*linalg.svd(a[:5, :20]), *linalg.eigh(z), *linalg.eig(square), square.matrix_exp()],
+        "complex": [z @ z, z / z.T, z.exp(), z.log(), z.sqrt(), z.tanh(), z.asin(), z.sum(0)],
+        "ctc": [loss, *torch.autograd.grad(loss, scores)],
+        "rejection": [
+            gammas,
+            torch.distributions.Dirichlet(shapes).sample(),
+            torch.poisson(shapes),
+            torch.binomial(shapes.ceil() * 9, unit[:40]),
+        ],
+        "special": [
+            shapes.igamma(gammas),
+            (a[0] * 20).i0(),
+            torch.special.ndtri(unit),
+            torch.special.legendre_polynomial_p(unit, 9),
+        ],
+    }
+    return {name: [torch.view_as_real(x) if x.is_complex() else x for x in own] for name, own in results.items()}
