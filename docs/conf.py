@@ -60,6 +60,7 @@ NAVIGATION = {
         "streaming",
         "frameworks",
         "kernels",
+        "compiling",
         "numerics",
         "ops",
         "cuda",

@@ -38,6 +38,7 @@ CORE = {
     "files/test_other_writers.py": ["test_of_two_writers", "test_a_database_that_only"],
     "files/test_daemons.py": ["test_a_task_is_guarded"],
     "kernels/test_programs.py": ["test_small_programs_and_every_kernel"],
+    "kernels/test_shortcuts.py": ["test_lstm[deep", "test_adam"],
     "training/test_loader.py": ["test_orders_and_streams_never_change", "test_workers_make_no_difference"],
     "training/test_parallel.py": ["test_loss_gradients_and_buffers", "test_the_order_never_changes"],
     "training/test_saves.py": ["test_a_resumed_program", "test_the_sample_of_format_1"],

@@ -5,13 +5,23 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from samebits.kernels import relay
+from samebits.kernels import backend, relay
+from samebits.kernels.lang.memory import canonical
 
 SDPA = F.scaled_dot_product_attention
 
 
 def counted(x, count, below):
     return torch.arange(count, device=x.device) * 7 % below
+
+
+def _product_and_negation(a, b, number):
+    return canonical(a * b * number.to(a.element)), -a
+
+
+def in_one_loop(a, b):
+    backend.fill(_product_and_negation, results := (torch.empty_like(a), torch.empty_like(a)), a, b, 0.3)
+    return torch.stack(results)
 
 
 def padding_mask(x):
@@ -86,6 +96,9 @@ FORWARD = {
     "multinomial": (lambda x: x.abs().multinomial(7, True), (3, 19)),
     "ranges": (lambda x: torch.linspace(-1, 7, 33, dtype=x.dtype, device=x.device), (1,)),
     "ordering": (lambda x: x.round().topk(3).indices + x.round().median(1, keepdim=True).indices, (3, 19)),
+    "compiled loop": (in_one_loop, (5, 33), (33,)),
+    "rejection": (lambda x: torch.poisson(x.abs() * 9) + torch._standard_gamma(x.abs()).igamma(x.abs()), (9,)),
+    "fourier": (lambda x: torch.fft.rfft(x).exp().abs(), (2, 34)),
     "fused optimizer": (fused_adam, (37,), (37,)),
 }
 CALLS = DIFFERENTIABLE | POOLING | PRODUCTS | FORWARD

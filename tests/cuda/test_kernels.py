@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from bits import restrided, same, transposed
-from both import DEVICE, check_same, moved, needs_interpreter, on_both
+from both import DEVICE, check_same, moved, needs_interpreter, on_both, results
 from calls import BINARY, CALLS, DIFFERENTIABLE, FORWARD, PRODUCTS, SDPA, UNARY, any_numbers, inputs_of
 from simulation import on_the_cpu
 
@@ -45,6 +45,21 @@ def test_so_are_those_in_16_bits_away_from_the_tensor_cores(name, dtype):
 def test_functions_on_any_numbers(name, dtype):
     inputs = [any_numbers(dtype, 400) for _ in range(1 + (name in BINARY))]
     check_same(getattr(torch, name), *inputs, backward=False)
+
+
+def test_a_compiled_graph_has_the_bits_of_the_cpus_eager_mode():
+    def function(x, weight):
+        return F.dropout(F.silu(x.bfloat16() * weight), 0.2).neg().float().softmax(-1) * x
+
+    compiled, inputs = torch.compile(function), (torch.randn(5, 33), torch.randn(33))
+    with samebits.portable():
+        from samebits.kernels.compiling.graphs import calls
+
+        with on_the_cpu():
+            expected = results(function, inputs, True)
+        for _ in range(3):
+            assert same(results(compiled, list(map(moved, inputs)), True), expected)
+    assert calls["compiled"] == 2
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (), (1, 1)])

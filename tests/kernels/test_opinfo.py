@@ -17,13 +17,13 @@ def outcomes(*arguments, **environment):
 
 def test_a_few_samples_of_every_twelfth_entry():
     found = outcomes("--samples", 2, "--part", "0/12")
-    assert sum(each["outcome"] == "ok" for each in found.values()) > 0.75 * len(found) > 30
+    assert sum(each["outcome"] == "ok" for each in found.values()) > 0.9 * len(found) > 30
 
 
 @sweep
 def test_every_sample_on_two_instruction_sets():
     found = outcomes()
-    for prefix, share in (("", 0.8), ("nn.functional.", 0.95)):
+    for prefix, share in (("", 0.95), ("nn.functional.", 0.99)):
         entries = [each["outcome"] for name, each in found.items() if name.startswith(prefix)]
         print(f"{prefix or 'all'}: {entries.count('ok')} of {len(entries)}")
         assert entries.count("ok") >= share * len(entries) > 100

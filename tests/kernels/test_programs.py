@@ -55,7 +55,7 @@ def test_stock_pytorch_fails_that():
 
 
 @sweep
-@pytest.mark.parametrize("vectors", ["baseline", "128", "512"])
+@pytest.mark.parametrize("vectors", ["baseline", "128", "256", "512"])
 def test_the_code_for_other_vector_widths(vectors):
     check_committed(digests("ops", *programs.SMALL, threads="3", SAMEBITS_VECTORS=vectors))
 
