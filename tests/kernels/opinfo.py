@@ -135,7 +135,8 @@ def check_close(op, sample, results, expected, dtype, backward):
 
 def mismatch(results, expected, tolerance):
     for ours, stock in zip(results, expected, strict=True):
-        sizes = stock.nan_to_num(0, 0, 0).abs() if stock.is_floating_point() or stock.is_complex() else torch.zeros(0)
+        parts = torch.view_as_real(stock.resolve_conj()) if stock.is_complex() else stock
+        sizes = parts.nan_to_num(0, 0, 0).abs() if parts.is_floating_point() else torch.zeros(0)
         allowance = tolerance / 2 * max(1, sizes.max().item() if sizes.numel() else 0)
         try:
             torch.testing.assert_close(ours, stock, rtol=tolerance, atol=allowance, equal_nan=True)

@@ -178,3 +178,13 @@ def test_a_samples_gradient_is_that_of_its_quantile(portable):
         (lambda a: torch.tensor(stats.beta.ppf(levels, a, b)), lambda x: torch._dirichlet_grad(x, a, a + b) * (1 - x)),
     ):
         torch.testing.assert_close(gradient(quantile(a)), slope(quantile, a), rtol=1e-5, atol=1e-9)
+
+
+def test_the_incomplete_gamma_function_at_every_scale(portable):
+    from scipy import special
+
+    a = torch.tensor([0, 1e-9, 0.4, 1, 30, 1e4, 1e7, 1e10, 1e30, math.inf, -1], dtype=torch.float64)[:, None]
+    x = torch.cat([a + a.sqrt() * torch.tensor([-0.5, 0, 2]), torch.tensor([0, 0.1, 50, math.inf]).expand(11, -1)], 1)
+    for ours, reference in ((torch.igamma, special.gammainc), (torch.igammac, special.gammaincc)):
+        expected = torch.tensor(reference(a.numpy(), x.numpy()))
+        torch.testing.assert_close(ours(a, x), expected, rtol=1e-6, atol=1e-15, equal_nan=True)

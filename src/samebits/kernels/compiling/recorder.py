@@ -142,7 +142,7 @@ class Recorder(torch_internals.DispatchMode):
 
     def _written_by(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if torch.Tag.inplace_view in op.tags:
-            return list(args[:1]) if name.partition(".")[0] in _RESIZING.split() else []
+            return list(args[:1]) if name.startswith("resize") else []
         arguments = torch_internals.schema_arguments(op)
         given = dict(zip((each for each, _, _ in arguments), args, strict=False)) | kwargs
         found = [given.get(each) for each, writes, _ in arguments if writes]

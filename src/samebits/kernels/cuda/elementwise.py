@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from samebits import devices
+from samebits import devices, torch_internals
 from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, as_bits, tell_watcher, walk_of
 from samebits.kernels.cuda.source import element_of, jitted, raw, to_memory
 from samebits.kernels.lang.memory import STORED_AS, narrowed, widened
@@ -95,7 +95,8 @@ def _run(
             arguments += [*([] if each is POSITION else [raw(each)]), *(strides or [0])]
     forms = tuple(form for form, _ in walk.forms)
     kernel, tables = _kernel(formula, walk.dtype if converts else None, forms, len(targets), len(sizes))
-    devices.launch(kernel, device, triton.cdiv(count, _BLOCK), *arguments, *(each.on(device) for each in tables))
+    with torch_internals.no_dispatch_modes():  # What a launch does with its arguments is no part of the program.
+        devices.launch(kernel, device, triton.cdiv(count, _BLOCK), *arguments, *(each.on(device) for each in tables))
 
 
 def _overlaps(walk: Walk, operands: Sequence[Any], target: Tensor) -> bool:

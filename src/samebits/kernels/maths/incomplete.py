@@ -12,10 +12,12 @@ from collections.abc import Callable
 from samebits.kernels.lang.control import Variable, as_long_as, loop
 from samebits.kernels.lang.values import Value, any_of, at_most, floor, sqrt, where
 from samebits.kernels.maths.basic import in_double
-from samebits.kernels.maths.exponential import exp, log
-from samebits.kernels.maths.special import digamma, lgamma
+from samebits.kernels.maths.exponential import exp, expm1, log, log1p
+from samebits.kernels.maths.special import digamma, erfc, lgamma
 
 _TINY, _TOLERANCE, _MOST_TERMS, _STEP = 2.0**-500, 2.0**-51, 1e6, 2.0**-17
+#: From this shape on, the cube root of a gamma variable is taken to be normal (Wilson and Hilferty).
+_HUGE = 2.0**32
 
 
 def _fraction(first: Value, terms: Callable[[Value], tuple[Value, Value]]) -> Value:
@@ -38,7 +40,9 @@ def _fraction(first: Value, terms: Callable[[Value], tuple[Value, Value]]) -> Va
 
 
 def _of_gamma(a: Value, x: Value, is_lower: Value) -> Value:
-    """The lower or the upper incomplete function, over x^a exp(-x)."""
+    """The lower or upper function over x^a exp(-x). Where it would not converge, it is that of 1 and 0."""
+    is_usual = (a > 0) & (a < 2 * _HUGE) & (x >= 0) & (x < math.inf)
+    a, x, is_lower = where(is_usual, a, 1), where(is_usual, x, 0), is_lower | ~is_usual
 
     def terms(n: Value) -> tuple[Value, Value]:
         half = floor(n / 2)
@@ -51,8 +55,11 @@ def _of_gamma(a: Value, x: Value, is_lower: Value) -> Value:
 def _regularised(a: Value, x: Value, wants_lower: bool) -> Value:
     is_lower = x < a + 1
     tail = at_most(exp(a * log(x) - x - lgamma(a)) * _of_gamma(a, x, is_lower), 1)
+    score = 3 * sqrt(a) * (expm1(log1p((x - a) / a) / 3) + 1 / (9 * a))
+    is_lower = (is_lower & (a < _HUGE)) | ((score < 0) & (a >= _HUGE))
+    tail = where(a < _HUGE, tail, 0.5 * erfc(abs(score) * math.sqrt(0.5)))
     tail = where((x == 0) | (x == math.inf) | (a == 0) | (a == math.inf), 0, tail)
-    is_lower = is_lower & (a != 0)
+    is_lower = (is_lower | (a == math.inf)) & (a != 0)
     is_undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | (a == math.inf)))
     return where(is_undefined, math.nan, where(is_lower if wants_lower else ~is_lower, tail, 1 - tail))
 
@@ -80,11 +87,14 @@ def _moved(a: Value, x: Value, is_lower: Value, slope: Value, fraction: Callable
 @in_double
 def gamma_sample_gradient(a: Value, x: Value) -> Value:
     is_lower = x < a + 1
-    return _moved(a, x, is_lower, log(x) - digamma(a), lambda near: _of_gamma(near, x, is_lower))
+    usual = _moved(a, x, is_lower, log(x) - digamma(a), lambda near: _of_gamma(near, x, is_lower))
+    return where(a < _HUGE, usual, sqrt(x / a))
 
 
 def _of_beta(a: Value, b: Value, x: Value) -> Value:
-    """The incomplete function over x^a (1 - x)^b."""
+    """The incomplete function over x^a (1 - x)^b. It is NaN where it is not defined."""
+    is_usual = (a > 0) & (b > 0) & (x >= 0) & (x <= 1)
+    x = where(is_usual, x, math.nan)
 
     def terms(n: Value) -> tuple[Value, Value]:
         m = floor(n / 2)
