@@ -183,7 +183,7 @@ def test_backward_passes_of_every_kind(calls):
     def program(wrap):
         weight, norm = torch.randn(7, 7, requires_grad=True), nn.BatchNorm1d(7)
         function = wrap(lambda x: (norm(F.dropout(x @ weight)).tanh() @ weight, (x * x * weight[0]).sum()))
-        for kind in ("scalar", "scalar", "both", "both", "matrix", "twice", "penalty", "apart", "penalty", "matrix"):
+        for kind in ("scalar", "scalar", "both", "both", "matrix", "twice", "apart", "penalty", "matrix"):
             matrix, scalar = function(x := torch.randn(4, 7, requires_grad=True))
             loss = {"scalar": scalar, "matrix": matrix.sum()}.get(kind, matrix.square().sum() + scalar)
             if kind == "penalty":
@@ -197,6 +197,51 @@ def test_backward_passes_of_every_kind(calls):
             yield from (x.grad, weight.grad, norm.running_var, norm.num_batches_tracked)
 
     agree(program, calls)
+
+
+@pytest.mark.parametrize("casts", [False, True])
+def test_an_output_that_the_graph_uses_too_can_be_hooked(calls, casts):
+    def program(wrap):
+        first, second = nn.Linear(7, 7), nn.Linear(7, 7)
+
+        @wrap
+        def function(x):
+            with torch.autocast("cpu", enabled=casts):
+                hidden = first(x).tanh()
+                return first(second(hidden) * x).square().sum(), hidden
+
+        for _ in range(4):
+            loss, hidden = function(torch.randn(4, 7))
+            hidden.register_hook(lambda grad: grad * 0.1)
+            yield from torch.autograd.grad(loss, [hidden, first.weight])
+
+    agree(program, calls)
+    assert calls["compiled"] == 6
+
+
+def test_a_backward_pass_needs_no_more_than_eager_mode_does(calls):
+    def program(wrap):
+        first, second, buffer = nn.Linear(7, 7), nn.Linear(7, 7), torch.empty(4, 7)
+        function = wrap(lambda x: (first(x * 2).tanh(), second(x * 3).sin()))
+        for _ in range(3):
+            for layer, result in zip((first, second), function(buffer.normal_()), strict=True):
+                buffer.zero_()
+                layer.bias.data.add_(1)
+                result.sum().backward()
+                torch.optim.SGD(layer.parameters()).step()
+        yield from (first.weight, second.weight)
+
+    agree(program, calls)
+
+
+def test_a_late_second_derivative_is_never_taken_from_changed_inputs(calls):
+    layer = nn.Linear(7, 7)
+    function = torch.compile(lambda x: layer(x).tanh().sum())
+    function(x := torch.randn(4, 7, requires_grad=True)).backward()
+    result = function(x)
+    layer.bias.data.add_(1)
+    with pytest.raises(RuntimeError, match="has been modified"):
+        torch.autograd.grad(result, x, create_graph=True)
 
 
 def test_a_whole_step_with_its_optimizer(calls):
@@ -221,10 +266,12 @@ def test_a_whole_step_with_its_optimizer(calls):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inputs_that_are_written_to_or_lie_anywhere(calls, mode):
+    weight = nn.Parameter(torch.randn(3))
+
     def append(cache, x, alias):
         before = alias * 2
         cache[1:].add_(x.exp())
-        return before + alias, cache[0]
+        return (before + alias) * weight, cache[0]
 
     def program(wrap):
         with mode():

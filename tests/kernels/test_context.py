@@ -149,6 +149,8 @@ def test_reports_list_the_allowed_ops_that_ran(project):
     assert project.samebits("record", *options, "-o", "run.sbr", "train.py").returncode == 0
     verified = project.samebits("verify", "run.sbr", "train.py")
     assert (verified.returncode, "aten.histogram, which is allowed" in verified.stdout) == (0, True)
+    mistaken = project.samebits("run", "--portable", "--allow", "histgram", "train.py")
+    assert (mistaken.returncode, "did you mean" in mistaken.stderr) == (2, True)
     assert "add --portable" in project.samebits("run", "--allow", "histogram", "train.py").stderr
 
 

@@ -188,3 +188,11 @@ def test_the_incomplete_gamma_function_at_every_scale(portable):
     for ours, reference in ((torch.igamma, special.gammainc), (torch.igammac, special.gammaincc)):
         expected = torch.tensor(reference(a.numpy(), x.numpy()))
         torch.testing.assert_close(ours(a, x), expected, rtol=1e-6, atol=1e-15, equal_nan=True)
+
+
+def test_matrices_of_low_rank_or_extreme_scale(portable):
+    x = torch.randn(3, 3, dtype=torch.float64)
+    for a in (torch.ones(40, 30), torch.randn(1, 32).expand(32, -1), torch.ones(20, 20) * 1j, x * 1e-165, x * 1e155):
+        (q, r), (u, s, vh), scale = linalg.qr(a), linalg.svd(a, full_matrices=False), a.abs().max()
+        for product in (q @ r, u * s @ vh, a @ (linalg.pinv(a) @ a)):
+            torch.testing.assert_close(product / scale, a / scale)

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from samebits.cli.config import together
+from samebits.errors import SamebitsError
 from samebits.plan import GREATEST_SEED, Pins, op_name
 
 #: The command gets them as keyword arguments, named as the fields of `Pins`.
@@ -33,6 +34,13 @@ def pins_for(command: list[str], options: dict[str, Any]) -> Pins:
     pins = dataclasses.replace(Pins(**options), allow=sorted(set(options["allow"])) if options["portable"] else ())
     if pins.portable and command[0] == sys.executable and importlib.util.find_spec("llvmlite") is None:
         raise click.UsageError("--portable needs llvmlite: install samebits with its 'portable' extra")
+    if pins.allow and command[0] == sys.executable:
+        from samebits.kernels.context import require_known
+
+        try:
+            require_known(pins.allow)
+        except SamebitsError as error:
+            raise click.UsageError(str(error)) from error
     return pins
 
 

@@ -77,7 +77,7 @@ def _in_wide_dtypes(a: torch.Tensor, b: torch.Tensor, unit: torch.Tensor) -> dic
     z, labels = torch.complex(square, b[:9, :9]), torch.arange(12).view(3, 4) % 5 + 1
     scores = b[:, :18].view(21, 3, 6).clone().requires_grad_()
     with torch.enable_grad():
-        loss = F.ctc_loss(scores.log_softmax(2), labels, (21, 9, 15), (4, 2, 3))
+        loss = F.ctc_loss(scores.log_softmax(2), labels, torch.tensor([21, 9, 15]), torch.tensor([4, 2, 3]))
     gammas = torch.distributions.Gamma(shapes, 1).sample()
     results = {
         "fourier": [torch.fft.rfft(a[0]), torch.fft.irfft(z, 17), torch.fft.fft(a[0, :131])],

@@ -44,7 +44,7 @@ class portable(contextlib.ContextDecorator):
         if numerics != VERSION or isinstance(numerics, bool):
             raise ValueError(f"numerics={numerics!r} is unknown: this release of samebits has only numerics={VERSION}")
         if isinstance(allow, str) or not isinstance(allow, Iterable):
-            raise TypeError(f"allow takes a list of ops, such as allow=[{allow!r}]")
+            raise TypeError(f'allow takes a list of ops, such as allow=["aten.histogram"], and not {allow!r}')
         self._strict, self._allowed = bool(strict), frozenset(map(op_name, allow))
 
     def __enter__(self) -> None:
@@ -54,7 +54,7 @@ class portable(contextlib.ContextDecorator):
             try:
                 if len(refusal.strictness) == 1:
                     _open()
-                _require_known(self._allowed)
+                require_known(self._allowed)
                 if sys.float_info.min / 2 == 0:
                     refusal.flushed_denormals()
             except BaseException:
@@ -101,8 +101,8 @@ def enter_for_good(*, strict: bool, allow: Iterable[str]) -> None:
     atexit.register(context.__exit__)
 
 
-def _require_known(names: frozenset[str]) -> None:
-    """The ops of an extension may be loaded later, so only aten's can be checked."""
+def require_known(names: Iterable[str]) -> None:
+    """Raises SamebitsError for a name that is none of aten's. The ops of an extension may be loaded later."""
     import difflib
 
     from samebits import torch_internals

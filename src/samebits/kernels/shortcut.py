@@ -22,7 +22,11 @@ from samebits.runtime import patching
 from samebits.torch_internals import autograd
 
 Gradients = Sequence[Tensor | None]
-StandIns = Callable[[Sequence[Any]], list[Any]]
+CHANGED_INPUT = (
+    "in portable mode this backward pass must compute a part of the forward pass again, but an input of that part has "
+    "been modified or frozen since; do so only after the backward pass"
+)
+_NO_GRADIENT, _COMPUTED, _LEAF = range(3)
 
 
 class Stretch(abc.ABC):
@@ -41,8 +45,8 @@ class Stretch(abc.ABC):
         """One gradient for each use. None leaves it to the ordinary graph."""
 
     @abc.abstractmethod
-    def rebuild(self, stand_ins: StandIns) -> tuple[Sequence[Tensor], Sequence[Any]]:
-        """The outputs by ordinary ops on stand-ins, and the tensors that took the place of each input in those."""
+    def rebuild(self, node: Any, *, is_attached: bool) -> tuple[Sequence[Tensor], Sequence[Any]]:
+        """The outputs by ordinary ops, and what stood for each input in those. See `independent` and `detached`."""
 
     def run(self) -> tuple[Tensor, ...]:
         """The outputs, with the node."""
@@ -143,7 +147,7 @@ class _Shortcut(torch.autograd.Function):
         outputs, saved = stretch.forward()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        ctx.stretch, ctx.ordinary, ctx.versions = stretch, None, _versions(stretch)
+        ctx.stretch, ctx.ordinary = stretch, None
         return tuple(outputs)
 
     @staticmethod
@@ -153,16 +157,10 @@ class _Shortcut(torch.autograd.Function):
             return (None,) * (1 + sum(stretch.uses))
         found = stretch.backward(ctx, grads) if is_plain_call() and not torch.is_grad_enabled() else None
         if found is None:
-            if stretch.inputs and _versions(stretch) != ctx.versions:
-                raise RuntimeError("this backward pass needs an input that has been modified by an inplace operation")
             ordinary = ctx.ordinary or _Ordinary(stretch, ctx)
             ctx.ordinary = ordinary if torch.is_grad_enabled() else ctx.ordinary
             found = ordinary.gradients(grads)
         return None, *found
-
-
-def _versions(stretch: Stretch) -> list[int]:
-    return [torch_internals.version_of(x) for x in stretch.inputs if isinstance(x, Tensor) and not x.is_inference()]
 
 
 class _Ordinary:
@@ -174,12 +172,12 @@ class _Ordinary:
 
     def __init__(self, stretch: Stretch, shortcut: Any) -> None:
         self._passed: list[Gradients] = []
-        stand_ins = _independent if torch.is_grad_enabled() else lambda inputs: list(map(detached, inputs))
+        is_attached = torch.is_grad_enabled()
         with torch.enable_grad():
-            outputs, inputs = stretch.rebuild(stand_ins)
+            outputs, inputs = stretch.rebuild(shortcut, is_attached=is_attached)
             self._uses, self._gate = Uses(outputs, inputs), _Gate.apply(self._passed, *outputs)  # type: ignore[no-untyped-call]
         if self._uses.counts != list(stretch.uses):
-            raise RuntimeError("samebits.portable cannot take this second derivative through torch.compile")
+            raise RuntimeError(CHANGED_INPUT)
         autograd.run_just_after(self._gate.grad_fn, shortcut)
 
     def gradients(self, grads: Gradients) -> Gradients:
@@ -192,15 +190,22 @@ class _Ordinary:
         return is_reached
 
 
-def detached(x: Any, values: Tensor | None = None) -> Any:
-    """A tensor that autograd and autocast treat like `x`, with no part in its graph. It may have other memory."""
+def kind_of(x: Any) -> int:
+    """Whether it gets a gradient, and if so whether autocast keeps its cast."""
+    if not (isinstance(x, Tensor) and x.requires_grad):
+        return _NO_GRADIENT
+    return _LEAF if autograd.is_cast_once(x) else _COMPUTED
+
+
+def detached(x: Any, kind: int) -> Any:
+    """A tensor of that kind on the memory of `x`, with no part in its graph."""
     if not isinstance(x, Tensor):
         return x
-    own = (x.data if values is None else values).requires_grad_(x.requires_grad)
-    return _Tied.apply(None, own)[0] if x.requires_grad and not autograd.is_cast_once(x) else own  # type: ignore[no-untyped-call]
+    own = x.data.requires_grad_(kind != _NO_GRADIENT)
+    return _Tied.apply(None, own)[0] if kind == _COMPUTED else own  # type: ignore[no-untyped-call]
 
 
-def _independent(inputs: Sequence[Any]) -> list[Any]:
+def independent(inputs: Sequence[Any]) -> list[Any]:
     """An input that another was computed from gets a stand-in, so that asking for it runs none of the outer graph."""
     tensors = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
     earlier = {edge for node in torch_internals.graph_nodes(tensors) for edge in node.next_functions}

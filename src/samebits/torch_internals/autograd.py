@@ -31,13 +31,6 @@ def run_just_after(node: Any, other: Any) -> None:
     node._set_sequence_nr(max(other._sequence_nr() - 1, 0))
 
 
-def take_saved(node: Any) -> list[Any]:
-    """What a custom function has saved. Unless the graph is kept, the list is then the only holder."""
-    saved = list(node.saved_tensors)
-    node.maybe_clear_saved_tensors()
-    return saved
-
-
 def has_saving_hooks() -> bool:
     """As activation checkpointing and offloading set them."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import torch._dynamo
 
 _dynamo: Any = torch._dynamo
+_amp: Any = torch.amp
 #: What each call of a compiled function asks who is to compile its frames.
 CHOICE_OF_COMPILER = (_dynamo.eval_frame, "_callback_from_stance")
 #: Otherwise it writes `addcdiv_` and others as ops that round differently, makes tensors of floats, and replaces NumPy.
@@ -49,12 +51,16 @@ def compiler(backend: Callable[..., Any], skips: Callable[[CodeType], tuple[bool
     usual, frames = _dynamo.eval_frame._create_wrapped_callback(backend), torch._C._dynamo.eval_frame
 
     def convert(frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if skipping := skips(frame.f_code):
-            action = frames._FrameAction
-            strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if skipping[0] else action.DEFAULT)
-            return _dynamo.types.ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=skipping[1])
-        with _dynamo.config.patch(_SETTINGS), mock.patch.object(*_ANSWERS, _answers):
-            return usual(frame, *args, **kwargs)
+        if not (skipping := skips(frame.f_code)):
+            with _dynamo.config.patch(_SETTINGS), mock.patch.object(*_ANSWERS, _answers):
+                try:
+                    return usual(frame, *args, **kwargs)
+                except AssertionError:  # Its handling of DDP has some that `suppress_errors` does not reach.
+                    logging.getLogger("samebits").warning("torch.compile leaves a frame to eager mode", exc_info=True)
+                    skipping = False, True
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if skipping[0] else action.DEFAULT)
+        return _dynamo.types.ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=skipping[1])
 
     convert._torchdynamo_orig_backend = usual  # type: ignore[attr-defined]  # By which it finds compiled frames again.
     return convert
@@ -71,6 +77,17 @@ def targets(graph: Any) -> Iterator[tuple[str, str]]:
                 yield str(target).partition(".")[::2]
             elif node.op.startswith("call_"):
                 yield getattr(target, "__module__", None) or node.op, getattr(target, "__name__", str(target))
+
+
+def gets_gradient(node: Any) -> bool:
+    """As the front end has found of a node's result."""
+    return bool(getattr(node.meta.get("example_value"), "requires_grad", False))
+
+
+def start_of_autocast(node: Any) -> Any:
+    """For a node that ends an autocast region, the one that began it in the same graph. Otherwise None."""
+    is_end = node.target is _amp._exit_autocast and getattr(node.args[0], "target", None) is _amp._enter_autocast
+    return node.args[0] if is_end else None
 
 
 def run_shared_kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from samebits import torch_internals, variables
 from samebits.kernels.compiling.graphs import backend
@@ -20,8 +21,6 @@ from samebits.torch_internals import dynamo
 
 #: The folders of samebits and of PyTorch's optimizers.
 _OURS, _OPTIMIZERS = (os.path.dirname(str(each.__file__)) + os.sep for each in (variables, torch.optim))
-#: Not empty once the program is known to have a device mesh.
-_meshes: list[bool] = []
 
 
 def take_over(changes: contextlib.ExitStack) -> None:
@@ -30,20 +29,26 @@ def take_over(changes: contextlib.ExitStack) -> None:
     changes.callback(patching.replace(patching, "traced", torch.compiler.is_dynamo_compiling))
     for module in () if torch.xpu.is_available() else (torch.xpu,):  # Transformers asks, which would break the graph.
         changes.callback(patching.replace(module, "is_current_stream_capturing", lambda: False))
-    own = dynamo.stance()
+    own, meshes = dynamo.stance(), list[bool]()
     is_observed = variables.TRIAL in os.environ or variables.RECORD in os.environ  # The probe needs to see each op.
 
     def choose(asked: Any) -> Any:
-        if asked is None or asked is False or is_observed or _meshes or torch_internals.has_modes():
+        if asked is None or asked is False or is_observed or torch_internals.has_modes():
             return None
         if torch.compiler.is_exporting() or (dynamo.stance() is not own and dynamo.stance().stance == "force_eager"):
             return None
         if not dynamo.CAN_KEEP_OPS:
             say_once("torch.compile runs eagerly in portable mode, as this PyTorch would change the program's ops")
             return None
+        if not meshes:
+            meshes.append(_has_older_mesh())
+        if meshes[-1]:  # The exact ops on DTensors talk to other ranks, which they cannot while they are traced.
+            say_once("torch.compile runs eagerly in portable mode, as the program has a device mesh")
+            return None
         return _compiler()
 
-    changes.callback(_meshes.clear)
+    if torch.distributed.is_available():
+        changes.callback(patching.wrap(DeviceMesh, "__init__", patching.before(lambda *_, **__: meshes.append(True))))
     changes.callback(patching.replace(*dynamo.CHOICE_OF_COMPILER, choose))
 
 
@@ -56,15 +61,10 @@ def _skips(code: CodeType) -> tuple[bool, bool] | None:
     """Our kernels and hooks are never compiled. Nor are optimizers, which compute otherwise while they are traced."""
     if code.co_filename.startswith(_OURS):
         return code not in patching.transparent_code, True
-    return (True, False) if code.co_filename.startswith(_OPTIMIZERS) or _has_mesh() else None
+    return (True, False) if code.co_filename.startswith(_OPTIMIZERS) else None
 
 
-def _has_mesh() -> bool:
-    """The exact ops on DTensors talk to other ranks, which they cannot while they are traced."""
-    if not _meshes and torch.distributed.is_available() and torch.distributed.is_initialized():
-        from torch.distributed.device_mesh import DeviceMesh
-
-        if any(type(each) is DeviceMesh for each in gc.get_objects()):
-            say_once("torch.compile runs eagerly in portable mode, as the program has a device mesh")
-            _meshes.append(True)
-    return bool(_meshes)
+def _has_older_mesh() -> bool:
+    """Whether the program made a device mesh before the context was entered."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_distributed and DeviceMesh in set(map(type, gc.get_objects()))

@@ -53,12 +53,18 @@ class Plan:
     outputs: int
     #: The outputs that are inputs, and which.
     handed_on: dict[int, int]
-    #: From what is saved and the gradients that arrive, a gradient for each use of an input.
-    backward: dict[Arrival, Program]
+    #: For each kind of backward pass, a program and the saved storages that it takes before the gradients that arrive.
+    #: It gives a gradient for each use of an input.
+    backward: dict[Arrival, tuple[Program, dict[int, None]]]
     uses: list[int]
-    #: The outputs that get a gradient, and those whose memory is saved.
+    #: The outputs that get a gradient.
     differentiable: list[int]
-    saved_outputs: list[int]
+    #: The storages and keys that any backward pass may need, and among them those of inputs, and those of each output.
+    saved: list[int]
+    saved_inputs: set[int]
+    saved_outputs: dict[int, int]
+    #: See `shortcut.kind_of`.
+    kinds: list[int]
     #: The inputs that are cast, and for each cast whether it gets a gradient.
     cast: list[int]
     cast_forms: list[bool]
@@ -66,7 +72,6 @@ class Plan:
     written: dict[int, bool]
     autocast: casts.State
     draws: bool = False
-    has_served: bool = False
 
 
 def run(program: Program, given: list[Any]) -> list[Any]:
@@ -84,15 +89,15 @@ def copied(x: Tensor) -> Tensor:
     return x.detach().as_strided((_extent(x.shape, x.stride()),), (1,)).clone().as_strided(x.shape, x.stride()).data
 
 
-def _stand_ins(inputs: Sequence[Any]) -> list[Any]:
+def _stand_ins(inputs: Sequence[Any], kinds: Sequence[int]) -> list[Any]:
     """No two share a storage. Only a parameter's is the program's own, and the recorder lets no op write there."""
     found, seen = [], set()
-    for each in inputs:
+    for each, kind in zip(inputs, kinds, strict=True):
         if isinstance(each, Tensor):
             is_lent = isinstance(each, torch.nn.Parameter) and dynamo.weak_identity(each) not in seen
             seen.add(dynamo.weak_identity(each))
             with torch.inference_mode(False):
-                each = detached(each, None if is_lent else copied(each))
+                each = detached(each if is_lent else copied(each), kind)
         found.append(each)
     return found
 
@@ -113,14 +118,15 @@ def drawing_from(state: Tensor) -> Iterator[None]:
         yield
 
 
-def _likeliest(outputs: Sequence[Tensor]) -> Arrival:
-    """If there is a loss, only that gets a gradient."""
-    has_loss = any(not each.dim() for each in outputs)
-    return Arrival(tuple(None if has_loss and x.dim() else x.stride() for x in outputs), ())
+def _expected(outputs: Sequence[Tensor]) -> list[Arrival]:
+    """Gradients for all outputs, which need all that is saved. And if there is a loss, one for that alone."""
+    whole = Arrival(tuple(x.stride() for x in outputs), ())
+    of_loss = Arrival(tuple(None if x.dim() else () for x in outputs), ())
+    return [whole, of_loss] if () in of_loss.strides and of_loss != whole else [whole]
 
 
-def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) -> Plan:
-    recorder, own = Recorder(), _stand_ins(inputs)
+def _recorded(graph: Graph, inputs: Sequence[Any], kinds: list[int], arrivals: Sequence[Arrival]) -> Plan:
+    recorder, own = Recorder(), _stand_ins(inputs, kinds)
     weights = casts.places_of_weights(own)
     own += casts.kept(own, weights)
     held = {at: recorder.hold(x) for at, x in enumerate(own) if isinstance(x, Tensor)}
@@ -138,13 +144,13 @@ def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) 
     ends, storages = [outputs[at] for at in differentiable], [results[at].storage for at in differentiable]
     if not recorder.obstacle and len(set(storages) - given) < len(ends):
         raise Unfit("an output that gets a gradient shares its memory with an input or another output")
-    uses = Uses(ends, own)
+    uses = Uses(ends, own if ends else [None] * len(own))
     for node in uses.nodes:
         if node.name() in _OTHER_WHEN_WATCHED.split() or hasattr(node, "variable"):
             raise Unfit(f"the ops of {node.name()} cannot be recorded")
     written = {at: recorder.written[view.storage] for at, view in held.items() if view.storage in recorder.written}
     earlier, passes, saved = given | _made_by(recorder, forward), {}, set[int]()
-    for arrival in (arrivals or [_likeliest(ends)]) if ends and not recorder.obstacle else ():
+    for arrival in (arrivals or _expected(ends)) if ends and not recorder.obstacle else ():
         slopes, recorder.steps = _slopes(ends, arrival), []
         arriving = [recorder.hold(each).storage for each in slopes if each is not None]
         recorder.guarded |= earlier | set(arriving)
@@ -152,7 +158,9 @@ def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) 
             found = uses.gradients(slopes)
         gradients = recorder.noted(found)
         steps, needed = fused(recorder.steps, earlier, storages_in(gradients))
-        passes[arrival], saved = (steps, arriving, gradients), saved | needed & earlier
+        taken = sorted(needed & earlier)
+        passes[arrival] = programs.written(steps, recorder.holders, taken + arriving, gradients), dict.fromkeys(taken)
+        saved.update(taken)
     if recorder.obstacle:
         raise Unfit(recorder.obstacle)
     steps, needed = fused(forward, given, storages_in(results) | saved)
@@ -164,10 +172,17 @@ def _recorded(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) 
         [at for at in used if at < len(inputs)] + list(range(len(inputs), len(inputs) + len(cast))),
         len(outputs),
         handed_on,
-        {key: programs.written(x, holders, kept + more, last) for key, (x, more, last) in passes.items()},
+        passes,
         uses.counts[: len(inputs)] + [uses.counts[at] for at in cast],
         differentiable,
-        [at for at in range(len(outputs)) if isinstance(results[at], View) and results[at].storage in saved],
+        kept,
+        saved & given,
+        {
+            at: x.storage
+            for at, x in enumerate(results[: len(outputs)])
+            if isinstance(x, View) and x.storage in saved - given
+        },
+        kinds,
         [weights[at - len(inputs)] for at in cast],
         [own[at].requires_grad for at in cast],
         written,
@@ -181,7 +196,7 @@ def _made_by(recorder: Recorder, steps: Sequence[Any]) -> set[int]:
 
 
 def _eagerly(graph: Graph, inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
-    own = _stand_ins(inputs)
+    own = _stand_ins(inputs, plan.kinds)
     own += casts.kept(own, plan.cast)
     outputs = graph(*own[: len(inputs)])
     yield [*outputs, *(own[at] for at in plan.written), torch.get_rng_state()]
@@ -193,16 +208,17 @@ def _eagerly(graph: Graph, inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
 
 
 def _as_planned(inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
-    own = _stand_ins(inputs)
+    own = _stand_ins(inputs, plan.kinds)
     own += casts.kept(own, plan.cast)
     results = run(plan.forward, [own[at] for at in plan.tensors])
     yield [*results[: plan.outputs], *(own[at] for at in plan.written), torch.get_rng_state()]
-    for arrival, program in plan.backward.items():
+    saved = dict(zip(plan.saved, results[plan.outputs :], strict=True))
+    for arrival, (program, needed) in plan.backward.items():
         slopes = _slopes([results[at] for at in plan.differentiable], arrival)
-        yield run(program, results[plan.outputs :] + [each for each in slopes if each is not None])
+        yield run(program, [saved[each] for each in needed] + [each for each in slopes if each is not None])
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
     """Where PyTorch's own kernels make a NaN of 16 bits, its sign depends on its position."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return type(a) is type(b) and bool(a == b)
@@ -214,16 +230,16 @@ def _is_same(a: Any, b: Any) -> bool:
     return a.dtype.itemsize == 2 and torch.equal(*(x.masked_fill(x != x, 1).view(torch.uint8) for x in (a, b)))
 
 
-def planned(graph: Graph, inputs: Sequence[Any], arrivals: Sequence[Arrival]) -> Plan:
+def planned(graph: Graph, inputs: Sequence[Any], kinds: list[int], arrivals: Sequence[Arrival]) -> Plan:
     """Raises Unfit. It changes no input, and leaves the generator as it was."""
     start = torch.get_rng_state()
     with drawing_from(start):
-        plan = _recorded(graph, inputs, arrivals)
+        plan = _recorded(graph, inputs, kinds, arrivals)
         plan.draws = not torch.equal(start, torch.get_rng_state())
     with drawing_from(start):
         expected = list(_eagerly(graph, inputs, plan))
     with drawing_from(start):
         for ours, theirs in zip(_as_planned(inputs, plan), expected, strict=True):
-            if len(ours) != len(theirs) or not all(map(_is_same, ours, theirs)):
+            if len(ours) != len(theirs) or not all(map(is_same, ours, theirs)):
                 raise Unfit("its recorded ops gave other bits in a trial")
     return plan

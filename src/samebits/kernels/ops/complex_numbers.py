@@ -172,7 +172,7 @@ def running_product(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) ->
     dim, wide = axis(dim, x), torch.atleast_1d(x.to(dtype or x.dtype)).to(torch.complex128, copy=True)
     for at in range(1, wide.shape[dim]):
         wide.select(dim, at).copy_(apply(operator.mul, wide.select(dim, at - 1), wide.select(dim, at)))
-    return wide.to(dtype or x.dtype).reshape(x.shape)
+    return cast(Tensor, wide.to(dtype or x.dtype).reshape(x.shape))
 
 
 @on_complex("prod")

@@ -15,6 +15,7 @@ from samebits.kernels.table import decomposed
 
 def wide(x: Tensor, *others: Tensor) -> Tensor:
     """A contiguous copy in the precision of these ops. The others must have its dtype."""
+    check(x.is_floating_point() or x.is_complex(), f"Expected a floating point or complex tensor, but got {x.dtype}")
     same_float(*(each.real if x.is_complex() == each.is_complex() else each for each in (x, *others)))
     dtype = torch.complex128 if x.is_complex() else torch.float64
     return x.resolve_conj().to(dtype, memory_format=torch.contiguous_format, copy=True)
@@ -36,6 +37,11 @@ def identity(like: Tensor, rows: int, columns: int) -> Tensor:
     return torch.eye(rows, columns, dtype=like.dtype, device=like.device).repeat(*like.shape[:-2], 1, 1)
 
 
+def power_of_two(exponent: Tensor) -> Tensor:
+    """As a normal float64."""
+    return ((exponent.long().clamp(-1022, 1022) + 1023) << 52).view(torch.float64)
+
+
 class _Reflection(NamedTuple):
     """I - scaled @ v.mH, on the last rows. Q is the product of them all."""
 
@@ -51,6 +57,7 @@ def _reflections(r: Tensor) -> list[_Reflection]:
     (rows, columns), found = r.shape[-2:], []
     for j in range(min(rows - (not r.is_complex()), columns)):
         column = r[..., j:, j : j + 1]
+        column = column * power_of_two(-column.abs().amax(-2, True).frexp().exponent)  # Or its square might underflow.
         v = column.clone()
         needed = (v[..., 1:, :] != 0).any(-2, keepdim=True) | (v[..., :1, :] != v[..., :1, :].real)
         v[..., :1, :] += v.norm(dim=-2, keepdim=True).copysign(v[..., :1, :].real)

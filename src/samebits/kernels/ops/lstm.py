@@ -12,7 +12,16 @@ from torch import Tensor
 from samebits import devices, torch_internals
 from samebits.kernels.cpu import recurrence
 from samebits.kernels.numerics import CHAIN
-from samebits.kernels.shortcut import Gradients, StandIns, Stretch, is_first_sender, is_plain_call
+from samebits.kernels.shortcut import (
+    CHANGED_INPUT,
+    Gradients,
+    Stretch,
+    detached,
+    independent,
+    is_first_sender,
+    is_plain_call,
+    kind_of,
+)
 from samebits.kernels.table import op
 
 #: A weight that is used elsewhere too gets the gradients of a stretch's steps one by one, and they must fit in this.
@@ -53,9 +62,11 @@ class _Steps(Stretch):
             found += [each.clone() for each in sums]
         return found
 
-    def rebuild(self, stand_ins: StandIns) -> tuple[Sequence[Tensor], Sequence[Any]]:
-        products, h, c, weight, bias = inputs = stand_ins(self.inputs)
-        outputs = []
+    def rebuild(self, node: Any, *, is_attached: bool) -> tuple[Sequence[Tensor], Sequence[Any]]:
+        inputs = (
+            independent(self.inputs) if is_attached else list(map(detached, self.inputs, map(kind_of, self.inputs)))
+        )
+        (products, h, c, weight, bias), outputs = inputs, []
         with torch_internals.no_autocast():
             for product in products.unbind():
                 enter, forget, candidate, leave = F.linear(h, weight, bias).add_(product).unsafe_chunk(4, 1)
@@ -67,7 +78,10 @@ class _Steps(Stretch):
                 )
                 c = (forget * c).add_(enter * candidate)
                 outputs.append(h := leave * c.tanh())
-        return (torch.stack(outputs), h, c), inputs
+        whole = torch.stack(outputs)
+        if not torch.equal(whole.detach().nan_to_num(), node.saved_tensors[1][1:].nan_to_num()):
+            raise RuntimeError(CHANGED_INPUT)
+        return (whole, h, c), inputs
 
 
 def _layer(products: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
@@ -109,7 +123,8 @@ def lstm(x: Tensor, state: Any, parameters: Any, *settings: Any) -> Any:
         outputs = []
         for is_reversed in range(directions):
             at = layer * directions + is_reversed
-            to_input, to_hidden, input_bias, bias = [*parameters[at * count : (at + 1) * count], None, None][:4]
+            to_input, to_hidden = parameters[at * count : at * count + 2]
+            input_bias, bias = parameters[at * count + 2 : at * count + 4] if is_biased else (None, None)
             products, (h, c) = F.linear(x, to_input, input_bias), firsts[at]
             output, *last = _layer(products.flip(0) if is_reversed else products, h, c, to_hidden, bias)
             outputs.append(output.flip(0) if is_reversed else output)

@@ -219,6 +219,7 @@ def dirichlet(shapes: Tensor, generator: Generator = None) -> Tensor:
 
 @op("poisson")
 def poisson(rate: Tensor, generator: Generator = None) -> Tensor:
+    check(rate.is_floating_point(), f"poisson is not implemented for {rate.dtype}")
     require_float(rate.dtype)
     check((rate >= 0).all(), "invalid Poisson rate, expected rate to be non-negative")
     return _filled(rate.new_empty(rate.shape), rejection.poisson, generator, rate)
@@ -226,7 +227,10 @@ def poisson(rate: Tensor, generator: Generator = None) -> Tensor:
 
 @op("binomial")
 def binomial(count: Tensor, probability: Tensor, generator: Generator = None) -> Tensor:
-    require_float(count.dtype, probability.dtype)
+    check(
+        count.is_floating_point() and count.dtype is probability.dtype, "binomial needs two tensors of one float dtype"
+    )
+    require_float(count.dtype)
     out = count.new_empty(broadcast_shape(count.shape, probability.shape))
     return _filled(out, rejection.binomial, generator, count, probability)
 

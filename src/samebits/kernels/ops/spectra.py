@@ -15,7 +15,7 @@ from torch import Tensor
 from samebits.kernels.cpu import rotations
 from samebits.kernels.operands import broadcast_shape
 from samebits.kernels.ops.elimination import are_vectors
-from samebits.kernels.ops.linear_algebra import identity, is_square, narrow, qr, wide
+from samebits.kernels.ops.linear_algebra import identity, is_square, narrow, power_of_two, qr, wide
 from samebits.kernels.table import decomposed
 
 _EPSILON = 2.0**-52
@@ -26,17 +26,13 @@ def _failure(name: str, why: str) -> Exception:
     return torch.linalg.LinAlgError(f"linalg.{name}: the algorithm failed to converge because {why}")  # type: ignore[attr-defined,no-any-return]
 
 
-def _power_of_two(exponent: Tensor) -> Tensor:
-    return ((exponent.long().clamp(-1022, 1022) + 1023) << 52).view(torch.float64)
-
-
 def _scaled(x: Tensor, name: str) -> tuple[Tensor, Tensor]:
     """Wide matrices with entries of about 1 at most, and the power of two that each was divided by."""
     x = wide(x)
     if not x.isfinite().all():
         raise _failure(name, "the input matrix contained non-finite values")
     largest = torch.constant_pad_nd(x.abs().flatten(-2), (0, 1)).amax(-1, True)
-    scale = _power_of_two(largest.frexp().exponent)
+    scale = power_of_two(largest.frexp().exponent)
     return x / scale[..., None], scale
 
 
@@ -177,7 +173,7 @@ def exponential(x: Tensor) -> Any:
         return NotImplemented
     a = wide(x)
     halvings = a.abs().sum(-2, True).amax(-1, True).nan_to_num(0, 0).frexp().exponent.clamp(0, 1022)
-    a, result = a * _power_of_two(-halvings), (unit := identity(a, *x.shape[-2:]))
+    a, result = a * power_of_two(-halvings), (unit := identity(a, *x.shape[-2:]))
     for term in range(_TAYLOR_TERMS, 0, -1):
         result = unit + a @ result / term
     for step in range(int(halvings.max())):
