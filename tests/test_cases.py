@@ -30,11 +30,14 @@ def run_case(project, case):
 
 
 def attempts(cases):
-    """`make test` runs each case once, but of those with the same causes only the first."""
-    seen = []
+    """`make test` runs each case once, but of those with the same causes only the first.
+
+    The cases with libraries repeat the causes of the others, so it takes only three of those.
+    """
+    seen, kept = [], ("account_graph.py", "protein_encoder.py", "tone_spectra.py")
     for case in cases:
         kind = case.get("group"), [fault["cause"] for fault in case["faults"]]
-        is_repeat = case["faults"] and kind in seen
+        is_repeat = case["faults"] and (kind in seen or (kind[0] == "libraries" and case["file"] not in kept))
         seen.append(kind)
         for attempt in range(1, 6):
             marks = [pytest.mark.sweep] if attempt > 1 or is_repeat else []

@@ -23,7 +23,9 @@ def said(report):
     return " ".join(report["notes"] + report["not_observed"])
 
 
-@pytest.mark.parametrize("family", PAIRS)
+@pytest.mark.parametrize(
+    "family", swept(PAIRS, but=["grouped_attention", "document_perplexity", "click_prediction", "policy_update"])
+)
 def test_a_pair_and_its_fix(project, family):
     case = PAIRS[family]
     shutil.copytree(ROOT / "tests/pairs" / family, project.folder, dirs_exist_ok=True)
@@ -318,7 +320,7 @@ LLAMA = """
 """
 
 
-@pytest.mark.parametrize("change", swept(["sdpa", "generate cache", "inductor"], but=["sdpa", "generate cache"]))
+@pytest.mark.parametrize("change", swept(["sdpa", "generate cache", "inductor"], but=["generate cache"]))
 def test_transformers(project, change):
     project.write("lm.py", LLAMA)
     reference = "lm.py generate" if "generate" in change else "lm.py"

@@ -30,7 +30,7 @@ def test_defaults_come_from_the_nearest_file_and_options_beat_them(project, data
     [
         ("sead = 1", "unknown key 'sead'; did you mean 'seed'?"),
         ("seed_per_rank = true", "did you mean 'seed-per-rank'?"),
-        ("[tool.samebits.xyz]", "unknown key 'xyz'; the choices are detail, every,"),
+        ("[tool.samebits.xyz]", "unknown key 'xyz'; the choices are allow, detail, every,"),
         ("seed = 1.5", "seed: it must be a whole number, not 1.5"),
         ("seed = true", "seed: it must be a whole number"),
         ("portable = 'no'", "portable: it must be true or false"),

@@ -221,7 +221,7 @@ def only_finding(project, source):
     "name",
     swept(
         PROGRAMS,
-        but=["numba", "lazy polars", "webdataset", "a buffer", "a time limit", "the times that a library measures"],
+        but=["lazy polars", "webdataset", "a buffer", "a time limit", "the times that a library measures"],
     ),
 )
 def test_the_cause_the_line_and_the_advice(project, name):

@@ -327,7 +327,7 @@ def test_portable_reaches_spawned_children(project):
 
         def refuses():
             try:
-                torch.fft.fft(torch.ones(4))
+                torch.special.airy_ai(torch.ones(4))
             except samebits.NotPortableError:
                 sys.exit(7)
 

@@ -170,6 +170,9 @@ class Pins:
     #: The ops that may run PyTorch's kernels in portable mode.
     allow: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "allow", tuple(sorted(set(self.allow))))
+
     def as_options(self) -> str:
         """Those that are not at their default, each followed by a space."""
         chosen = {name.replace("_", "-"): value for name, value in asdict(self).items() if value}

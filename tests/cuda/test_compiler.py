@@ -15,7 +15,7 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 LOOSE = re.compile(r"^(atom|red|mma|wgmma)\.|\.(approx|full|ftz|tf32)\b")
 #: Without a rounding mode, ptxas is free to fuse these.
 FUSABLE = re.compile(r"(add|sub|mul|mad)\.f(32|64)$")
-architectures = pytest.mark.parametrize("architecture", SHARED_BYTES)
+architectures = pytest.mark.parametrize("architecture", [pytest.param(80, marks=pytest.mark.sweep), 90])
 
 
 def compiled(architecture, dtype, *names):

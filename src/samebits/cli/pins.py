@@ -31,7 +31,7 @@ def pins_for(command: list[str], options: dict[str, Any]) -> Pins:
     """Raises UsageError if they cannot be had."""
     if "allow" in typed_options() and not options["portable"]:
         raise click.UsageError("--allow is an option of portable mode; add --portable")
-    pins = dataclasses.replace(Pins(**options), allow=sorted(set(options["allow"])) if options["portable"] else ())
+    pins = dataclasses.replace(Pins(**options), allow=options["allow"] if options["portable"] else ())
     if pins.portable and command[0] == sys.executable and importlib.util.find_spec("llvmlite") is None:
         raise click.UsageError("--portable needs llvmlite: install samebits with its 'portable' extra")
     if pins.allow and command[0] == sys.executable:

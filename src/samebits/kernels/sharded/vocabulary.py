@@ -84,7 +84,8 @@ def _along_vocabulary(recipe: Recipe, first: Any, second: Any, dim: int) -> Any:
     del sizes, terms
     total = functools.reduce(torch.add, reduce(stacked(bins, mesh), [0], torch.float64).flip(0))
     summary = elementwise(_summary(recipe, is_wide), total, by, dtype=torch.float64, into=torch.empty_like(by))
-    out = elementwise(recipe.result, x, y, by, summary, dtype=working, into=x.new_empty(x.shape))
+    # The logarithmic recipes do not need their terms again.
+    out = elementwise(recipe.result, x, y, 0.0, by, summary, dtype=working, into=x.new_empty(x.shape))
     return shard(out, mesh, dim, first.shape)
 
 
