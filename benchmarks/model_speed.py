@@ -4,6 +4,7 @@
 
 Each side is a process of its own, with the usual threads and allocator. They stay alive and take turns, and there are
 $SETS sets of them (by default 3), since a process keeps the heap that it happened to get. $SIDES picks sides.
+The side "run" is the unchanged program under `samebits run --portable`.
 """
 
 import contextlib
@@ -18,11 +19,11 @@ import time
 import torch
 import torch.nn.functional as F
 import workloads
-from turns import in_turns, summary
+from turns import SAMEBITS, in_turns, summary
 
 import samebits
 
-SIDES = os.environ.get("SIDES", "stock inductor portable compiled").split()
+SIDES = os.environ.get("SIDES", "stock inductor portable compiled run").split()
 SETS, TURNS, WARM_STEPS = int(os.environ.get("SETS", 3)), 8, 4
 
 
@@ -83,7 +84,8 @@ def serve(name, side):
 
 def started(name, side, **variables):
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | variables}
-    return subprocess.Popen([sys.executable, __file__, "serve", name, side], **options)
+    start = [SAMEBITS, "run", "--portable"] if side == "run" else [sys.executable]
+    return subprocess.Popen([*start, __file__, "serve", name, side], **options)
 
 
 def one_set(name, sides):
@@ -103,7 +105,7 @@ def one_set(name, sides):
 
 def compare(name):
     """`torch.compile` leaves an LSTM alone."""
-    sides = [side for side in SIDES if name != "lstm" or side in ("stock", "portable")]
+    sides = [side for side in SIDES if name != "lstm" or side not in ("inductor", "compiled")]
     turns = [turn for _ in range(SETS) for turn in one_set(name, sides)]
     print(f"{name}: stock takes {summary([1e3 * turn['stock'] for turn in turns], ' ms')}")
     for side in sides[1:]:
@@ -123,5 +125,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["serve"]:
         serve(*sys.argv[2:])
     else:
-        for part in sys.argv[1:] or ("llama", "convnext", "lstm", "gpt", "cnn", "mlp", "start"):
-            start() if part == "start" else compare(part)
+        with tempfile.TemporaryDirectory() as folder:  # Inductor would load code made for another instruction set.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+            for part in sys.argv[1:] or ("llama", "convnext", "lstm", "gpt", "cnn", "mlp", "start"):
+                start() if part == "start" else compare(part)

@@ -319,6 +319,18 @@ def test_an_op_without_a_deterministic_version(project):
     assert "does not have a deterministic implementation" in run(project, "--warn-only", "train.py").stderr
 
 
+def test_the_results_of_portable_kernels_are_not_zeroed_first(project):
+    source = """
+        import ctypes, torch
+        x, filled = torch.ones(99, 99), []
+        ctypes.memset = lambda start, value, size: filled.append(size)
+        (x @ x + x).softmax(1).sum(0), torch.empty(7)
+        print(filled)
+    """
+    project.write("train.py", source)
+    assert project.samebits("run", "--portable", "train.py").stdout == "[28]\n"
+
+
 def test_portable_reaches_spawned_children(project):
     project.write(
         "train.py",

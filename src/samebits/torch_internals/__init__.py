@@ -40,6 +40,10 @@ is_functionalized = torch._is_functional_tensor
 storage_identity: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")
 plain_item = _C.TensorBase.item  # Out of reach of patches on `Tensor`.
 plain_list = _C.TensorBase.tolist
+#: For kernels, which write all of their results. `samebits run` has the usual ones fill the memory first.
+new_empty: Callable[..., torch.Tensor] = _C.TensorBase.new_empty
+empty_like: Callable[..., torch.Tensor] = _C._VariableFunctions.empty_like
+empty_strided: Callable[..., torch.Tensor] = _C._VariableFunctions.empty_strided
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 has_function_mode = _C._is_torch_function_mode_enabled
 #: By the name of each class of typed storage.

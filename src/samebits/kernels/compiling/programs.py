@@ -15,6 +15,7 @@ from samebits.kernels.broadcasting import POSITION, Bits
 from samebits.kernels.compiling.fusion import Loop
 from samebits.kernels.compiling.steps import Call, Key, Pointwise, Step, View, leaves, storages_in
 from samebits.kernels.cpu.elementwise import filler
+from samebits.torch_internals import empty_strided
 
 #: It empties the list that it is given, and drops each storage after its last use.
 Program = Callable[[list[Any]], list[Any]]
@@ -48,7 +49,7 @@ class _Writer:
     def holder(self, number: int) -> str:
         if number not in self.held:
             own = self._holders[number]
-            make = functools.partial(torch.empty_strided, own.shape, own.strides, dtype=own.dtype, device=own.device)
+            make = functools.partial(empty_strided, own.shape, own.strides, dtype=own.dtype, device=own.device)
             self.lines.append(f"s{number} = {self.constant(make)}()")
             self.held.add(number)
         return f"s{number}"
@@ -106,7 +107,7 @@ class _Writer:
 
 def _form(value: Any) -> Any:
     if isinstance(value, View):
-        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+        return empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
     return Bits(0) if isinstance(value, Key) else value
 
 

@@ -30,6 +30,7 @@ from samebits.kernels.maths.softmax import SOFTMAX
 from samebits.kernels.offsets import Table, offsets
 from samebits.kernels.operands import AttentionOptions
 from samebits.kernels.parts import in_whole
+from samebits.torch_internals import empty_like, new_empty
 
 _QUERIES = 4 * ROWS  # Whose scores are held at once.
 _KEYS = 256  # Whose values stay in the cache for those queries.
@@ -277,9 +278,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Atten
     """All have the same batch dimensions. q, k and v are float32 or float64, and the mask is that or bool."""
     v_depth, heads, queries = v.shape[-1], math.prod(q.shape[:-2]), q.shape[-2]
     q, k, v = map(_in_whole_tiles, (q, k, v))
-    out = torch.empty_like(q)  # Like stock's, the result has the layout of the queries.
+    out = empty_like(q)  # Like stock's, the result has the layout of the queries.
     if out.stride(-1) != 1 or q.shape[-1] != v.shape[-1]:
-        out = q.new_empty((*q.shape[:-1], v.shape[-1]))
+        out = new_empty(q, (*q.shape[:-1], v.shape[-1]))
     parts = min(ceil_div(queries, _QUERIES), threads() // math.gcd(heads, threads()))
     arguments, work = _arguments(q, k, v, mask, options), heads * max(queries, 8) * k.shape[-2] * q.shape[-1] // 4
     for form, has_nan in _forms(q, mask, options):
@@ -300,7 +301,7 @@ def backward(
     """The gradients of q, k, v and, if asked, the mask. `deltas` holds each query's sum of grad * output."""
     depths, heads = (q.shape[-1], k.shape[-1], v.shape[-1]), math.prod(q.shape[:-2])
     q, k, v, grad = map(_in_whole_tiles, (q, k, v, grad))
-    results = [x.new_empty(x.shape) for x in (q, k, v)]
+    results = [new_empty(x, x.shape) for x in (q, k, v)]
     to_scores = q.new_zeros((*q.shape[:-1], k.shape[-2])) if to_mask else None
     arguments = *_arguments(q, k, v, mask, options), *_heads(grad), deltas.contiguous(), *results, to_scores
     for form, has_nan in _forms(q, mask, options):

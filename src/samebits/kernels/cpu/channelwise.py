@@ -11,6 +11,7 @@ from samebits.kernels.lang.control import Variable, blocks, loop, spans, when
 from samebits.kernels.lang.memory import canonical
 from samebits.kernels.lang.values import at_most, constant, fma
 from samebits.kernels.offsets import Table
+from samebits.torch_internals import new_empty
 
 _COLUMNS = 8  # Each is a chain of its own, so that none waits for its last term.
 
@@ -42,6 +43,6 @@ def _kernel(job: Job, dtype: torch.dtype, biased: bool) -> None:
 def product(a: Tensor, b: Tensor, bias: Tensor | None, rows: Table, columns: Table, n: int, chain: int) -> Tensor:
     """out[part, j, c] is the sum over p of a[part, p, c] * b[part, rows[p] + columns[j] + c]. All are contiguous."""
     (parts, k, channels), strips = a.shape, ceil_div(n, _COLUMNS)
-    out, sizes = a.new_empty((parts, n, channels)), (k, n, channels, b.numel() // parts, chain, strips)
+    out, sizes = new_empty(a, (parts, n, channels)), (k, n, channels, b.numel() // parts, chain, strips)
     _kernel(a.dtype, bias is not None)(parts * strips, a.numel() * n // 4, a, b, bias, out, rows, columns, *sizes)
     return out

@@ -19,6 +19,7 @@ from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, loop, spans
 from samebits.kernels.lang.memory import STORED_AS, canonical, working_dtype
 from samebits.kernels.lang.values import Type, Value, at_most, integer, vector_positions
+from samebits.torch_internals import empty_like, empty_strided
 
 DIMENSIONS = 5  # What remains after merging those that can be merged. More take a copy.
 _TASK = 4096
@@ -121,11 +122,7 @@ def elementwise(
             if address - size < arguments[place] < address + extent:  # It reads what it writes, maybe elsewhere.
                 run = None
     else:
-        out = (
-            torch.empty_like(operands[model])
-            if model >= 0
-            else torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        )
+        out = empty_like(operands[model]) if model >= 0 else empty_strided(shape, strides, dtype=dtype, device=_CPU)
         address = out.data_ptr()
     if run is None:
         return out.copy_(_on_copies(formula, operands, walk)) if out.numel() else out

@@ -15,6 +15,7 @@ from samebits.kernels.lang.control import Span, Variable, blocks, loop, spans
 from samebits.kernels.lang.memory import Pointer, canonical, stack_array, working_dtype
 from samebits.kernels.lang.values import Value, at_most, constant, fma, integer
 from samebits.kernels.numerics import CHAIN
+from samebits.torch_internals import new_empty
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -123,7 +124,7 @@ def planned(
     code = _kernel(dtype, m, b_runs, biased).bound(count * strips, count * n * k, n, k, *strides, columns, strips)
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        a, out = a.float().contiguous() if narrow else a, b.new_empty(*shape)
+        a, out = a.float().contiguous() if narrow else a, new_empty(b, *shape)
         code(a.data_ptr(), b.data_ptr(), out.data_ptr(), 0 if bias is None else bias.data_ptr())
         return out
 

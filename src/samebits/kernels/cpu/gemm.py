@@ -25,6 +25,7 @@ from samebits.kernels.lang.memory import Pointer, canonical, stack_array, workin
 from samebits.kernels.lang.values import Value, at_least, at_most, constant
 from samebits.kernels.numerics import CHAIN
 from samebits.kernels.offsets import Table, TableProduct
+from samebits.torch_internals import empty_like, new_empty
 
 _PANEL_BYTES = 1024  # Of a row of the packed block, which then fills half of a small L2 cache.
 _BLOCK_ROWS = 8 * ROWS
@@ -188,15 +189,15 @@ def planned(
     """
     (m, n, k), batch, working = sizes, batches[0] * batches[1], working_dtype(form.dtype)
     if not batch * m * n:
-        return lambda a, *_: a.new_empty(shape)
+        return lambda a, *_: new_empty(a, shape)
     work = int(batch * max(m, 8) * n * k * _WORK_PER_PRODUCT)
     partition = _partition(working, batch, m, n, form.b_runs, workers if work >= PARALLEL_WORK else 1)
     tasks = batch * partition[2] * partition[3]
     code = _kernel(form).bound(tasks, work, m, n, k, a_stride, batches[1], *batch_strides, *partition)
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None, rows: int, columns: int, begun: Tensor | None = None) -> Tensor:
-        out = a.new_empty(*shape) if begun is None else begun
-        sums = out if out.dtype is working else torch.empty_like(out, dtype=working)
+        out = new_empty(a, *shape) if begun is None else begun
+        sums = out if out.dtype is working else empty_like(out, dtype=working)
         code(
             a.data_ptr(),
             b.data_ptr(),

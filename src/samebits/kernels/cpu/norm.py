@@ -18,6 +18,7 @@ from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, Variable, loop, spans
 from samebits.kernels.lang.memory import canonical, working_dtype
 from samebits.kernels.lang.values import F64, Value, constant, fma, sqrt
+from samebits.torch_internals import empty_like, new_empty
 
 _WORK_PER_ELEMENT = 4
 
@@ -99,8 +100,8 @@ def forward(
     x: Tensor, shape: tuple[int, int, int], weight: Tensor | None, bias: Tensor | None, eps: float, by_row: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The contiguous result, and each row's mean, rstd and variance."""
-    out = x.new_empty(x.shape)
-    mean, rstd, variance = (x.new_empty(shape[1], dtype=working_dtype(x.dtype)) for _ in range(3))
+    out = new_empty(x, x.shape)
+    mean, rstd, variance = (new_empty(x, shape[1], dtype=working_dtype(x.dtype)) for _ in range(3))
     code = _forward(x.dtype, by_row, weight is not None, bias is not None)
     inputs = x.contiguous(), _parameter(weight, x.dtype), _parameter(bias, x.dtype)
     code(shape[1], x.numel() * _WORK_PER_ELEMENT, *inputs, out, mean, rstd, variance, *shape, eps)
@@ -117,9 +118,9 @@ def backward(
     by_row: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x, weight and bias. For parameters by position, the last two are still to be summed."""
-    out, grad, working = x.new_empty(x.shape), grad.contiguous(), working_dtype(x.dtype)
-    to_weight = x.new_empty(shape[1] if by_row else x.shape, dtype=working)
-    to_bias = torch.empty_like(to_weight) if by_row else grad
+    out, grad, working = new_empty(x, x.shape), grad.contiguous(), working_dtype(x.dtype)
+    to_weight = new_empty(x, shape[1] if by_row else x.shape, dtype=working)
+    to_bias = empty_like(to_weight) if by_row else grad
     inputs = grad, x.contiguous(), *(_parameter(each, x.dtype) for each in (weight, mean, rstd))
     code = _backward(x.dtype, by_row, weight is not None)
     code(shape[1], x.numel() * _WORK_PER_ELEMENT, *inputs, out, to_weight, to_bias, *shape)

@@ -15,6 +15,7 @@ from samebits.kernels.cpu.launch import BAD_INDEX, Job, kernel
 from samebits.kernels.lang.control import Variable, loop, when
 from samebits.kernels.lang.memory import canonical
 from samebits.kernels.lang.values import F64, Value, constant, where
+from samebits.torch_internals import empty_like, new_empty
 
 NONE, MEAN = 0, 1
 
@@ -67,8 +68,8 @@ def _targets(x: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> 
 
 def forward(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     """The loss and the total weight."""
-    reduced, total_weight = reduction != NONE or x.dim() == 1, x.new_empty(())
-    out = torch.empty_like(total_weight) if reduced else x.new_zeros(target.shape)
+    reduced, total_weight = reduction != NONE or x.dim() == 1, new_empty(x, ())
+    out = empty_like(total_weight) if reduced else x.new_zeros(target.shape)
     code = _forward(x.dtype, weight is not None, reduced)
     code(1, 0, x.contiguous(), out, total_weight, reduction, *_targets(x, target, weight, ignored))
     return out, total_weight

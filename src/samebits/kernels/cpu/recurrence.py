@@ -19,6 +19,7 @@ from samebits.kernels.lang.values import Value, at_least, at_most, constant, int
 from samebits.kernels.maths.exponential import sigmoid, sigmoid_backward, tanh, tanh_backward
 from samebits.kernels.numerics import CHAIN
 from samebits.kernels.passes import itself
+from samebits.torch_internals import empty_like, new_empty
 
 _COLUMNS = 128  # Of the weight, which stay in the cache for all rows of a task.
 _TERMS = 128  # Of the weight's gradient, likewise.
@@ -41,7 +42,7 @@ def _pack(job: Job, dtype: torch.dtype, runs: str) -> None:
 def _packed(b: Tensor) -> Tensor:
     """A contiguous matrix or its transpose, chain by chain."""
     (k, n), tile = b.shape, tile_width(b.dtype)
-    packed, parts = b.new_empty(k * ceil_div(n, tile) * tile), ceil_div(n, _COLUMNS)
+    packed, parts = new_empty(b, k * ceil_div(n, tile) * tile), ceil_div(n, _COLUMNS)
     code = _pack(b.dtype, "j" if b.is_contiguous() else "p")
     code(ceil_div(k, CHAIN) * parts, b.numel(), packed, b, k, n, *b.stride(), parts)
     return packed
@@ -151,9 +152,9 @@ def forward(inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor |
     """`inputs` has each step's product with the other weight. Gives all h and c, from the given ones on, the gates, and
     tanh(c).
     """
-    hidden, cells = (h.new_empty((len(inputs) + 1, *h.shape)) for _ in range(2))
+    hidden, cells = (new_empty(h, (len(inputs) + 1, *h.shape)) for _ in range(2))
     hidden[0], cells[0] = h, c
-    results = [hidden, cells, h.new_empty(inputs.shape), torch.empty_like(hidden[1:])]
+    results = [hidden, cells, new_empty(h, inputs.shape), empty_like(hidden[1:])]
     (tasks, work, sizes), bias = _sizes(inputs), None if bias is None else bias.contiguous()
     operands = inputs.contiguous(), _packed(weight.contiguous().T), bias
     _forward(h.dtype, bias is not None)(tasks, work, *operands, *results, *sizes)
@@ -170,7 +171,7 @@ def backward(
             total.copy_(grad)
     grad = torch.full_like(squashed, -0.0) if grads[0] is None else grads[0].contiguous()
     results, (tasks, work, sizes) = (
-        [gates.new_empty(gates.numel() + ROWS).resize_(gates.shape), to_hidden, to_cell],
+        [new_empty(gates, gates.numel() + ROWS).resize_(gates.shape), to_hidden, to_cell],
         _sizes(gates),
     )
     _backward(gates.dtype)(tasks, work, grad, _packed(weight.contiguous()), cells, gates, squashed, *results, *sizes)
@@ -186,4 +187,4 @@ def to_weight(to_gates: Tensor, hidden: Tensor) -> Tensor:
     tiles = ceil_div(size, tile_width(hidden.dtype))
     out, parts = hidden.new_zeros((4 * size + ROWS, tiles * tile_width(hidden.dtype))), threads()
     _to_weight(hidden.dtype)(tiles * parts, work, to_gates, hidden, out, steps, batch, size, parts)
-    return elementwise(itself, out[: 4 * size, :size], into=out.new_empty((4 * size, size)))
+    return elementwise(itself, out[: 4 * size, :size], into=new_empty(out, (4 * size, size)))

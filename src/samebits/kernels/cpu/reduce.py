@@ -20,6 +20,7 @@ from samebits.kernels.monoids import Monoid
 from samebits.kernels.numerics import SUM_ACCUMULATORS, SUM_BLOCK
 from samebits.kernels.operands import require_float
 from samebits.kernels.passes import Finish, Term, as_it_is, itself, passes
+from samebits.torch_internals import new_empty
 
 #: A kernel, the arguments of `new_empty` for its result, and that dtype.
 _Step = tuple[Callable[..., None], Sequence[Any], torch.dtype]
@@ -74,7 +75,7 @@ def reduce(
 ) -> Tensor:  # fmt: skip
     """`x` is contiguous, and the axes are sorted."""
     for run, shape, step_dtype in _steps(x.shape, axes, keepdim, x.dtype, dtype, monoid, term, finish):
-        out = x.new_empty(*shape, dtype=step_dtype)
+        out = new_empty(x, *shape, dtype=step_dtype)
         run(x.data_ptr(), out.data_ptr(), parameter)
         x = out
     return x
@@ -120,6 +121,6 @@ def scan(x: Tensor, dim: int, monoid: Monoid) -> Tensor:
     shape = x.shape or (1,)
     outer, inner = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
     strips = ceil_div(inner, width_of(torch.float32))
-    out = x.new_empty(x.shape)
+    out = new_empty(x, x.shape)
     _scan(x.dtype, monoid)(outer * strips, 4 * x.numel(), x.contiguous(), out, shape[dim], inner, strips)
     return out

@@ -16,6 +16,7 @@ from samebits.kernels.lang.control import Variable, loop, spans
 from samebits.kernels.lang.memory import canonical, working_dtype
 from samebits.kernels.lang.values import F64, constant, fma
 from samebits.kernels.taps import Taps
+from samebits.torch_internals import new_empty
 
 
 @kernel
@@ -36,7 +37,7 @@ def along(x: Tensor, dim: int, taps: Taps) -> Tensor:
     """Apply the map along `dim`. The result stays in the working precision."""
     assert x.shape[dim] == taps.size
     outer, inner = math.prod(x.shape[:dim]), math.prod(x.shape[dim + 1 :])
-    out = x.new_empty((*x.shape[:dim], taps.count, *x.shape[dim + 1 :]), dtype=working_dtype(x.dtype))
+    out = new_empty(x, (*x.shape[:dim], taps.count, *x.shape[dim + 1 :]), dtype=working_dtype(x.dtype))
     share, parts = (taps.count, 1) if inner == 1 else (1, taps.count)
     code = _kernel(x.dtype, out.dtype, 1 if inner == 1 else width_of(torch.float32))
     code(

@@ -17,6 +17,7 @@ from samebits.kernels.lang.control import Span, spans
 from samebits.kernels.lang.memory import Pointer, canonical, working_dtype
 from samebits.kernels.lang.values import Value
 from samebits.kernels.maths.softmax import BACKWARD, LOG_BACKWARD, LOG_SOFTMAX, SOFTMAX, Recipe
+from samebits.torch_internals import empty_like
 
 _WORK_PER_ELEMENT = 8
 
@@ -50,7 +51,7 @@ def _kernel(job: Job, recipe: Recipe, dtype: torch.dtype) -> None:
 
 
 def _rows(recipe: Recipe, x: Tensor, y: Tensor) -> Tensor:
-    out, length, count = torch.empty_like(x), x.shape[-1], x.numel()
+    out, length, count = empty_like(x), x.shape[-1], x.numel()
     _kernel(recipe, x.dtype)(count // length, count * _WORK_PER_ELEMENT, x, y, out, length)
     return out
 
