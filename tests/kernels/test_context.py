@@ -144,9 +144,10 @@ def test_a_mistake_in_what_is_allowed_is_named():
 def test_reports_list_the_allowed_ops_that_ran(project):
     project.write("train.py", "import torch\nprint(torch.rand(9).histogram(3).hist.sum().item())")
     options = "--portable", "--allow", "histogram", "--allow", "special_airy_ai"
+    # This comes first, since a check also lists the kernels that its first run compiles.
+    assert project.samebits("record", *options, "-o", "run.sbr", "train.py").returncode == 0
     listed = project.check(*options, "train.py")["not_observed"]
     assert [each.split(",")[0] for each in listed] == ["aten.histogram"]
-    assert project.samebits("record", *options, "-o", "run.sbr", "train.py").returncode == 0
     verified = project.samebits("verify", "run.sbr", "train.py")
     assert (verified.returncode, "aten.histogram, which is allowed" in verified.stdout) == (0, True)
     mistaken = project.samebits("run", "--portable", "--allow", "histgram", "train.py")
