@@ -175,9 +175,9 @@ class Pins:
 
     def as_options(self) -> str:
         """Those that are not at their default, each followed by a space."""
-        chosen = {name.replace("_", "-"): value for name, value in asdict(self).items() if value}
-        options = [*chosen.items()][: -1 if self.allow else None] + [("allow", name) for name in self.allow]
-        return "".join(f"--{name} " if value is True else f"--{name} {value} " for name, value in options)
+        chosen = [(name.replace("_", "-"), value) for name, value in asdict(self).items() if value and name != "allow"]
+        chosen += [("allow", name) for name in self.allow]
+        return "".join(f"--{name} " if value is True else f"--{name} {value} " for name, value in chosen)
 
     @classmethod
     def from_json(cls, text: str) -> Pins:

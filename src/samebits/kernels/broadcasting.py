@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-import threading
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -27,13 +27,9 @@ class Bits(int):
 
 POSITION = Position()
 
-#: By thread, who is told of each launch of `elementwise`: its formula, operands, working dtype and target.
-watchers: dict[int, Callable[[Formula, Sequence[Any], torch.dtype, Tensor], None]] = {}
-
-
-def tell_watcher(formula: Formula, operands: Sequence[Any], dtype: torch.dtype, target: Tensor) -> None:
-    if watcher := watchers.get(threading.get_ident()):
-        watcher(formula, operands, dtype, target)
+#: Who is told of each launch of `elementwise`: its formula, operands, working dtype and target.
+watcher: ContextVar[Callable[[Formula, Sequence[Any], torch.dtype, Tensor], None] | None]
+watcher = ContextVar("watcher", default=None)
 
 
 def as_bits(number: float) -> int:
@@ -113,8 +109,13 @@ def _strides(operand: Any, shape: list[int]) -> list[int] | None:
         return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if not isinstance(operand, Tensor):
         return None
-    own = [step if size > 1 else 0 for size, step in zip(operand.shape, operand.stride(), strict=True)]
-    return [0] * (len(shape) - len(own)) + own
+    return broadcast_strides(operand.shape, operand.stride(), len(shape))
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], dims: int) -> list[int]:
+    """In that many dimensions, with 0 for those along which the elements repeat."""
+    own = [step if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
+    return ([0] * dims + own)[len(own) :]
 
 
 def _extent(operand: Tensor) -> int:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from samebits import torch_internals
+from samebits.kernels.parts import setting
 from samebits.runtime import patching
 from samebits.torch_internals import autograd
 
@@ -82,11 +83,8 @@ def install(changes: contextlib.ExitStack) -> None:
 
     @patching.transparent
     def backward(original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _running.set(_Pass(roots))
-        try:
+        with setting(_running, _Pass(roots)):
             return original(roots, *args, **kwargs)
-        finally:
-            _running.reset(token)
 
     changes.callback(patching.wrap(*torch_internals.BACKWARD_ENTRY, backward))
 

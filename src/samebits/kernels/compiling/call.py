@@ -33,7 +33,7 @@ class Call(Stretch):
         self._versions: list[tuple[int, Tensor, int]] = []
         self._generator = torch.get_rng_state() if plan.differentiable and plan.draws else None
         if plan.differentiable and plan.written:  # What a rebuilt graph must start from.
-            inputs = [rehearsal.copied(x) if at in plan.written else x for at, x in enumerate(inputs)]
+            inputs = plan.spared(inputs)
         super().__init__(inputs, plan.uses)
 
     def outputs(self) -> list[Any]:
@@ -49,19 +49,15 @@ class Call(Stretch):
 
     def forward(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         plan, given = self._plan, self._given
-        results = rehearsal.run(plan.forward, [given[at] for at in plan.tensors])
+        self._outputs, self._saved = plan.run_forward(given)
         if plan.written:
             torch.autograd.graph.increment_version([given[at] for at, is_new in plan.written.items() if is_new])
-        self._outputs, self._saved = (
-            results[: plan.outputs],
-            dict(zip(plan.saved, results[plan.outputs :], strict=True)),
-        )
         seen = [(storage, self._saved[storage]) for storage in plan.saved_inputs]
         for at, storage in plan.saved_outputs.items():  # Holding the output itself would hold this node in a cycle.
             self._saved[storage] = self._saved[storage].detach()
-            seen.append((storage, results[at].detach()))
+            seen.append((storage, self._outputs[at].detach()))
         self._versions = [(storage, x, version_of(x)) for storage, x in seen if not x.is_inference()]
-        return [results[at] for at in plan.differentiable], ()
+        return [self._outputs[at] for at in plan.differentiable], ()
 
     def _own_inputs(self) -> Sequence[Any]:
         if not self.inputs:
@@ -98,18 +94,10 @@ class Call(Stretch):
             self._compiled.give_up("a backward pass through it has create_graph=True")
         if is_attached and plan.cast:
             refusal.warn_once("under autocast, this second derivative may have other bits than without torch.compile")
-        own = independent(inputs) if is_attached else list(map(detached, inputs, plan.kinds))
-        own = [rehearsal.copied(x) if at in plan.written else x for at, x in enumerate(own)]
+        own = plan.spared(independent(inputs) if is_attached else list(map(detached, inputs, plan.kinds)))
         start = torch.get_rng_state() if self._generator is None else self._generator
         with rehearsal.drawing_from(start):
-            again = [rehearsal.copied(x) if at in plan.written else x for at, x in enumerate(self.inputs)]
-            saved = dict(
-                zip(
-                    plan.saved,
-                    rehearsal.run(plan.forward, [again[at] for at in plan.tensors])[plan.outputs :],
-                    strict=True,
-                )
-            )
+            _, saved = plan.run_forward(plan.spared(self.inputs))
         is_modified = any(version_of(x) != version for _, x, version in self._versions)
         if is_modified or not all(
             x in plan.saved_inputs or rehearsal.is_same(y, saved[x]) for x, y in self._saved.items()

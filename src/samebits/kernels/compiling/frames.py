@@ -17,18 +17,18 @@ from samebits import torch_internals, variables
 from samebits.kernels.compiling.graphs import backend
 from samebits.kernels.refusal import say_once
 from samebits.runtime import patching
+from samebits.runtime.faults import OUR_FOLDER
 from samebits.torch_internals import dynamo
 
-#: The folders of samebits and of PyTorch's optimizers.
-_OURS, _OPTIMIZERS = (os.path.dirname(str(each.__file__)) + os.sep for each in (variables, torch.optim))
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 
 
 def take_over(changes: contextlib.ExitStack) -> None:
     """Whatever back end a compiled function has asked for, it gets ours."""
     changes.enter_context(torch.compiler.set_stance("force_eager"))  # For when it gets none.
     changes.callback(patching.replace(patching, "traced", torch.compiler.is_dynamo_compiling))
-    for module in () if torch.xpu.is_available() else (torch.xpu,):  # Transformers asks, which would break the graph.
-        changes.callback(patching.replace(module, "is_current_stream_capturing", lambda: False))
+    if not torch.xpu.is_available():  # Transformers asks, which would break the graph.
+        changes.callback(patching.replace(torch.xpu, "is_current_stream_capturing", lambda: False))
     own, meshes = dynamo.stance(), list[bool]()
     is_observed = variables.TRIAL in os.environ or variables.RECORD in os.environ  # The probe needs to see each op.
 
@@ -59,7 +59,7 @@ def _compiler() -> Callable[..., Any]:
 
 def _skips(code: CodeType) -> tuple[bool, bool] | None:
     """Our kernels and hooks are never compiled. Nor are optimizers, which compute otherwise while they are traced."""
-    if code.co_filename.startswith(_OURS):
+    if code.co_filename.startswith(OUR_FOLDER):
         return code not in patching.transparent_code, True
     return (True, False) if code.co_filename.startswith(_OPTIMIZERS) else None
 

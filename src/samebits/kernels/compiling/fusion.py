@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits.kernels.broadcasting import POSITION, Bits, Formula, merged
+from samebits.kernels.broadcasting import POSITION, Bits, Formula, broadcast_strides, merged
 from samebits.kernels.compiling.steps import Call, Key, Pointwise, Step, View, storages_in
 from samebits.kernels.cpu.elementwise import DIMENSIONS
 from samebits.kernels.lang.memory import STORED_AS, canonical, rounded, working_dtype
@@ -79,11 +79,8 @@ def _with_strides(step: Pointwise, shape: Sequence[int], strides: Iterable[Seque
 
 def _in_memory_order(step: Pointwise) -> Pointwise | None:
     """With all its views in one shape, of as few dimensions as may be. None if it must run by itself."""
-    shape, strides = list(step.target.shape), []
-    for view in _views(step):
-        own = [stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)]
-        strides.append(([0] * len(shape) + own)[len(own) :])
-    sizes, strides = merged(shape, strides)
+    shape = list(step.target.shape)
+    sizes, strides = merged(shape, [broadcast_strides(view.shape, view.strides, len(shape)) for view in _views(step)])
     kept = [stride for size, stride in zip(shape, step.target.strides, strict=True) if size > 1]
     is_row_major = kept == sorted(kept, reverse=True)
     if len(sizes) > DIMENSIONS or not all(strides[-1]) or (POSITION in step.operands and not is_row_major):

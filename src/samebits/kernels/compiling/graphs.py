@@ -92,18 +92,21 @@ class Compiled:
             self.give_up("it leaves grad mode or autocast changed")
         if len(self._seen) > _MOST_FORMS:
             self._seen.clear()
-        nodes, pending = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn], [form]
+        nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
+        is_counted = False
 
-        def count(_: Any = None) -> None:
-            if nodes_exist and torch.is_grad_enabled():
+        def on_backward(_: Any) -> None:
+            nonlocal is_counted
+            if torch.is_grad_enabled():
                 self.give_up("a backward pass through it has create_graph=True")
-            while pending:
-                self._seen[pending.pop()] += 1
+            if not is_counted:
+                self._seen[form] += 1
+            is_counted = True
 
         for node in nodes:
-            node.register_prehook(count)
-        if not (nodes_exist := bool(nodes)):
-            count()
+            node.register_prehook(on_backward)
+        if not nodes:
+            self._seen[form] += 1
         return outputs
 
     def _planned(self, form: Any, inputs: Sequence[Any], kinds: list[int], arrivals: Sequence[Arrival]) -> Plan | None:

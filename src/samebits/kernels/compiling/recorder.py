@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +12,13 @@ import torch
 from torch import Tensor
 
 from samebits import torch_internals
-from samebits.kernels import broadcasting, dispatch
-from samebits.kernels.broadcasting import Bits, Formula
+from samebits.kernels import dispatch
+from samebits.kernels.broadcasting import Bits, Formula, watcher
 from samebits.kernels.compiling.steps import Call, Key, Pointwise, Step, View, leaves
 from samebits.kernels.lang.memory import STORED_AS
 from samebits.kernels.lang.values import where
 from samebits.kernels.operands import FLOATS
+from samebits.kernels.parts import setting
 from samebits.kernels.passes import itself
 from samebits.kernels.refusal import Unsupported
 from samebits.torch_internals import dynamo
@@ -162,16 +162,11 @@ class Recorder(torch_internals.DispatchMode):
             function = functools.partial(dynamo.run_shared_kernel, op)
         elif not (is_pointwise or base in _POINTWISE.split()):
             return NotImplemented
-        thread, before = threading.get_ident(), dict(broadcasting.watchers)
-        broadcasting.watchers[thread] = self._note_formula
         try:
-            with self:
+            with setting(watcher, self._note_formula), self:
                 return function(*args, **kwargs)
         except Unsupported:
             return NotImplemented
-        finally:
-            if thread not in before:
-                del broadcasting.watchers[thread]
 
     def _note_formula(self, formula: Formula, operands: Sequence[Any], working: Any, target: Tensor) -> None:
         self.steps.append(Pointwise(formula, tuple(self.noted(operands)), working, self.view(target)))
@@ -181,12 +176,9 @@ class Recorder(torch_internals.DispatchMode):
             self.steps.append(Call(Tensor.clone, [args[0].clone()], {}, self.hold(args[0]).storage))
             return op(*args)
         noted, options = self.noted(args), {key: self.noted(each) for key, each in kwargs.items()}
-        watcher, shapes = broadcasting.watchers.pop(threading.get_ident(), None), [x.shape for x in written]
-        try:
+        shapes = [x.shape for x in written]
+        with setting(watcher, None):
             result = op(*args, **kwargs)
-        finally:
-            if watcher:
-                broadcasting.watchers[threading.get_ident()] = watcher
         outputs = [each for each in leaves(result) if isinstance(each, Tensor)]
         if shapes != [x.shape for x in written] or not all(
             x.is_conj() or torch_internals.is_ordinary(x) for x in outputs

@@ -73,6 +73,15 @@ class Plan:
     autocast: casts.State
     draws: bool = False
 
+    def run_forward(self, inputs: Sequence[Any]) -> tuple[list[Any], dict[int, Any]]:
+        """The outputs, and what is saved."""
+        results = run(self.forward, [inputs[at] for at in self.tensors])
+        return results[: self.outputs], dict(zip(self.saved, results[self.outputs :], strict=True))
+
+    def spared(self, inputs: Sequence[Any]) -> list[Any]:
+        """With copies in the place of those that the graph writes to."""
+        return [copied(x) if at in self.written else x for at, x in enumerate(inputs)]
+
 
 def run(program: Program, given: list[Any]) -> list[Any]:
     """Autograd and autocast have had their say in the rehearsal."""
@@ -167,26 +176,23 @@ def _recorded(graph: Graph, inputs: Sequence[Any], kinds: list[int], arrivals: S
     used = [at for at in held if at < len(inputs) or held[at].storage in needed or uses.counts[at]]
     cast, holders, kept = [at for at in used if at >= len(inputs)], recorder.holders, sorted(saved)
     results += [holders.get(each, Key(each)) for each in kept]
+    made = {at: x.storage for at, x in enumerate(results[: len(outputs)]) if isinstance(x, View)}
     return Plan(
-        programs.written(steps, holders, [held[at].storage for at in used], results),
-        [at for at in used if at < len(inputs)] + list(range(len(inputs), len(inputs) + len(cast))),
-        len(outputs),
-        handed_on,
-        passes,
-        uses.counts[: len(inputs)] + [uses.counts[at] for at in cast],
-        differentiable,
-        kept,
-        saved & given,
-        {
-            at: x.storage
-            for at, x in enumerate(results[: len(outputs)])
-            if isinstance(x, View) and x.storage in saved - given
-        },
-        kinds,
-        [weights[at - len(inputs)] for at in cast],
-        [own[at].requires_grad for at in cast],
-        written,
-        casts.state(),
+        forward=programs.written(steps, holders, [held[at].storage for at in used], results),
+        tensors=[at for at in used if at < len(inputs)] + list(range(len(inputs), len(inputs) + len(cast))),
+        outputs=len(outputs),
+        handed_on=handed_on,
+        backward=passes,
+        uses=uses.counts[: len(inputs)] + [uses.counts[at] for at in cast],
+        differentiable=differentiable,
+        saved=kept,
+        saved_inputs=saved & given,
+        saved_outputs={at: storage for at, storage in made.items() if storage in saved - given},
+        kinds=kinds,
+        cast=[weights[at - len(inputs)] for at in cast],
+        cast_forms=[own[at].requires_grad for at in cast],
+        written=written,
+        autocast=casts.state(),
     )
 
 
@@ -210,11 +216,10 @@ def _eagerly(graph: Graph, inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
 def _as_planned(inputs: Sequence[Any], plan: Plan) -> Iterator[Any]:
     own = _stand_ins(inputs, plan.kinds)
     own += casts.kept(own, plan.cast)
-    results = run(plan.forward, [own[at] for at in plan.tensors])
-    yield [*results[: plan.outputs], *(own[at] for at in plan.written), torch.get_rng_state()]
-    saved = dict(zip(plan.saved, results[plan.outputs :], strict=True))
+    outputs, saved = plan.run_forward(own)
+    yield [*outputs, *(own[at] for at in plan.written), torch.get_rng_state()]
     for arrival, (program, needed) in plan.backward.items():
-        slopes = _slopes([results[at] for at in plan.differentiable], arrival)
+        slopes = _slopes([outputs[at] for at in plan.differentiable], arrival)
         yield run(program, [saved[each] for each in needed] + [each for each in slopes if each is not None])
 
 

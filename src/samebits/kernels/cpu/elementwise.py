@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.broadcasting import POSITION, Bits, Formula, Walk, tell_watcher, walk_of, watchers
+from samebits.kernels.broadcasting import POSITION, Bits, Formula, Walk, walk_of, watcher
 from samebits.kernels.cpu.launch import Job, ceil_div, kernel
 from samebits.kernels.cpu.target import width_of
 from samebits.kernels.lang.control import Span, loop, spans
@@ -127,8 +127,8 @@ def elementwise(
     if run is None:
         return out.copy_(_on_copies(formula, operands, walk)) if out.numel() else out
     run(*arguments, address)
-    if watchers:
-        tell_watcher(formula, operands, dtype, out)
+    if tell := watcher.get():
+        tell(formula, operands, dtype, out)
     return out
 
 

@@ -13,7 +13,7 @@ import triton
 from torch import Tensor
 
 from samebits import devices, torch_internals
-from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, as_bits, tell_watcher, walk_of
+from samebits.kernels.broadcasting import POSITION, Bits, Formula, Position, Walk, as_bits, walk_of, watcher
 from samebits.kernels.cuda.source import element_of, jitted, raw, to_memory
 from samebits.kernels.lang.memory import STORED_AS, narrowed, widened
 from samebits.kernels.lang.to_triton import Source
@@ -117,7 +117,8 @@ def elementwise(
             elementwise(formula, *operands, dtype=walk.dtype, into=into.new_empty(into.shape, dtype=walk.dtype))
         )
     _run(formula, walk, operands, (into,))
-    tell_watcher(formula, operands, walk.dtype, into)
+    if tell := watcher.get():
+        tell(formula, operands, walk.dtype, into)
     return into
 
 

@@ -65,9 +65,8 @@ def _update(run: Kernel, make: Samples, formula: Formula, targets: Sequence[Tens
 
 
 def _fill(run: Kernel, make: Samples, formula: Formula, targets: Sequence[Tensor], *operands: Any) -> Any:
-    samples = [make.batch(each, _LENGTH, unusual=True) for each in (*targets, *operands)]
-    run(formula, samples[: len(targets)], *samples[len(targets) :])
-    return [each.where(each == each, math.nan) for each in samples[: len(targets)]]  # A copy keeps its kind of NaN.
+    results = _update(run, make, formula, targets, *operands)
+    return [each.where(each == each, math.nan) for each in results]  # A copy keeps its kind of NaN.
 
 
 def _product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
