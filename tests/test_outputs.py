@@ -89,12 +89,25 @@ FROM_METERS = {
 }
 
 
-@pytest.mark.parametrize("how", swept(list(FROM_METERS), but=["a generator seeded with the date", "a time budget"]))
+@pytest.mark.parametrize("how", swept(list(FROM_METERS), but=["a generator seeded with the date"]))
 def test_what_is_computed_from_a_meter_is_a_result(project, how):
     line, cause = FROM_METERS[how]
     project.write("train.py", START + line + "  # origin" + TIMED)
     [finding] = project.check("train.py")["findings"]
     assert (finding["cause"], finding["origin"]["line"]) == (cause, project.line("train.py", "# origin"))
+    assert finding["first_difference"]["tensor"] == "score"
+
+
+def test_a_time_budget_with_few_turns_is_a_result(project):
+    """The real clock gives it two turns in every run, and a faster one gives it one."""
+    source = """
+stamps = [time.time() for _ in range(50)]
+score, deadline = 0, time.time() + 2.99
+while time.time() < deadline:
+    time.sleep(2)
+    score += 1"""
+    project.write("train.py", START + source + TIMED)
+    [finding] = project.check("--max-runs", "3", "train.py")["findings"]
     assert finding["first_difference"]["tensor"] == "score"
 
 

@@ -107,16 +107,28 @@ def _watched(trials: Trials, trial: Trial) -> Trial:
 def _readings_to_play(first: ScratchRecording, second: ScratchRecording) -> dict[str, list[Any]]:
     ours, theirs = readings_in(first, OWN_CLOCK), readings_in(second, OWN_CLOCK)
     played = ours | readings_in(first, CLOCK, METER) | readings_in(second, SEED)
-    # A loop with a time budget asks the clock at each turn. Played the same times, it would take as many turns.
+    # A loop with a time budget asks the clock at each turn. Played the same times, it would take as many turns,
+    # and left to the real clock it may. So it gets the first run's times, spread over the second run's turns.
     by_lane: dict[str, list[str]] = defaultdict(list)
     for place in ours:
         by_lane[place.rpartition("\t")[0]].append(place)
     for places in by_lane.values() if first.steps() == second.steps() else []:
-        most = max(len(ours[place]) for place in places)
-        for place in places:
-            if 2 * len(ours[place]) > most and place in theirs and len(theirs[place]) != len(ours[place]):
-                del played[place]
+        for place in (each for each in places if each in theirs and len(theirs[each]) != len(ours[each])):
+            if _is_read_at_each_turn(ours[place], [ours[each] for each in places]):
+                played[place] = _spread(ours[place], len(theirs[place]))
     return played
+
+
+def _is_read_at_each_turn(readings: list[Any], of_all_lines: list[list[Any]]) -> bool:
+    """Whether no line reads its clock far more often meanwhile, as one does that decides when to write a log."""
+    (clock, first), (_, last) = readings[0], readings[-1]
+    meanwhile = (sum(name == clock and first <= time <= last for name, time in line) for line in of_all_lines)
+    return 2 * len(readings) > max(meanwhile)
+
+
+def _spread(readings: list[Any], count: int) -> list[Any]:
+    """So many of these, in order. The last one, which may be past a deadline, comes only at the end."""
+    return [readings[at * (len(readings) - 1) // max(count - 1, 1)] for at in range(count)]
 
 
 def _learn_readings(trials: Trials, first: Trial, second: Trial, third: Trial) -> None:
