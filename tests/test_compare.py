@@ -332,3 +332,20 @@ def test_transformers(project, change):
         "is 1.05 times the first program's; the op is called from transformers/"
         in finding["first_difference"]["detail"]
     )
+
+
+def test_a_mean_that_python_makes_of_partial_sums_is_accounted_for(project):
+    source = """
+        import sys, torch
+        torch.manual_seed(0)
+        logits, labels = torch.randn(11, 8), torch.randint(8, (11,))
+        if sys.argv[1:]:
+            pieces = zip(logits.split(4), labels.split(4))
+            sums = [torch.nn.functional.cross_entropy(*piece, reduction="sum").item() for piece in pieces]
+            loss = sum(sums) / 11
+        else:
+            loss = torch.nn.functional.cross_entropy(logits, labels).item()
+        """
+    project.write("score.py", source)
+    report = compare(project, "score.py", "score.py pieces")
+    assert (report["verdict"], report["not_observed"]) == ("rounding", [])

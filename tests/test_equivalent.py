@@ -422,3 +422,19 @@ def test_it_leaves_the_process_and_the_arguments_as_they_were():
     assert torch.equal(x, tensor(4, 4)) and not x.requires_grad
     assert torch.equal(state, torch.get_rng_state()) and torch.Tensor.tolist == tolist
     assert torch.backends.mha.get_fastpath_enabled() and (x / 3).sum().item() == float(np.float32((x / 3).sum()))
+
+
+def test_a_function_that_trains_in_16_bits_for_many_steps_is_run_to_its_end():
+    """The runs that take rounded weights for exact need only the first steps, but nothing can stop a function."""
+
+    def train(x, pieces):
+        weight = nn.Parameter(tensor(16, 16, seed=1) / 4)
+        optimizer = torch.optim.SGD([weight], lr=0.01)
+        for _ in range(12):
+            optimizer.zero_grad()
+            for rows in x.detach().chunk(pieces):
+                ((rows.bfloat16() @ weight.bfloat16()).float().square().sum() / x.numel()).backward()
+            optimizer.step()
+        return weight.detach()
+
+    samebits.assert_equivalent(lambda x: train(x, 1), lambda x: train(x, 2), args=[tensor(8, 16)])

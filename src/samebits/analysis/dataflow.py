@@ -158,6 +158,11 @@ def reached(starts: Iterable[Vertex], following: Callable[[Vertex], Iterable[Ver
     return sorted(seen, key=time_of)
 
 
+def whole_op(vertex: Vertex) -> Vertex:
+    """The op that was opened, if it is a piece of one."""
+    return reached([vertex], lambda each: each.users if each.node.flags & INNER else [])[-1]
+
+
 def computed_by(vertex: Vertex) -> Vertex:
     """The op that computed its values, past those that copied them."""
     while vertex.node.flags & MOVED and (sources := [x for x in vertex.inputs if x.is_float == vertex.is_float]):

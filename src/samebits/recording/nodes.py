@@ -69,6 +69,8 @@ class Node(NamedTuple):
     phase: str
     #: The innermost line of a library other than PyTorch, if the user's line called one.
     library: str | None
+    #: The file and the line from which the user's function was called, if the user's code did that.
+    caller: Sequence[Any]
     dtype: str
     shape: list[int]
     sums: Sums

@@ -41,7 +41,8 @@ class _Runner:
         self, plan: Plan, purpose: str, until: Callable[[ScratchRecording], bool], patience: float | None = None
     ) -> ScratchRecording:
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        session = Session(plan, str(folder), Lane("main", MAIN))
+        # At a limit of steps the work would wait for a runner to kill it.
+        session = Session(plan.but(steps=None), str(folder), Lane("main", MAIN))
         started = time.monotonic()
         with contextlib.ExitStack() as observing:
             observing.callback(session.close)

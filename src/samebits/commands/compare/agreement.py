@@ -12,7 +12,7 @@ from samebits.commands.compare.overlaps import Overlaps
 from samebits.recording.nodes import DRAWN, LOADED, MOVED, SLICE, SOURCE, WEIGHTS, WHOLE
 
 #: Their output may be much smaller than an input, and still depends on all of it.
-_PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
+PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
 #: The other side has its values; has not, but has those of something computed from it; has a multiple; has none.
 FOUND, HARMLESS, MULTIPLE, LOST = "found", "harmless", "multiple", "lost"
 
@@ -77,8 +77,7 @@ class Agreement:
             elif not (vertex.is_telling and self.is_found(vertex)):
                 leading.update(inputs if vertex in leading and not vertex.is_void else [])
             elif not vertex.node.flags & (MOVED | SOURCE) and (self.pairing.partners(vertex) or vertex.is_varied):
-                is_product = vertex.node.base in _PRODUCTS and vertex.elements >= FEW
-                most = math.inf if is_product else 2 * vertex.elements
+                most = math.inf if _is_product(vertex) and vertex.elements >= FEW else 2 * vertex.elements
                 leading.update(each for each in inputs if each.elements <= most or not each.is_float)
             elif vertex in leading:
                 most = 2 * vertex.elements - bool(vertex.node.flags & SLICE)
@@ -190,7 +189,13 @@ class Agreement:
         sources = [x for x in ours if x is not vertex and x.is_float == vertex.is_float and not x.is_constant]
         partners = [partner for source in sources for partner in pairing.partners(source)]
         theirs = reached(partners, lambda x: filter(takes, x.users))
-        return any(each.elements == vertex.elements and takes(each) for each in theirs)
+        return any((x.elements, x.is_float) == (vertex.elements, vertex.is_float) and takes(x) for x in theirs)
+
+
+def _is_product(vertex: Vertex) -> bool:
+    """Of matrices, by one op or written out."""
+    is_written_out = vertex.node.base == "sum" and all(each.node.base == "mul" for each in vertex.inputs)
+    return is_written_out or vertex.node.base in PRODUCTS
 
 
 def _masks_of(vertex: Vertex) -> list[Vertex]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.commands.compare import factors, forks, nearby
 from samebits.commands.compare.agreement import LOST, MULTIPLE, Agreement
+from samebits.recording.model import Site, site_at
 from samebits.recording.nodes import MOVED
 
 _MOST_WEIGHED = 500
@@ -27,6 +28,13 @@ class Blame(NamedTuple):
     lost: list[Vertex]
     #: If its output is only a multiple of the other side's.
     multiple: factors.Multiple | None = None
+    #: Whether the function that the op is in is right, and the fault is in how it was called.
+    is_in_call: bool = False
+
+    @property
+    def site(self) -> Site | None:
+        """The line to change."""
+        return site_at(*self.op.node.caller) if self.is_in_call else self.op.node.site
 
 
 def blame(agreement: Agreement, results: list[Vertex]) -> Blame:
@@ -59,7 +67,11 @@ def _cancelled(agreement: Agreement, backward: Vertex) -> list[Vertex]:
 def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) -> tuple[Blame, Blame]:
     """For the results of the two sides."""
     theirs, ours = blame(agreement, first), blame(agreement, second)
-    return theirs, _beside(agreement, ours, theirs.lost[0]) if theirs.lost else ours
+    if theirs.lost:
+        ours = _beside(agreement, ours, theirs.lost[0])
+    if forks.is_called_wrongly(agreement, ours.op):
+        ours = ours._replace(is_in_call=True)
+    return theirs, ours
 
 
 def _beside(agreement: Agreement, ours: Blame, rival: Vertex) -> Blame:
@@ -70,6 +82,8 @@ def _beside(agreement: Agreement, ours: Blame, rival: Vertex) -> Blame:
             return Blame(computed_by(term[0]), ours.lost, term[1])
         if fork := forks.earlier_fork(pairing, next(iter(ours.lost), op), rival):
             return Blame(fork, ours.lost or [fork])
+        if forks.has_other_argument(agreement, op, rival):
+            return ours._replace(is_in_call=True)
     brings_factor = ours.multiple and op.node.base in ("mul", "div")
     has_counterpart = op.node.base == rival.node.base or agreement.overlaps.share_right(op)
     if not (brings_factor or has_counterpart) and (before := forks.left_out_after(pairing, op)):

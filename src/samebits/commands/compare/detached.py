@@ -26,6 +26,12 @@ class Detached(NamedTuple):
     site: Site | None
 
 
+def is_written_by_hand(op: Vertex) -> bool:
+    """Whether it is in the `backward` of a custom `Function`, which decides for itself what gets a gradient."""
+    alike = (each.node for each in op.flow.vertices if each.node.site == op.node.site)
+    return op.node.phase == "backward" and all(x.phase == "backward" for x in alike)
+
+
 def find_detached(pairing: ByValue, backward: Vertex) -> Detached | None:
     """In the forward pass of this op of a backward pass, or in the other side's of the same step."""
     for flow in pairing.flows:

@@ -15,7 +15,7 @@ Multiple = tuple[Vertex, float]
 
 #: So many ops between two multiples may have no counterpart, or another factor, as a matter of form.
 _BETWEEN = 8
-_LOOKED_AT = 24
+_LOOKED_AT, _LEAST_LOSS_SCALE = 24, 8
 
 
 def is_to_blame(agreement: Agreement, scaled: Vertex, lost: list[Vertex]) -> bool:
@@ -23,11 +23,27 @@ def is_to_blame(agreement: Agreement, scaled: Vertex, lost: list[Vertex]) -> boo
     if _has_computed_factor(agreement, scaled):
         return True
     multiples, op = agreement.pairing.multiples(scaled), lost[0].node
+    if any(_is_loss_scale(scaled, abs(factor)) for _, factor in multiples):
+        return False
     is_base_2 = any(math.isclose(abs(factor), 1 / math.log(2), rel_tol=1e-6) for _, factor in multiples)
     if is_base_2 and any(each.node.base == "exp2" for each in lost[:_LOOKED_AT]):
         return False
     alike = [user.node for other, _ in multiples for user in other.users if user.node.base == op.base]
     return not alike or any(each.scalars == op.scalars for each in alike)
+
+
+def _is_loss_scale(scaled: Vertex, factor: float) -> bool:
+    """Whether its side multiplies the loss by this, and divides by it again after the backward pass."""
+
+    def scales(vertex: Vertex, by: float) -> bool:
+        sizes = (each.node.sums.absolute for each in vertex.inputs if each.is_telling)
+        return any(math.isclose(vertex.node.sums.absolute, size * by, rel_tol=1e-9) for size in sizes)
+
+    if factor < _LEAST_LOSS_SCALE:
+        return False
+    ops = [x for x in scaled.flow.vertices if x.node.step >= scaled.node.step and x.node.phase != "backward"]
+    loss = next((each for each in ops if each.elements == 1 and scales(each, factor)), None)
+    return loss is not None and any(x.node.time > loss.node.time and scales(x, 1 / factor) for x in ops)
 
 
 def _has_computed_factor(agreement: Agreement, vertex: Vertex) -> bool:
@@ -56,6 +72,8 @@ def _explaining(agreement: Agreement, vertex: Vertex) -> list[Vertex]:
         powers = [abs(factor) ** power for _, factor in multiples(source) for power in (1, 2, 0.5, -1)]
         return any(math.isclose(abs(factor), x, rel_tol=1e-6) for _, factor in multiples(vertex) for x in powers)
 
+    if _has_computed_factor(agreement, vertex):
+        return []
     return [each for each in reached(vertex.inputs, before) if agreement.standing(each) == MULTIPLE and explains(each)]
 
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.analysis.match.by_value import ByValue
-from samebits.commands.compare.nearby import BY_ELEMENT
+from samebits.commands.compare.agreement import Agreement
+from samebits.commands.compare.nearby import BY_ELEMENT, right_before, was_right
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
 
 _MASKING = ("where", "masked_fill", "scatter", "tril", "triu")
@@ -16,6 +17,7 @@ _MASKING = ("where", "masked_fill", "scatter", "tril", "triu")
 _ALIKE = ("mul", "div", *_MASKING), ("add", "sub")
 #: A tensor that is no more ops than this from the inputs is a weight or a batch.
 _SHALLOW = 2
+_MOST_SINCE_PICK = 16
 
 
 def earlier_fork(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
@@ -27,7 +29,29 @@ def earlier_fork(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
         return max((x for x in copies if x.node.base != "to_copy"), key=lambda each: each.depth, default=None)
     if is_same and op.node.base.endswith("_backward"):  # What autograd has saved may have been written over.
         return next((x for x in unshared if x.node.phase != "backward" and x.node.is_in_place), None)
-    return _idle_reader(pairing, op, rival)
+    return _idle_reader(pairing, op, rival) or _earlier_pick(pairing, op, rival)
+
+
+def _earlier_pick(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
+    """The rival picks rows that this side lacks. So this side has picked others, and computed only with those."""
+    sources = {each.node.site for each in _operands(rival)}
+    has_same_source = any(x.node.site in sources for each in _operands(op) for x in pairing.containers(each))
+    if not (_picks(rival) and has_same_source) or op.node.flags & MOVED:
+        return None
+    vertex = op
+    for _ in range(_MOST_SINCE_PICK):
+        vertex = max(_operands(vertex), key=lambda each: each.depth, default=op)
+        if vertex is op or pairing.partners(vertex) or not pairing.containers(vertex):
+            return None
+        if _picks(vertex):
+            return vertex
+    return None
+
+
+def _picks(vertex: Vertex) -> bool:
+    """Whether it takes a few of the elements, and leaves the others unused."""
+    is_copy = _only_copies(vertex) and not vertex.node.base.startswith(("split", "unbind"))
+    return is_copy and any(2 * vertex.elements <= each.elements for each in _operands(vertex))
 
 
 def _idle_reader(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
@@ -43,6 +67,22 @@ def _idle_reader(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
         if is_like and ours.intersection(vertex.inputs) and is_idle(vertex):
             return vertex
     return None
+
+
+def has_other_argument(agreement: Agreement, op: Vertex, rival: Vertex) -> bool:
+    """Whether its line has been right before, and its function is now handed another tensor than the rival reads."""
+    pairing, operands = agreement.pairing, _operands(op)
+    if not (op.node.caller and op.node.base == rival.node.base and operands):
+        return False
+    others = [x for x in operands if set(pairing.counterparts(x)).isdisjoint(rival.inputs)]
+    is_handed_in = all(agreement.is_found(x) and x.node.caller != op.node.caller for x in others)
+    return bool(others) and is_handed_in and was_right(agreement, op)
+
+
+def is_called_wrongly(agreement: Agreement, op: Vertex) -> bool:
+    """Whether its function has been right wherever else it was called from, and never from here."""
+    callers = {tuple(each.node.caller) for each in right_before(agreement, op)}
+    return bool(op.node.caller and callers) and tuple(op.node.caller) not in callers
 
 
 def left_out_after(pairing: ByValue, op: Vertex) -> Vertex | None:

@@ -15,7 +15,7 @@ from samebits.commands.compare import words
 from samebits.commands.compare.accounts import Accounts, History, Mismatch
 from samebits.commands.compare.agreement import Agreement
 from samebits.commands.compare.blame import blame, blame_both
-from samebits.commands.compare.detached import find_detached
+from samebits.commands.compare.detached import find_detached, is_written_by_hand
 from samebits.commands.compare.layers import layers
 from samebits.commands.compare.nearby import other_suspects
 from samebits.commands.compare.precision import lost_precision, shared_roundings
@@ -189,12 +189,12 @@ class Judge:
     def _explain(self, agreement: Agreement, accounts: Accounts, mismatch: Mismatch) -> Vertex:
         judgement, pairing = self._judgement, agreement.pairing
         first, second = blame_both(agreement, mismatch.first, mismatch.second)
-        others = [] if second.multiple else other_suspects(agreement, second.op, second.lost)
+        others = [] if second.multiple or second.is_in_call else other_suspects(agreement, second.op, second.lost)
         judgement.finding = words.different(pairing, mismatch, first, second, others)
         backward = [x for each in (first, second) for x in (each.op, *each.lost[:1]) if x.node.phase == "backward"]
         if mismatch.is_left_out:
             judgement.finding = words.left_out(mismatch)
-        elif backward and (detached := find_detached(pairing, backward[-1])):
+        elif backward and not is_written_by_hand(second.op) and (detached := find_detached(pairing, backward[-1])):
             judgement.finding = words.detached(pairing, judgement.finding, mismatch, detached)
         judgement.window = _window([mismatch.first[-1], mismatch.second[-1]])
         judgement.lacks_detail = not self._has_detail(mismatch)

@@ -6,12 +6,12 @@ Each takes the *lost* tensors that come of that first op, in order, with the op 
 
 from __future__ import annotations
 
-from samebits.analysis.dataflow import Vertex, reached
+from samebits.analysis.dataflow import Vertex, reached, whole_op
 from samebits.analysis.match.by_value import ByValue, distance
-from samebits.commands.compare.agreement import LOST, Agreement
+from samebits.commands.compare.agreement import FOUND, LOST, PRODUCTS, Agreement
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
 
-_LOOKED_AT, _IN_ANOTHER_ORDER = 24, 4
+_LOOKED_AT, _IN_ANOTHER_ORDER, _ROW_BY_ROW = 24, 4, 6
 #: A tensor that is no more ops than this from the inputs is a weight or a batch.
 _SHALLOW = 3
 _ALIKE = 0.2
@@ -54,9 +54,11 @@ def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Ve
 
 
 def is_term_by_itself(pairing: ByValue, op: Vertex) -> bool:
-    """Whether it sums up a term of a loss, which the other side first adds to other terms."""
+    """Whether it sums up a term of a loss, which the other side first adds to other terms or has more of."""
     if op.elements > 1 or op.node.base not in ("sum", "mean"):
         return False
+    if op.node.base == "sum" and not any(map(pairing.partners, op.inputs)):
+        return True
     users = [user for each in op.inputs for other in pairing.partners(each) for user in other.users]
     users = [each for each in users if each.node.phase != "backward"]
     return bool(users) and all(each.node.base in ("add", "sub") for each in users)
@@ -65,11 +67,27 @@ def is_term_by_itself(pairing: ByValue, op: Vertex) -> bool:
 def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
     """By the kinds of the ops, where no value speaks for one."""
     op = lost[0]
-    if op.node.base == "to_copy" and op.is_float and not any(each.is_float for each in op.inputs):
+    if op.node.base == "to_copy" and op.is_float and op.inputs and not any(each.is_float for each in op.inputs):
         return lost[:2][-1]  # The cast of a mask picks nothing.
     if op.node.flags & MOVED:
         return _first_copy(agreement, op)
-    return _other_choice(agreement, op) or _rearranging(agreement, op) or _after_sums(agreement, lost) or op
+    if op.node.base in ("mul", "div") and len(op.inputs) == 1 and op.inputs[0].node.dtype.startswith("int"):
+        # With a wrong scale for these integers, it would be a multiple of the other side's.
+        return op.inputs[0] if agreement.overlaps.share_right(op) else op
+    picked = _other_roll(agreement, op) or _other_choice(agreement, op) or _other_labels(agreement, op)
+    return picked or _rearranging(agreement, op) or _after_sums(agreement, lost) or op
+
+
+def _other_roll(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """If the line of `op` has been right before, a roll on the way to it whose shifts have not."""
+
+    def sources(vertex: Vertex) -> list[Vertex]:
+        # An op that works row by row has the right values, wherever the rows stand.
+        is_near = vertex is op or (vertex.depth >= op.depth - _ROW_BY_ROW and agreement.standing(vertex) == FOUND)
+        return vertex.inputs if is_near else []
+
+    rolls = [each for each in reached([op], sources) if each.node.base == "roll" and not was_right(agreement, each)]
+    return rolls[-1] if rolls and was_right(agreement, op) else None
 
 
 def _other_choice(agreement: Agreement, op: Vertex) -> Vertex | None:
@@ -88,6 +106,21 @@ def _other_choice(agreement: Agreement, op: Vertex) -> Vertex | None:
     return next(filter(is_by_lost_index, op.inputs), None)
 
 
+def _other_labels(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """A loss of the right scores may have other labels. The op that shifts them, or else the first that copies them."""
+    op = whole_op(op)
+    if not op.node.base.startswith("nll_loss"):
+        return None
+
+    def is_own(vertex: Vertex) -> bool:
+        is_copy = vertex.node.flags & MOVED and vertex.node.dtype.startswith("int")
+        return bool(is_copy) and not agreement.overlaps.has_partner_together(vertex)
+
+    copies = reached(filter(is_own, op.inputs), lambda each: filter(is_own, each.inputs))
+    slices = [each for each in copies if each.node.base == "slice"]
+    return slices[-1] if slices else next(iter(copies), None)
+
+
 def _is_own_copy(agreement: Agreement, vertex: Vertex) -> bool:
     return bool(vertex.node.flags & MOVED) and vertex.is_telling and not agreement.pairing.partners(vertex)
 
@@ -103,12 +136,21 @@ def _first_copy(agreement: Agreement, op: Vertex) -> Vertex:
 
 def _rearranging(agreement: Agreement, op: Vertex) -> Vertex | None:
     """If the line of `op` has been right before, the copy on the way to it that may have misplaced the elements."""
-    if not _was_right(agreement, op):
-        return None
+    if not was_right(agreement, op):
+        return _permuted_for_product(agreement, op)
     copies = [each for each in _copies_before(op) if each.node.base in _REARRANGING and each.is_telling]
-    if new := [each for each in copies if not _was_right(agreement, each)]:
+    if new := [each for each in copies if not was_right(agreement, each)]:
         return new[-1]
     return next((each for each in copies if not _is_embedding(each)), None)
+
+
+def _permuted_for_product(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """A product of the right values that gets no element right has them in the wrong places."""
+    if op.node.base not in PRODUCTS or op.node.phase == "backward" or agreement.overlaps.share_right(op):
+        return None
+    before = reached(op.inputs, lambda each: each.inputs if each.node.flags & MOVED else [])
+    copies = [x for x in before if x.node.base == "clone" and x.node.site != op.node.site and x.is_telling]
+    return copies[-1] if copies and agreement.pairing.partners(copies[-1]) else None
 
 
 def _is_embedding(vertex: Vertex) -> bool:
@@ -121,14 +163,20 @@ def _copies_before(op: Vertex) -> list[Vertex]:
     return [each for each in before if each.node.flags & MOVED and each.depth > _SHALLOW]
 
 
-def _was_right(agreement: Agreement, vertex: Vertex) -> bool:
+def was_right(agreement: Agreement, vertex: Vertex) -> bool:
     """Whether an earlier such call on this line has led to something that the other side has."""
+    return bool(right_before(agreement, vertex))
+
+
+def right_before(agreement: Agreement, vertex: Vertex) -> list[Vertex]:
+    """Those calls."""
 
     def call(each: Vertex) -> tuple[object, ...]:
-        return each.node.line, each.node.file, each.node.op, each.node.flags & MOVED or each.node.scalars
+        is_alike = each.node.flags & MOVED and each.node.base != "roll"  # The bounds of a slice change in a loop.
+        return each.node.line, each.node.file, each.node.op, is_alike or each.node.scalars
 
     earlier = (each for each in vertex.flow.vertices if each.node.time < vertex.node.time)
-    return any(call(each) == call(vertex) and each.is_telling and agreement.is_harmless(each) for each in earlier)
+    return [x for x in earlier if call(x) == call(vertex) and x.is_telling and agreement.is_harmless(x)]
 
 
 def _after_sums(agreement: Agreement, lost: list[Vertex]) -> Vertex | None:

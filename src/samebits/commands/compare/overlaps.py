@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 
 from samebits.analysis.dataflow import Vertex
-from samebits.analysis.match.by_value import ByValue
-from samebits.recording.nodes import MOVED, SOURCE, WEIGHTS
+from samebits.analysis.match.by_value import ByValue, added
+from samebits.recording.nodes import MOVED, SOURCE, WEIGHTS, Sums
 
 
 class Overlaps:
@@ -51,6 +51,16 @@ class Overlaps:
         ):
             return False
         return bool(sharers) and all(map(self._is_found, alike))
+
+    def has_partner_together(self, vertex: Vertex) -> bool:
+        """Whether the other side has what its line makes in this step, in one call or in several."""
+
+        def together(each: Vertex) -> Sums:
+            return added([call.node.sums for call in self._calls[_call_key(each)]])
+
+        others = {calls[0] for calls in self._calls.values() if calls[0].flow is not vertex.flow}
+        alike = (each for each in others if each.node.dtype == vertex.node.dtype)
+        return bool(self._pairing.partners(vertex)) or together(vertex) in map(together, alike)
 
     @functools.cached_property
     def _calls(self) -> dict[tuple[object, ...], list[Vertex]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from samebits.analysis.dataflow import FEW, Dataflow, Vertex, reached
 from samebits.analysis.match.by_value import ByValue
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH, Site
-from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, START, WEIGHTS
+from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, SLICE, START, WEIGHTS
 
 _FLOAT32, _16_BITS = 2.0**-24, ("float16", "bfloat16")
 #: No smaller error is a loss. Two ways to compute in float32 differ much in accuracy, and two in 16 bits little.
@@ -18,6 +18,8 @@ _TIMES_IN_FLOAT32, _TIMES_IN_16_BITS, _ERROR_IN_16_BITS = 100, 5, 2e-4
 _MOST_GAIN_IN_FLOAT32, _MOST_GAIN_IN_16_BITS, _MOST_STEPS_IN_16_BITS = 300, 25, 10
 #: The ratio that is enough for a known fault, and the number of terms that makes a sum long.
 _TIMES_IF_KNOWN, _LONG_SUM = 2, 6
+#: What a known fault costs shows within this many ops.
+_SOON = 3
 #: Weights and data are no more ops than this from a draw or a file.
 _STORED = 2
 #: The logarithm of the ratio that one pair of numbers must show.
@@ -41,11 +43,13 @@ class Loss(NamedTuple):
 def lost_precision(pairing: ByValue) -> Loss | None:
     """The first, on the second side if that has one."""
     for flow in reversed(pairing.flows):
+        if loss := _known_loss(pairing, flow):
+            return loss
         typical = _typical_errors(pairing.flows[flow is pairing.flows[0]])
         for result in flow.results(READOUT, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
             if result.is_telling and _matters(result) and (loss := _loss_in(pairing, result, typical)):
                 return loss
-        for search in (_known_loss, _loss_in_numbers, _loss_without_autograd):
+        for search in (_loss_in_numbers, _loss_without_autograd):
             if loss := search(pairing, flow):
                 return loss
     return None
@@ -100,15 +104,38 @@ def _loss_without_autograd(pairing: ByValue, flow: Dataflow) -> Loss | None:
 
 
 def _known_loss(pairing: ByValue, flow: Dataflow) -> Loss | None:
-    """A long sum or a log-probability in 16 bits is a known fault, so less of a ratio shows it."""
-    rounded = [x for x in flow.vertices if x.node.dtype in _16_BITS and x.elements >= FEW and not x.node.flags & INNER]
-    for op in [*_long_sums(rounded), *(each for each in rounded if each.node.base == "log_softmax")]:
-        other = _counterpart(pairing, op) if op.is_telling and not _has_inherited(pairing, op) else None
-        if other and _is_far_greater(op, base := _error_in(other, op), other, _TIMES_IF_KNOWN):
+    """A long sum, a log-probability or a log-sum-exp in 16 bits is a known fault, so less of a ratio shows it."""
+    rounded = [x for x in flow.vertices if x.node.dtype in _16_BITS and not x.node.flags & INNER]
+    for op in [*_long_sums(rounded), *(each for each in rounded if _is_logarithmic(pairing, each))]:
+        if not op.is_telling or _has_inherited(pairing, op):
+            continue
+        shown = _first_real(pairing, op)
+        other = _counterpart(pairing, shown) if shown.elements >= FEW else None
+        if other and _is_far_greater(shown, base := _error_in(other, shown), other, _TIMES_IF_KNOWN):
             for result in reached([op], lambda vertex: vertex.users):
                 if result.node.kind not in ("", START):
-                    return Loss(result, op.node.error, base, op, op, other)
+                    return Loss(result, shown.node.error, base, op, shown, other)
     return None
+
+
+def _is_logarithmic(pairing: ByValue, vertex: Vertex) -> bool:
+    """Whether it is a log-softmax, or the log-sum-exp that the other side has inside one, however it is computed."""
+    if vertex.node.base in ("log_softmax", "logsumexp"):
+        return True
+    inner = (x for x in pairing.counterparts(vertex) if x.node.flags & INNER and x.node.base == "add")
+    return any(term.node.base == "log" for each in inner for term in each.inputs)
+
+
+def _first_real(pairing: ByValue, op: Vertex) -> Vertex:
+    """From it on, the first tensor that the other side has outside an op, where its error is measured."""
+
+    def is_real(vertex: Vertex) -> bool:
+        return vertex.is_telling and any(not each.node.flags & INNER for each in pairing.counterparts(vertex))
+
+    def following(vertex: Vertex) -> list[Vertex]:
+        return [] if is_real(vertex) or vertex.depth > op.depth + _SOON else vertex.users
+
+    return next((x for x in reached([op], following) if not x.node.flags & INNER and is_real(x)), op)
 
 
 def _has_inherited(pairing: ByValue, op: Vertex) -> bool:
@@ -202,6 +229,8 @@ def _where_lost(
         return vertex.node.error / max(_FLOAT32, other.budget if other else 0.0)
 
     def affected_inputs(vertex: Vertex) -> list[Vertex]:
+        if vertex.node.flags & SLICE:  # It rounds nothing.
+            return real_inputs(vertex)
         # An op in float32 does not make an error of 16 bits. It has it from an input, if only a little is to be seen.
         has_inherited = vertex.node.dtype == "float32" and vertex.node.error > vertex.node.grain > _FLOAT32
         found = [each for each in real_inputs(vertex) if ratio(each) > times]

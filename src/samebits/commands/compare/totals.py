@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy
 
-from samebits.analysis.dataflow import Dataflow, Vertex
+from samebits.analysis.dataflow import Dataflow, Vertex, reached
+from samebits.recording.model import READOUT
 from samebits.recording.nodes import INNER
 
 #: Runs of up to this many are tried wherever they begin. Longer ones must be all that a line makes in a step.
@@ -40,8 +41,16 @@ class Totals:
         self._table = table[:, numpy.argsort(table[0])]
 
     def parts_of(self, result: Vertex, tolerance: float) -> list[Vertex]:
-        """Those of every run whose sum or mean it is."""
-        wanted = abs(result.node.sums.total)
+        """Those of every run whose sum or mean it is. Or it is a mean of more, and Python divides their sum."""
+        if parts := self._adding_up_to(abs(result.node.sums.total), result, tolerance):
+            return parts
+        for total in _undivided(result):
+            parts = self._adding_up_to(abs(total), result, tolerance)
+            if read_out := [each for each in parts if each.leads_to(READOUT)]:
+                return read_out
+        return []
+
+    def _adding_up_to(self, wanted: float, result: Vertex, tolerance: float) -> list[Vertex]:
         first, last = self._table[0].searchsorted([wanted * (1 - tolerance), wanted * (1 + tolerance)])
         runs = [
             self._lines[int(line)][int(at) : int(at + count)] for _, line, at, count in self._table[:, first:last].T
@@ -49,3 +58,14 @@ class Totals:
         if self._table.shape[1] * tolerance > _MOST_CHANCE:  # Among so many, one far away may be equal by chance.
             runs = [run for run in runs if run[0].node.step == run[-1].node.step == result.maker.node.step]
         return [each for run in runs if len(run) > 1 for each in run]
+
+
+def _undivided(result: Vertex) -> list[float]:
+    """The sum that it is the mean of, if it is one."""
+    totals = []
+    for vertex in reached(
+        [result], lambda x: x.inputs if x.elements == 1 and x.node.base not in ("sum", "mean") else []
+    ):
+        if vertex.elements == 1 and vertex.is_telling and vertex.node.base in ("sum", "mean"):
+            totals += [each.node.sums.total for each in vertex.inputs]
+    return totals if len(totals) == 1 else []

@@ -6,15 +6,15 @@ import dataclasses
 import math
 
 from samebits import causes
-from samebits.analysis.dataflow import Vertex, computed_by, reached
+from samebits.analysis.dataflow import Vertex, computed_by, reached, whole_op
 from samebits.analysis.findings import Finding, FirstDifference, at_site, shown_site
 from samebits.analysis.match.by_value import ByValue, distance
 from samebits.commands.compare.accounts import Mismatch
 from samebits.commands.compare.blame import Blame
 from samebits.commands.compare.detached import Detached
 from samebits.commands.compare.precision import Loss
-from samebits.recording.model import COMPILED_REGION, OUTPUT, READOUT, SAVE, WATCH
-from samebits.recording.nodes import DRAWN, GRADIENT, INNER, LOADED, MOVED, SCORE, START, UNFOLLOWED, WEIGHTS, Strayed
+from samebits.recording.model import COMPILED_REGION, OUTPUT, READOUT, SAVE, WATCH, site_at
+from samebits.recording.nodes import DRAWN, GRADIENT, LOADED, MOVED, SCORE, START, UNFOLLOWED, WEIGHTS, Strayed
 
 DIFFERENT_FUNCTION = causes.Cause("different-function", causes.ARGUMENTS)
 LOST_PRECISION = causes.Cause("lost-precision", causes.ALGORITHMIC)
@@ -75,8 +75,7 @@ def phase_of(vertex: Vertex) -> str:
 
 
 def _first_difference(op: Vertex, result: Vertex, detail: str) -> FirstDifference:
-    # Of an op that was opened, it names the whole.
-    node = reached([op], lambda each: each.users if each.node.flags & INNER else [])[-1].node
+    node = whole_op(op).node
     detail += f"; the op is called from {node.library}" if node.library else ""
     return FirstDifference(
         result_words(result), node.step, op.rank, node.site, None, node.op, node.module, phase_of(op), detail
@@ -91,6 +90,7 @@ def _is_input(op: Vertex) -> bool:
     if node.flags & MOVED:  # A batch is put together.
         sources = reached([op], lambda each: each.inputs if each.node.flags & MOVED else [])
         is_data = all(each.node.flags & (MOVED | LOADED | DRAWN) and not each.leads_to(START) for each in sources)
+        is_data = is_data and not _only_labels(op)
         return is_data and not node.module and all(each.is_float == op.is_float for each in op.inputs)
     setup = reached([op], lambda x: [y for y in x.users if y.node.flags & MOVED or y.node.base in _CONSTANT_OPS])
     is_start = any(each.leads_to(START) for each in setup)
@@ -100,6 +100,14 @@ def _is_input(op: Vertex) -> bool:
         return is_start or not is_noise
     is_scaled_draw = node.base in _CONSTANT_OPS and len(op.inputs) == 1 and op.inputs[0].node.flags & DRAWN
     return bool(is_scaled_draw and is_start)
+
+
+def _only_labels(op: Vertex) -> bool:
+    """Whether it shifts labels for a loss, as a part of that."""
+    copies = reached([op], lambda vertex: [x for x in vertex.users if x.node.flags & MOVED and not x.is_float])
+    readers = [whole_op(user) for each in copies for user in each.users if user.node.phase != "backward"]
+    losses = [each.node.base.startswith("nll_loss") for each in readers if each.is_float]
+    return op.node.base == "slice" and bool(losses) and all(losses)
 
 
 def _gap_words(mismatch: Mismatch) -> str:
@@ -131,7 +139,9 @@ def different(pairing: ByValue, mismatch: Mismatch, first: Blame, second: Blame,
     else:
         cause, meaning = DIFFERENT_FUNCTION, "from here on the two programs compute different things, even in float64"
         fix = "make this line compute what its counterpart does"
-        if op.node.site == other.node.site:
+        if second.is_in_call:
+            fix = f"the code{at_site(op.node.site)} is right in other calls, so look at this call and what it is given"
+        elif op.node.site == other.node.site:
             fix = "both programs run this line, so look at the settings, weights and code that it is given"
         sites = [site for site in dict.fromkeys(each.node.site for each in others) if site and site != op.node.site]
         if sites:
@@ -155,7 +165,9 @@ def different(pairing: ByValue, mismatch: Mismatch, first: Blame, second: Blame,
         f"rounding explains {pairing.tolerance(result):.0e} at most"
     )
     difference = _first_difference(op, result, detail)
-    return Finding(cause, False, op.node.site, meaning, evidence, fix, difference, counterpart=other.node.site)
+    is_call = second.is_in_call and other.node.caller
+    counterpart = site_at(*other.node.caller) if is_call else other.node.site
+    return Finding(cause, False, second.site, meaning, evidence, fix, difference, counterpart=counterpart)
 
 
 def left_out(mismatch: Mismatch) -> Finding:

@@ -57,9 +57,9 @@ class Kind:
     is_custom: bool
 
     def scalars(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """The arguments of a call that are plain numbers or words."""
+        """The arguments of a call that are plain numbers or words, and the shifts of a roll."""
         named = [*zip(self.positional, args, strict=False), *kwargs.items()]
-        shown = [(name, value) for name, value in named if type(value) in (int, float, str, bool)]
+        shown = [(name, value) for name, value in named if type(value) in (int, float, str, bool) or name == "shifts"]
         return ", ".join(f"{name}={value!r}" for name, value in shown[:_MOST_SCALARS])
 
     def switches(self, named: dict[str, Any]) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samebits import torch_internals as internals
 from samebits.probe.ops.places import Places
@@ -21,6 +22,7 @@ class Where(NamedTuple):
     module: str | None
     phase: str
     library: str | None
+    caller: Sequence[Any] = ()
 
 
 class GraphLine(NamedTuple):
@@ -52,7 +54,8 @@ class Locator:
             module, library = self.in_graph.module or module, self.in_graph.library
             if is_new and site:
                 lane.nodes[number] = file, line, label_of(site), module
-        return Where(file, line, module, phase, library)
+        caller = None if user is None or self.in_graph else _callers(user.f_back)[0]
+        return Where(file, line, module, phase, library, sites.site_of(caller) if caller else ())
 
 
 def _callers(frame: FrameType | None) -> tuple[FrameType | None, str | None]:

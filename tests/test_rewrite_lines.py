@@ -1,0 +1,209 @@
+"""Which line of a rewrite is named, where the first op without a partner is not the one at fault.
+
+Each rewrite takes `wrong`, and without it passes. The line that is to be named ends in a comment.
+"""
+
+import functools
+import inspect
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from test_equivalent import report_of, tensor
+
+import samebits
+
+X, W = tensor(8, 16), tensor(16, 16, seed=1) / 4
+IDS = tensor(8, 16, seed=2).argsort(1)[:, :3]
+
+
+def two_terms(x):
+    return (x.tanh() * x.sin()).sum() + x.cos().exp().log1p().sqrt().sum()
+
+
+def two_terms_in_halves(x, wrong):
+    total = 0
+    for half in x.chunk(2):
+        product = half.tanh() * (half.tanh() if wrong else half.sin())  # here
+        other = half.cos().exp().log1p().sqrt().sum()
+        total = total + torch.lerp(other, product.sum(), 0.5) * 2
+    return total
+
+
+def penalised(x):
+    seen = x.gather(1, IDS)
+    return x.scatter(1, IDS, torch.where(seen < 0, seen * 1.3, seen / 1.3)).logsumexp(1)
+
+
+def penalised_by_table(x, wrong):
+    used = torch.zeros(8, 16, dtype=torch.bool).scatter_(1, IDS, True)
+    x = torch.where(used, x / 1.3 if wrong else torch.where(x < 0, x * 1.3, x / 1.3), x)  # here
+    return x.logsumexp(1)
+
+
+def last_rows(x):
+    return torch.stack([(rows @ W).tanh()[-1] @ W[0] for rows in x.chunk(2)])
+
+
+def last_rows_picked_first(x, wrong):
+    rows = x.view(2, 4, 16)[torch.arange(2), torch.tensor([3, 3 - wrong])]  # here
+    hidden = (rows @ W).tanh()
+    return hidden @ W[0]
+
+
+def mixed_windows(x):
+    for shift in (0, 1):
+        window = (torch.arange(8) - shift) % 8 // 4
+        scores = (x @ W @ x.T).masked_fill(window[:, None] != window, -torch.inf)
+        x = scores.softmax(1) @ x
+    return x
+
+
+def mixed_rolled_windows(x, wrong):
+    for shift in (0, 1):
+        rolled = x.roll(-shift * (1 + wrong), 0).view(2, 4, 16)  # here
+        queries = rolled @ W
+        x = ((queries @ rolled.mT).softmax(2) @ rolled).view(8, 16).roll(shift, 0)
+    return x
+
+
+def unshuffled(x):
+    return (F.pixel_unshuffle(x.tanh().view(4, 4, 8), 2).flatten(1).T @ W).sin()
+
+
+def unshuffled_by_hand(x, wrong):
+    tiles = x.tanh().view(4, 2, 2, 4, 2)
+    rows = (tiles.permute(1, 3, 2, 4, 0) if wrong else tiles.permute(1, 3, 0, 2, 4)).reshape(8, 16)  # here
+    return (rows @ W).sin()
+
+
+def _unit(matrix):
+    return matrix / matrix.norm()
+
+
+def momentum(x):
+    velocity, weights = 0, 0
+    for gradient in (x.sin(), x.cos()):
+        velocity = 0.9 * velocity + gradient
+        weights = weights - _unit(velocity)
+    return weights
+
+
+def momentum_again(x, wrong):
+    velocity, weights = 0, 0
+    for gradient in (x.sin(), x.cos()):
+        velocity = gradient + velocity * 0.9
+        weights = weights - _unit(gradient if wrong else velocity)  # here
+    return weights
+
+
+def clipped(x):
+    weight = torch.nn.Parameter(W.clone())
+    (x.detach() @ weight).tanh().square().mean().backward()
+    with torch.no_grad():
+        return weight.sub_(weight.grad * (0.01 / weight.grad.norm()).clamp(max=1.0)).detach()
+
+
+def clipped_under_a_loss_scale(x, wrong):
+    weight = torch.nn.Parameter(W.clone())
+    ((x.detach() @ weight).tanh().square().mean() * 1024).backward()
+    with torch.no_grad():
+        shrink = (0.01 / (weight.grad.norm() / (1 if wrong else 1024))).clamp(max=1.0)  # here
+        return weight.sub_(weight.grad * (shrink / 1024)).detach()
+
+
+def quantised(x):
+    rounded = (x.detach() * 4).round()
+    return ((rounded.clamp(-4, 4) / 4 + (x - x.detach()) * (rounded.abs() <= 4)) @ W).tanh()
+
+
+class quantised_by_a_function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, wrong):
+        ctx.rounded, ctx.most = (x * 4).round(), 4 - wrong
+        return ctx.rounded.clamp(-4, 4) / 4
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return torch.where(ctx.rounded.abs() <= ctx.most, upstream, 0), None  # here
+
+
+def padded_codes(x):
+    codes, taps = (x.detach() * 16).round()[:, :8], (W * 16).round()
+    return (F.pad(codes, (0, 0, 1, 0)).unfold(0, 2, 1).flatten(1) @ taps * 0.003).tanh()
+
+
+def padded_integer_codes(x, wrong):
+    codes, taps = (x.detach() * 16).round()[:, :8].int() + 20, (W * 16).round().int()
+    offset, filling = 20 * taps.sum(0, dtype=torch.int32), 0 if wrong else 20
+    total = F.pad(codes, (0, 0, 1, 0), value=filling).unfold(0, 2, 1).flatten(1) @ taps - offset  # here
+    return (total * 0.003).tanh()
+
+
+def log_probabilities(x):
+    return (x.detach().bfloat16() @ W.repeat(1, 12).bfloat16()).float().log_softmax(1)[:, :8]
+
+
+def log_probabilities_by_parts(x, wrong):
+    logits = x.detach().bfloat16() @ W.repeat(1, 12).bfloat16()
+    total = logits.float().logsumexp(1, keepdim=True)
+    saved = total.to(torch.bfloat16 if wrong else torch.float32)  # here
+    return logits[:, :8].float() - saved.float()
+
+
+def next_tokens(x):
+    return F.cross_entropy(x[:-1], IDS[1:, 0], reduction="sum")
+
+
+def next_tokens_in_shards(x, wrong):
+    labels = IDS[:, 0].contiguous()
+    wanted = [F.pad(each[1:], (0, 1), value=-100) for each in labels.chunk(1 + wrong)]  # here
+    pieces = zip(x.chunk(2), torch.cat(wanted).chunk(2), strict=True)
+    return sum(F.cross_entropy(*piece, reduction="sum") for piece in pieces)
+
+
+def _summed(ranks):
+    return ranks.sum(0).expand_as(ranks)
+
+
+def one_rank(x):
+    return (x @ W).tanh().sin() * 3
+
+
+def two_ranks(x, wrong):
+    hidden = _summed(torch.bmm(torch.stack(x.chunk(2, 1)), W.view(2, 8, 16))).tanh()
+    hidden = hidden.sin()
+    hidden = _summed(hidden) if wrong else hidden  # here
+    return hidden[0] * 3
+
+
+def _through_function(x, wrong):
+    return (quantised_by_a_function.apply(x, wrong) @ W).tanh()
+
+
+CASES = {
+    "a sum over a micro-batch has no partner, right or wrong": (two_terms, two_terms_in_halves),
+    "a mask that only the rewrite needs": (penalised, penalised_by_table),
+    "rows that are picked earlier": (last_rows, last_rows_picked_first),
+    "a roll before ops that work row by row": (mixed_windows, mixed_rolled_windows),
+    "a permutation before a product": (unshuffled, unshuffled_by_hand),
+    "a function that is handed the wrong tensor": (momentum, momentum_again),
+    "a function that is right where else it is called": (one_rank, two_ranks),
+    "labels that are shifted in each shard": (next_tokens, next_tokens_in_shards),
+    "a loss scale": (clipped, clipped_under_a_loss_scale),
+    "a backward that is written by hand": (quantised, _through_function, quantised_by_a_function),
+    "integers that are scaled afterwards": (padded_codes, padded_integer_codes),
+    "a log-sum-exp that is kept in 16 bits": (log_probabilities, log_probabilities_by_parts),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_line_is_named_and_its_fix_passes(case):
+    reference, rewrite, marked = CASES[case][0], CASES[case][1], CASES[case][-1]
+    samebits.assert_equivalent(reference, functools.partial(rewrite, wrong=False), args=[X])
+    report = report_of(reference, functools.partial(rewrite, wrong=True), X)
+    lines, first = inspect.getsourcelines(marked)
+    [line] = [number for number, text in enumerate(lines, first) if text.endswith("# here\n")]
+    assert ("lost-precision" if "16 bits" in case else "different-function") in report
+    assert re.findall(r"test_rewrite_lines.py:(\d+)", report)[1] == str(line), report
