@@ -178,6 +178,43 @@ def two_ranks(x, wrong):
     return hidden[0] * 3
 
 
+def errors(x):
+    misses = (x @ W[0]).tanh() - x[:, 0]
+    return torch.maximum(misses.square(), misses.abs()).mean()
+
+
+def errors_against_a_column(x, wrong):
+    guesses = (x @ W[0]).tanh()
+    misses = guesses - (x[:, :1] if wrong else x[:, 0])  # here
+    squares, sizes = misses.square(), misses.abs()
+    return torch.where(squares > sizes, squares, sizes).mean()
+
+
+def filtered(x):
+    return F.conv1d(F.pad(x.T, (1, 0))[None], W.view(8, 16, 2))[0].T.tanh()
+
+
+def filtered_in_packets(x, wrong):
+    packets = []
+    for start in (0, 4):
+        first = start if wrong else max(start - 1, 0)
+        frames = F.pad(x[first : start + 4], (0, 0, 1 + first - start, 0))  # here
+        packets.append(F.linear(frames.unfold(0, 2, 1).flatten(1), W.view(8, 32)).tanh())
+    return torch.cat(packets)
+
+
+def steepness(x):
+    scores = (x @ W).tanh().sum()
+    (slope,) = torch.autograd.grad(scores, x, create_graph=True)
+    return slope.square() + x.sin()
+
+
+def steepness_again(x, wrong):
+    scores = torch.tanh(torch.mm(x, W)).sum()
+    (slope,) = torch.autograd.grad(scores, x, create_graph=not wrong)  # here
+    return x.sin() + slope * slope
+
+
 def _through_function(x, wrong):
     return (quantised_by_a_function.apply(x, wrong) @ W).tanh()
 
@@ -191,6 +228,9 @@ CASES = {
     "a function that is handed the wrong tensor": (momentum, momentum_again),
     "a function that is right where else it is called": (one_rank, two_ranks),
     "labels that are shifted in each shard": (next_tokens, next_tokens_in_shards),
+    "a column that is broadcast against a row": (errors, errors_against_a_column),
+    "padding in place of the frames before": (filtered, filtered_in_packets),
+    "a gradient without create_graph": (steepness, steepness_again),
     "a loss scale": (clipped, clipped_under_a_loss_scale),
     "a backward that is written by hand": (quantised, _through_function, quantised_by_a_function),
     "integers that are scaled afterwards": (padded_codes, padded_integer_codes),
@@ -206,4 +246,4 @@ def test_the_line_is_named_and_its_fix_passes(case):
     lines, first = inspect.getsourcelines(marked)
     [line] = [number for number, text in enumerate(lines, first) if text.endswith("# here\n")]
     assert ("lost-precision" if "16 bits" in case else "different-function") in report
-    assert re.findall(r"test_rewrite_lines.py:(\d+)", report)[1] == str(line), report
+    assert re.search(r"second: \S+:(\d+)", report)[1] == str(line), report

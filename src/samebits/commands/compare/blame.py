@@ -69,7 +69,8 @@ def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) 
     theirs, ours = blame(agreement, first), blame(agreement, second)
     if theirs.lost:
         ours = _beside(agreement, ours, theirs.lost[0])
-    if forks.is_called_wrongly(agreement, ours.op):
+    alike = [each for each in ours.lost[:1] if each.node.site == ours.op.node.site]
+    if any(forks.is_called_wrongly(agreement, op) for op in [ours.op, *alike]):
         ours = ours._replace(is_in_call=True)
     return theirs, ours
 

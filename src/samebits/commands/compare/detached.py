@@ -11,7 +11,7 @@ from typing import NamedTuple
 from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.analysis.match.by_value import ByValue
 from samebits.recording.model import Site, site_at
-from samebits.recording.nodes import INNER
+from samebits.recording.nodes import GRADIENT, INNER
 
 #: The ops that find the maximum for a softmax, of rows or of a graph's edges.
 _MAXIMA = {"max", "amax", "scatter_reduce", "index_reduce", "segment_reduce"}
@@ -77,7 +77,10 @@ def _at_the_read(pairing: ByValue, vertex: Vertex, other: Vertex) -> Detached:
 
 
 def _site_of(op: Vertex, readers: list[Vertex]) -> Site | None:
-    """That of the `detach` or `.data` through which these read, if there is one."""
+    """That of the `detach` or `.data` through which these read, or of an `autograd.grad` without `create_graph`."""
+    if op.node.phase == "backward":
+        after = reached([op], lambda vertex: vertex.users if vertex.node.phase == "backward" else [])
+        return next((each.node.site for each in after if each.node.kind == GRADIENT), op.node.site)
     return next((site_at(*each.node.detached) for each in readers if each.node.detached), op.node.site)
 
 

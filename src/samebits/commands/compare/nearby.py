@@ -69,6 +69,8 @@ def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
     op = lost[0]
     if op.node.base == "to_copy" and op.is_float and op.inputs and not any(each.is_float for each in op.inputs):
         return lost[:2][-1]  # The cast of a mask picks nothing.
+    if outer := _outer_broadcast(agreement, op):
+        return outer
     if op.node.flags & MOVED:
         return _first_copy(agreement, op)
     if op.node.base in ("mul", "div") and len(op.inputs) == 1 and op.inputs[0].node.dtype.startswith("int"):
@@ -76,6 +78,21 @@ def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
         return op.inputs[0] if agreement.overlaps.share_right(op) else op
     picked = _other_roll(agreement, op) or _other_choice(agreement, op) or _other_labels(agreement, op)
     return picked or _rearranging(agreement, op) or _after_sums(agreement, lost) or op
+
+
+def _outer_broadcast(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """A column that meets a row gives a square, whose diagonal has all that the other side computes there."""
+    pairing = agreement.pairing
+
+    def sources(vertex: Vertex) -> list[Vertex]:
+        return [x for x in vertex.inputs if x.is_telling and not (pairing.as_large(x) or agreement.is_harmless(x))]
+
+    def is_outer(vertex: Vertex) -> bool:
+        sides = [each for each in vertex.inputs if each.elements > 1]
+        is_square = len(sides) > 1 and all(each.elements**2 == vertex.elements for each in sides)
+        return is_square and vertex.node.base in BY_ELEMENT and not pairing.as_large(vertex)
+
+    return next((x for x in reached([op], sources) if is_outer(x) and agreement.overlaps.share_right(x)), None)
 
 
 def _other_roll(agreement: Agreement, op: Vertex) -> Vertex | None:
@@ -160,7 +177,7 @@ def _is_embedding(vertex: Vertex) -> bool:
 
 def _copies_before(op: Vertex) -> list[Vertex]:
     before = reached(op.inputs, lambda each: each.inputs if each.node.flags & MOVED else [])
-    return [each for each in before if each.node.flags & MOVED and each.depth > _SHALLOW]
+    return [x for x in before if x.node.flags & MOVED and (x.depth > _SHALLOW or x.node.base == "constant_pad_nd")]
 
 
 def was_right(agreement: Agreement, vertex: Vertex) -> bool:

@@ -198,7 +198,7 @@ def detached(pairing: ByValue, finding: Finding, mismatch: Mismatch, found: Deta
         origin=sites[1],
         counterpart=sites[0],
         meaning="the two programs compute the same values here, but differentiate them differently",
-        fix="put detach() and torch.no_grad() where the first program has them, and nowhere else",
+        fix="put detach(), torch.no_grad() and create_graph where the first program has them, and nowhere else",
         first_difference=_first_difference(second, mismatch.second[0], detail),
     )
 
