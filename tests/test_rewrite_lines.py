@@ -215,6 +215,33 @@ def steepness_again(x, wrong):
     return x.sin() + slope * slope
 
 
+def banded(x):
+    allowed = torch.ones(8, 8, dtype=torch.bool).tril().triu(-2)
+    return F.scaled_dot_product_attention(x @ W, x, x, attn_mask=allowed)
+
+
+def banded_in_tiles(x, wrong):
+    tiles = []
+    for start in (0, 4):
+        lag = torch.arange(start, start + 4)[:, None] - torch.arange(start + 4)
+        hidden = (lag < 0) | (lag > 2 + wrong)  # here
+        scores = x[start : start + 4] @ W @ x[: start + 4].T / 4
+        tiles.append(scores.masked_fill(hidden, -torch.inf).softmax(1) @ x[: start + 4])
+    return torch.cat(tiles)
+
+
+def positioned(x):
+    return (x.tanh().sin() + W[torch.arange(8)]).exp()
+
+
+def positioned_in_pieces(x, wrong):
+    pieces = []
+    for start in (0, 4):
+        rows = W[torch.arange(4) + (0 if wrong else start)]  # here
+        pieces.append((x[start : start + 4].tanh().sin() + rows).exp())
+    return torch.cat(pieces)
+
+
 def _through_function(x, wrong):
     return (quantised_by_a_function.apply(x, wrong) @ W).tanh()
 
@@ -231,6 +258,8 @@ CASES = {
     "a column that is broadcast against a row": (errors, errors_against_a_column),
     "padding in place of the frames before": (filtered, filtered_in_packets),
     "a gradient without create_graph": (steepness, steepness_again),
+    "a mask that is made for each tile": (banded, banded_in_tiles),
+    "positions that begin again": (positioned, positioned_in_pieces),
     "a loss scale": (clipped, clipped_under_a_loss_scale),
     "a backward that is written by hand": (quantised, _through_function, quantised_by_a_function),
     "integers that are scaled afterwards": (padded_codes, padded_integer_codes),

@@ -119,7 +119,8 @@ class _Search:
         if scaled:
             return scaled
         likeliest = nearby.likeliest(self._agreement, lost)
-        if likeliest.node.time < op.node.time and self._standing(likeliest) == LOST and self._lost_inputs(likeliest):
+        is_earlier = likeliest.node.time < op.node.time and not likeliest.is_void
+        if is_earlier and self._standing(likeliest) == LOST and self._lost_inputs(likeliest):
             before = self.back_from([likeliest])  # As with rows of a table that a wrong token has picked.
             return before._replace(lost=before.lost + lost)
         return Blame(likeliest, lost)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from samebits.analysis.dataflow import Vertex, reached, whole_op
 from samebits.analysis.match.by_value import ByValue, distance
 from samebits.commands.compare.agreement import FOUND, LOST, PRODUCTS, Agreement
+from samebits.commands.compare.masks import wrong_mask
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
 
 _LOOKED_AT, _IN_ANOTHER_ORDER, _ROW_BY_ROW = 24, 4, 6
@@ -69,8 +70,8 @@ def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
     op = lost[0]
     if op.node.base == "to_copy" and op.is_float and op.inputs and not any(each.is_float for each in op.inputs):
         return lost[:2][-1]  # The cast of a mask picks nothing.
-    if outer := _outer_broadcast(agreement, op):
-        return outer
+    if earlier := _outer_broadcast(agreement, op) or wrong_mask(agreement, op):
+        return earlier
     if op.node.flags & MOVED:
         return _first_copy(agreement, op)
     if op.node.base in ("mul", "div") and len(op.inputs) == 1 and op.inputs[0].node.dtype.startswith("int"):
@@ -128,10 +129,12 @@ def _other_labels(agreement: Agreement, op: Vertex) -> Vertex | None:
     op = whole_op(op)
     if not op.node.base.startswith("nll_loss"):
         return None
+    partners, flows = agreement.pairing.partners, agreement.pairing.flows
+    integers = [each for each in flows[op.flow is flows[0]].vertices if not each.is_float]
 
     def is_own(vertex: Vertex) -> bool:
         is_copy = vertex.node.flags & MOVED and vertex.node.dtype.startswith("int")
-        return bool(is_copy) and not agreement.overlaps.has_partner_together(vertex)
+        return bool(is_copy) and not (partners(vertex) or agreement.overlaps.has_partner_together(vertex, integers))
 
     copies = reached(filter(is_own, op.inputs), lambda each: filter(is_own, each.inputs))
     slices = [each for each in copies if each.node.base == "slice"]
@@ -172,12 +175,19 @@ def _permuted_for_product(agreement: Agreement, op: Vertex) -> Vertex | None:
 
 def _is_embedding(vertex: Vertex) -> bool:
     tables = [each for each in vertex.inputs if each.is_float]
-    return len(tables) < len(vertex.inputs) and all(each.depth <= 1 for each in tables)
+    return len(tables) < len(vertex.inputs) and all(each.depth <= 1 for each in tables) and not _by_position(vertex)
+
+
+def _by_position(vertex: Vertex) -> bool:
+    """Whether it looks rows up by indices that the program counts out, as opposed to those in its data."""
+    indices = [each for each in vertex.inputs if each.node.dtype.startswith("int")]
+    return bool(indices) and not any(each.has_data for each in indices)
 
 
 def _copies_before(op: Vertex) -> list[Vertex]:
     before = reached(op.inputs, lambda each: each.inputs if each.node.flags & MOVED else [])
-    return [x for x in before if x.node.flags & MOVED and (x.depth > _SHALLOW or x.node.base == "constant_pad_nd")]
+    copies = [each for each in before if each.node.flags & MOVED]
+    return [x for x in copies if x.depth > _SHALLOW or x.node.base == "constant_pad_nd" or _by_position(x)]
 
 
 def was_right(agreement: Agreement, vertex: Vertex) -> bool:

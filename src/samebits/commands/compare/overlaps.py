@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from samebits.analysis.dataflow import Vertex
-from samebits.analysis.match.by_value import ByValue, added
+from samebits.analysis.match.by_value import ByValue, added, distance
 from samebits.recording.nodes import MOVED, SOURCE, WEIGHTS, Sums
 
 
@@ -52,15 +52,14 @@ class Overlaps:
             return False
         return bool(sharers) and all(map(self._is_found, alike))
 
-    def has_partner_together(self, vertex: Vertex) -> bool:
-        """Whether the other side has what its line makes in this step, in one call or in several."""
+    def has_partner_together(self, vertex: Vertex, among: Iterable[Vertex]) -> bool:
+        """Whether the calls of its line in this step make the same elements as those of one of these."""
 
         def together(each: Vertex) -> Sums:
             return added([call.node.sums for call in self._calls[_call_key(each)]])
 
-        others = {calls[0] for calls in self._calls.values() if calls[0].flow is not vertex.flow}
-        alike = (each for each in others if each.node.dtype == vertex.node.dtype)
-        return bool(self._pairing.partners(vertex)) or together(vertex) in map(together, alike)
+        ours, others = together(vertex), {_call_key(each): each for each in among}.values()
+        return any(distance(ours, together(each)) <= self._pairing.tolerance(vertex, each) for each in others)
 
     @functools.cached_property
     def _calls(self) -> dict[tuple[object, ...], list[Vertex]]:
