@@ -5,7 +5,7 @@ Masks come in too many forms to be paired. But the scores that one leaves can be
 
 from __future__ import annotations
 
-from samebits.analysis.dataflow import Vertex, reached
+from samebits.analysis.dataflow import Vertex, reached, whole_op
 from samebits.commands.compare.agreement import PRODUCTS, Agreement
 from samebits.recording.nodes import INNER, SOURCE
 
@@ -41,7 +41,9 @@ def _are_scores(vertex: Vertex) -> bool:
 def _mask_of(vertex: Vertex) -> Vertex | None:
     """That which it applies to the scores of a softmax: one of truth values, or one of zeros and -inf that it adds."""
     masks = [each for each in vertex.inputs if each.elements > 1 and (each.node.dtype == "bool" or each.is_void)]
-    if not (masks and vertex.is_telling and any(user.node.base in _SOFTMAX_BEGINS for user in vertex.users)):
+    if not (masks and vertex.is_telling):
+        return None
+    if not any(user.node.base in _SOFTMAX_BEGINS for user in [*vertex.users, *whole_op(vertex).users]):
         return None
     if vertex.node.base == "add":
         return masks[0] if masks[0].inputs else None
