@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samebits.errors import SamebitsError
-from samebits.llm import tables
+from samebits.llm import logs, tables
 from samebits.llm.responses import Collection, Failure, Prompt, Response, Run
 from samebits.llm.tables import Row
 
@@ -80,30 +81,44 @@ def read_responses(paths: Sequence[str], columns: Columns) -> Collection:
     notes: list[str] = []
     prompts: dict[str, Prompt] = {}
     found: dict[tuple[str, str], tuple[str, Response | Failure]] = {}
+    batches = []
     for path in paths:
         rows = columns.table(path, tables.read_text(path, notes), "response")
-        has_runs = bool(columns.run) or len(paths) == 1 or columns.has(rows[0], "run")
-        by_text = not (columns.id or columns.has(rows[0], "id")) and columns.has(rows[0], "prompt")
-        for row in rows:
-            text = columns.required(row, "response")
-            name = columns.label(row, "prompt" if by_text else "id")
-            run = columns.label(row, "run") if has_runs else path
-            if (name, run) in found:
-                raise SamebitsError(f"prompt {name!r:.80} has run {run} twice: {found[name, run][0]}, and {row.place}")
-            found[name, run] = row.place, Failure("the response is null") if text is None else Response(str(text))
-            prompts[name] = _merged(prompts.get(name), name, row, columns)
+        if not (columns.response or columns.run) and (logged := logs.entries(rows)):
+            entries = [(entry, path) for entry in logged]
+            batches += [path] if logs.is_batch(rows) else []
+        else:
+            has_runs = bool(columns.run) or len(paths) == 1 or columns.has(rows[0], "run")
+            by_text = not (columns.id or columns.has(rows[0], "id")) and columns.has(rows[0], "prompt")
+            entries = [(_entry(row, columns, by_text), columns.label(row, "run") if has_runs else path) for row in rows]
+        for (place, prompt, response), run in entries:
+            if earlier := found.get((prompt.id, run)):
+                raise SamebitsError(f"prompt {prompt.id!r:.80} has run {run} twice: {earlier[0]}, and {place}")
+            found[prompt.id, run] = place, response
+            prompts[prompt.id] = _merged(prompts.get(prompt.id, prompt), prompt, place)
+    for name, path in itertools.product(prompts, batches):  # A batch has its failed requests in another file.
+        found.setdefault((name, path), (path, Failure("the batch's output has no line for it")))
     runs = _common_runs(list(prompts), found)
     responses = [[found[name, run][1] for run in runs] for name in prompts]
     return Collection(", ".join(paths), list(prompts.values()), list(map(Run, runs)), responses, notes)
 
 
-def _merged(known: Prompt | None, name: str, row: Row, columns: Columns) -> Prompt:
-    text, expected = columns.optional(row, "prompt"), columns.optional(row, "expected")
-    known = known or Prompt(name, text)
+def _entry(row: Row, columns: Columns, by_text: bool) -> logs.Entry:
+    text = columns.required(row, "response")
+    name = columns.label(row, "prompt" if by_text else "id")
+    prompt = Prompt(name, columns.optional(row, "prompt"), columns.optional(row, "expected"))
+    if text is None:
+        return logs.Entry(row.place, prompt, Failure("the response is null"))
+    reasoning = row.cells.get("reasoning") or row.cells.get("reasoning_content") or ""
+    return logs.Entry(row.place, prompt, Response(str(text), reasoning=str(reasoning)))
+
+
+def _merged(known: Prompt, prompt: Prompt, place: str) -> Prompt:
+    name, text, expected = prompt.id, prompt.text, prompt.expected
     if text and known.text and text.splitlines() != known.text.splitlines():
-        raise SamebitsError(f"{row.place}: prompt {name!r:.80} has another text than earlier, {known.text!r:.80}")
+        raise SamebitsError(f"{place}: prompt {name!r:.80} has another text than earlier, {known.text!r:.80}")
     if expected and known.expected and expected != known.expected:
-        raise SamebitsError(f"{row.place}: prompt {name!r:.80} expects {expected!r}, and earlier {known.expected!r}")
+        raise SamebitsError(f"{place}: prompt {name!r:.80} expects {expected!r}, and earlier {known.expected!r}")
     return Prompt(name, known.text or text, known.expected or expected)
 
 

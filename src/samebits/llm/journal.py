@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.errors import SamebitsError
-from samebits.llm.responses import Prompt
+from samebits.llm.responses import Prompt, Response
 
 
 class Journal:
@@ -25,7 +25,9 @@ class Journal:
             raise SamebitsError(f"{path} is a folder or a device; give a file as --output")
         self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
         #: By prompt and run.
-        self.saved: dict[tuple[str, int], str] = {}
+        self.saved: dict[tuple[str, int], Response] = {}
+        #: Those that a release saved which kept no reasoning.
+        self.without_reasoning: set[tuple[str, int]] = set()
         #: When the first of them came.
         self.since = ""
         try:
@@ -76,14 +78,17 @@ class Journal:
             )
         if row["response"] is None:
             return False
-        self.saved[row["id"], int(row["run"])] = str(row["response"])
+        key = row["id"], int(row["run"])
+        self.saved[key] = Response(str(row["response"]), reasoning=str(row.get("reasoning") or ""))
+        if "reasoning" not in row:
+            self.without_reasoning.add(key)
         self.since = self.since or str(row["time"])
         return True
 
-    def add(self, prompt: Prompt, run: int, text: str) -> None:
+    def add(self, prompt: Prompt, run: int, response: Response) -> None:
         """Save one response."""
-        self._write(prompt, run, text)
-        self.saved[prompt.id, run] = text
+        self._write(prompt, run, response)
+        self.saved[prompt.id, run] = response
 
     def mark_missing(self, jobs: Iterable[tuple[Prompt, int]]) -> None:
         """A null for each response that is missing, or whoever scores the file would take it for complete."""
@@ -91,9 +96,10 @@ class Journal:
             if (prompt.id, run) not in self.saved:
                 self._write(prompt, run, None)
 
-    def _write(self, prompt: Prompt, run: int, text: str | None) -> None:
+    def _write(self, prompt: Prompt, run: int, response: Response | None) -> None:
         now = datetime.now().astimezone().isoformat(timespec="seconds")
-        row = {"id": prompt.id, "run": run, "response": text, "expected": prompt.expected, "prompt": prompt.text}
+        row: dict[str, Any] = {"id": prompt.id, "run": run, "response": response and response.text}
+        row |= {"reasoning": response and response.reasoning, "expected": prompt.expected, "prompt": prompt.text}
         row |= {"model": self._model, "time": now, "request": self._requests[prompt.id]}
         data = json.dumps(row).encode() + b"\n"
         while data:

@@ -89,7 +89,7 @@ def score(collection: Collection, pattern: re.Pattern[str] | None) -> Agreement:
     """`pattern` finds the answer in a response. Raises SamebitsError if every response is empty."""
     pairs = list(zip(collection.prompts, collection.responses, strict=True))
     answered = [(prompt, [each for each in row if isinstance(each, Response)]) for prompt, row in pairs]
-    texts = [each.text for _, row in answered for each in row]
+    texts = [each.whole for _, row in answered for each in row]
     if texts and not any(texts):
         raise SamebitsError(f"every response of {collection.source} is empty, so agreement would mean nothing")
     whole = [(prompt, row) for prompt, row in answered if len(row) == len(collection.runs)]
@@ -98,7 +98,7 @@ def score(collection: Collection, pattern: re.Pattern[str] | None) -> Agreement:
     has_logits = bool(rows) and rows[0][0].tokens is not None
     return Agreement(
         collection,
-        raw=_share([len({each.text for each in row}) == 1 for row in rows]),
+        raw=_share([len({each.whole for each in row}) == 1 for row in rows]),
         answers=_share([len(set(row)) == 1 and row[0] is not None for row in answers]) if pattern else None,
         unparsed=sum(row.count(None) for row in answers),
         logits=_share([len(set(map(_logits, row))) == 1 for row in rows]) if has_logits else None,
@@ -144,23 +144,23 @@ def _accuracy(
 
 def _divergence(prompt: Prompt, row: list[Response | Failure], runs: list[Run]) -> Divergence | None:
     given = [(run.name, each) for run, each in zip(runs, row, strict=True) if isinstance(each, Response)]
-    if (distinct := len({each.text for _, each in given})) < 2:
+    if (distinct := len({each.whole for _, each in given})) < 2:
         return None
     first_run, first = given[0]
-    others = ((_common(first, each), run, each) for run, each in given if each.text != first.text)
+    others = ((_common(first, each), run, each) for run, each in given if each.whole != first.whole)
     at, other_run, other = min(others, key=lambda each: each[0])
     a, b = (next(iter(_pieces(each)[at:]), None) for each in (first, other))
     place = prompt, distinct, at, (first_run, other_run), "".join(_pieces(first)[:at]), (a, b)
     if first.tokens is None or other.tokens is None:
-        return Divergence(*place, (first.text, other.text))
+        return Divergence(*place, (first.whole, other.whole))
     ours, theirs = (each[at] if at < len(each) else None for each in (first.tokens, other.tokens))
     agree = ours.logits == theirs.logits if ours and theirs else None
     margins = ours.margin if ours else None, theirs.margin if theirs else None
-    return Divergence(*place, (first.text, other.text), agree, margins)
+    return Divergence(*place, (first.whole, other.whole), agree, margins)
 
 
 def _pieces(response: Response) -> list[str]:
-    return _WORD.findall(response.text) if response.tokens is None else [token.text for token in response.tokens]
+    return _WORD.findall(response.whole) if response.tokens is None else [token.text for token in response.tokens]
 
 
 def _common(a: Response, b: Response) -> int:

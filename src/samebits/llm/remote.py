@@ -19,18 +19,16 @@ import openai
 from samebits.errors import SamebitsError
 from samebits.files.home import home
 from samebits.llm.journal import Journal
+from samebits.llm.replies import brief, response_in
 from samebits.llm.responses import Collection, Decoding, Failure, Prompt, Response, Run
 from samebits.masking import MASK, learn, masked
 
 _RUNS = 5
+#: A shorter key, such as the EMPTY of a local server, may be an ordinary word of a response.
+_LEAST_SECRET = 12
 _NO_QUOTA = "insufficient_quota"
-#: Why a reply may end with an empty text that is not the model's answer.
-_WITHOUT_TEXT = {
-    "length": "; a model that reasons first needs more --max-new-tokens",
-    "content_filter": ", since the server's filter withheld it",
-    "tool_calls": ", only a call of a tool",
-    "function_call": ", only a call of a tool",
-}
+#: If so many prompts are forbidden before any has been answered, it is the key that is.
+_MOST_FORBIDDEN = 5
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,11 @@ class _Refusal(Failure):
     """A failure that every other request would meet too."""
 
 
+@dataclass(frozen=True)
+class _Forbidden(Failure):
+    """The status 403, which servers give both to a key without permission and to one prompt that they flag."""
+
+
 def collect(
     server: Server,
     prompts: list[Prompt],
@@ -64,6 +67,7 @@ def collect(
     if not output:
         path.parent.mkdir(mode=0o700, exist_ok=True)
     failures: dict[tuple[str, int], Failure] = {}
+    forbidden: set[str] = set()
     # Each run has another order, so that a prompt meets other neighbours.
     jobs = [(each, run) for run in range(runs) for each in random.Random(run).sample(prompts, len(prompts))]
     with contextlib.closing(Journal(path, server.model, requests)) as journal:
@@ -71,9 +75,11 @@ def collect(
         reused = len(jobs) - len(waiting)
         try:
             for done, (job, result) in enumerate(_as_they_come(client, waiting, server.concurrency), reused + 1):
+                forbidden.update([job[0].id] if isinstance(result, _Forbidden) and not journal.saved else [])
                 if isinstance(result, Response):
-                    journal.add(*job, result.text)
-                elif isinstance(result, _Refusal):
+                    journal.add(*job, result)
+                    forbidden.clear()
+                elif isinstance(result, _Refusal) or len(forbidden) == min(_MOST_FORBIDDEN, len(prompts)):
                     kept = f"; the same command goes on from {len(journal.saved):,} saved responses"
                     raise SamebitsError(f"{shown}: {result.reason}{kept if journal.saved else ''}")
                 else:
@@ -93,9 +99,11 @@ def collect(
         notes.append(f"{reused:,} of the responses were saved by an earlier job, from {journal.since} on")
     again = "; the same command retries those that failed, or starts anew if you delete that file"
     notes.append(f"the responses are in {path}{again if failures else ''}")
+    if any(each.reasoning for each in journal.saved.values()):
+        incomplete = Failure("it was saved without its reasoning; delete the file of responses, or give another")
+        failures |= dict.fromkeys(journal.without_reasoning, incomplete)
     responses: list[list[Response | Failure]] = [
-        [failures.get((each.id, run)) or Response(journal.saved[each.id, run]) for run in range(runs)]
-        for each in prompts
+        [failures.get((each.id, run)) or journal.saved[each.id, run] for run in range(runs)] for each in prompts
     ]
     return Collection(f"{server.model} at {shown}", prompts, [Run(str(run)) for run in range(runs)], responses, notes)
 
@@ -115,7 +123,7 @@ def _as_they_come(
         try:
             results.put((job, client.ask(str(job[0].text))))
         except Exception as error:  # The client hands on whatever the server sent, in any shape.
-            results.put((job, Failure(f"the reply is no completion: {_brief(error)}")))
+            results.put((job, Failure(f"the reply is no completion: {brief(error)}")))
 
     for at in range(len(jobs) + concurrency):
         if at >= concurrency:
@@ -146,25 +154,28 @@ class _Client:
             return self._ask(text)
         except openai.APIStatusError as error:
             self._has_connected = True
-            is_for_all = error.status_code in (401, 403, 404, 405) or _NO_QUOTA in (error.type, error.code)
+            is_for_all = error.status_code in (401, 402, 404, 405) or _NO_QUOTA in (error.type, error.code)
             body = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
             hints = {401: f"the key comes from {self._server.key_variable}", 404: "check --model, and the URL's /v1"}
             hint = f" ({hints[error.status_code]})" if error.status_code in hints else ""
-            return (_Refusal if is_for_all else Failure)(f"status {error.status_code}: {_brief(body)}{hint}")
+            reason = f"status {error.status_code}: {brief(body)}{hint}"
+            if is_for_all:
+                return _Refusal(reason)
+            return _Forbidden(reason) if error.status_code == 403 else Failure(reason)
         except openai.APITimeoutError:
             return Failure(f"no response within {self._server.timeout:g} s")
         except openai.APIConnectionError as error:
-            return (Failure if self._has_connected else _Refusal)(f"cannot connect: {_brief(error.__cause__)}")
+            return (Failure if self._has_connected else _Refusal)(f"cannot connect: {brief(error.__cause__)}")
 
     def _ask(self, text: str) -> Response | Failure:
-        decoding, limit_name = self._decoding, self._limit_name
+        client, decoding, limit_name = self._client.with_raw_response, self._decoding, self._limit_name
         options: dict[str, Any] = {"model": self._server.model, "temperature": decoding.temperature}
         options |= {limit_name: decoding.max_new_tokens} | ({} if decoding.seed is None else {"seed": decoding.seed})
         try:
             if decoding.chat:
-                reply = self._client.chat.completions.create(messages=[{"role": "user", "content": text}], **options)
+                reply: Any = client.chat.completions.create(messages=[{"role": "user", "content": text}], **options)
             else:
-                reply = self._client.completions.create(prompt=text, **options)
+                reply = client.completions.create(prompt=text, **options)
         except openai.BadRequestError as error:
             # Many servers know only the old name, and some of OpenAI's models only the new one.
             if limit_name != "max_tokens" or error.param != limit_name or "max_completion_tokens" not in error.message:
@@ -172,22 +183,10 @@ class _Client:
             self._limit_name = "max_completion_tokens"
             return self._ask(text)
         self._has_connected = True
-        if not getattr(reply, "choices", None):
-            return Failure(f"the reply is no completion: {_brief(getattr(reply, 'error', None) or reply)}")
-        choice = reply.choices[0]
-        found = choice.message.content if decoding.chat else choice.text
-        found = choice.message.refusal if decoding.chat and not found and choice.message.refusal else found
-        if not found and (found is None or choice.finish_reason in _WITHOUT_TEXT):
-            return Failure("the reply has no text" + _WITHOUT_TEXT.get(choice.finish_reason, ""))
-        if not isinstance(found, str):
-            return Failure(f"the reply's content is not text: {_brief(found)}")
-        return Response(found.replace(self._key, MASK) if len(self._key) > 11 else found)
-
-
-def _brief(message: object) -> str:
-    if isinstance(message, RecursionError):
-        return "it is nested too deeply"
-    return " ".join(str(message).split())[:200]
+        found = response_in(reply.http_response.json())
+        if isinstance(found, Failure) or len(self._key) < _LEAST_SECRET:
+            return found
+        return Response(found.text.replace(self._key, MASK), reasoning=found.reasoning.replace(self._key, MASK))
 
 
 def _never_retry_for_quota(response: Any) -> None:

@@ -34,6 +34,13 @@ class Token:
 class Response:
     text: str
     tokens: tuple[Token, ...] | None = None
+    #: What a server has split off as the model's thinking.
+    reasoning: str = ""
+
+    @property
+    def whole(self) -> str:
+        """All that the model generated. Agreement is about this, and the answer is looked for in the text."""
+        return f"<think>{self.reasoning}</think>{self.text}" if self.reasoning else self.text
 
 
 @dataclass(frozen=True)
