@@ -55,8 +55,8 @@ def _too_late(newly_set: list[str]) -> list[str]:
     if "CUBLAS_WORKSPACE_CONFIG" in newly_set and torch.cuda.is_initialized():
         found.append("CUDA is in use already, so CUBLAS_WORKSPACE_CONFIG may have no effect; seed first")
     distributed = torch.distributed
-    has_nccl = distributed.is_available() and distributed.is_initialized() and "nccl" in distributed.get_backend()
-    if "NCCL_ALGO" in newly_set and has_nccl:
+    has_group = distributed.is_available() and distributed.is_initialized()
+    if "NCCL_ALGO" in newly_set and has_group and "nccl" in distributed.get_backend_config():
         found.append("the process group exists already, so NCCL_ALGO may have no effect; seed first")
     return found
 

@@ -32,9 +32,15 @@ def gathered(value: T, group: Any = None) -> list[T]:
     return values
 
 
+def device_for(group: Any = None) -> str:
+    """The CPU if the group serves it. A group that was given no backend serves only the machine's accelerator."""
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in devices else devices[0]
+
+
 def reduced(numbers: list[Any], op: Any, group: Any = None) -> list[Any]:
     """At each position, the sum or the extreme of the integers that the ranks have there."""
-    values = torch.tensor(numbers, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    values = torch.tensor(numbers, device=device_for(group))
     dist.all_reduce(values, op, group)
     return values.tolist()
 
