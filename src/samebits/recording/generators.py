@@ -49,6 +49,8 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
         generator.setstate(state)
+    elif isinstance(state, dict) and state["bit_generator"] == "MT19937":  # It reads a list much faster than an array.
+        generator.set_state(state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}})
     else:
         generator.set_state(state)
 

@@ -63,7 +63,8 @@ class Dealer(Iterator[tuple[int, list[Any]]]):
         if ours:
             host = _Host(job, [(number, self._taken[number], self._snapshots[number]) for number in ours])
             options = {**options, "num_workers": min(options["num_workers"], len(ours)), "persistent_workers": False}
-            self._rounds = iter(data.DataLoader(host, batch_size=None, **options))
+            needs_loader = options["num_workers"] or options["pin_memory"]
+            self._rounds = iter(data.DataLoader(host, batch_size=None, **options) if needs_loader else host)
         if position and not has_state(job.dataset) and not self._rank:
             message = (
                 f"samebits.DataLoader: {type(job.dataset).__name__} has no state_dict, so to resume, the "
