@@ -349,3 +349,35 @@ def test_a_mean_that_python_makes_of_partial_sums_is_accounted_for(project):
     project.write("score.py", source)
     report = compare(project, "score.py", "score.py pieces")
     assert (report["verdict"], report["not_observed"]) == ("rounding", [])
+
+
+AVERAGING = """
+    import sys
+    import torch
+
+    torch.manual_seed(0)
+    weight, x = torch.randn(16, 16, requires_grad=True), torch.randn(32, 16)
+    average = weight.detach().to(getattr(torch, sys.argv[2]), copy=True)
+
+    def loss(weight):
+        return (x.bfloat16() @ weight.bfloat16()).float().square().mean()
+
+    for step in range(4):
+        loss(weight).backward()
+        with torch.no_grad():
+            weight -= weight.grad
+            weight.grad = None
+            if sys.argv[1] == "lerp":
+                average.lerp_(weight.to(average.dtype), 0.01)  # lerp
+            else:
+                average.mul_(0.99).add_(weight, alpha=0.01)  # add
+    print(loss(average).item())
+"""
+
+
+@pytest.mark.parametrize("form", swept(["add", "lerp"], but=["add"]))
+def test_a_state_kept_in_16_bits_has_lost_precision_though_no_result_shows_it_yet(project, form):
+    project.write("train.py", AVERAGING)
+    [finding] = compare(project, "train.py add float32", f"train.py {form} bfloat16")["findings"]
+    assert (finding["cause"], finding["origin"]["line"]) == ("lost-precision", project.line("train.py", f"# {form}"))
+    assert compare(project, "train.py add float32", "train.py lerp float32")["verdict"] == "rounding"

@@ -20,6 +20,7 @@ _MOST_GAIN_IN_FLOAT32, _MOST_GAIN_IN_16_BITS, _MOST_STEPS_IN_16_BITS = 300, 25, 
 _TIMES_IF_KNOWN, _LONG_SUM = 2, 6
 #: What a known fault costs shows within this many ops.
 _SOON = 3
+_UPDATING = ("add", "sub", "mul", "lerp", "addcmul", "addcdiv", "copy")
 #: Weights and data are no more ops than this from a draw or a file.
 _STORED = 2
 #: The logarithm of the ratio that one pair of numbers must show.
@@ -49,7 +50,7 @@ def lost_precision(pairing: ByValue) -> Loss | None:
         for result in flow.results(READOUT, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
             if result.is_telling and _matters(result) and (loss := _loss_in(pairing, result, typical)):
                 return loss
-        for search in (_loss_in_numbers, _loss_without_autograd):
+        for search in (_loss_in_numbers, _loss_without_autograd, _loss_in_state):
             if loss := search(pairing, flow):
                 return loss
     return None
@@ -100,6 +101,27 @@ def _loss_without_autograd(pairing: ByValue, flow: Dataflow) -> Loss | None:
             base = result.maker
             if _is_far_greater(tensor, base.budget, base):
                 return Loss(result, tensor.node.error, base.budget, *_where_lost(pairing, tensor, base))
+    return None
+
+
+def _loss_in_state(pairing: ByValue, flow: Dataflow) -> Loss | None:
+    """A state that goes from step to step in 16 bits, such as an average of the weights, drops its small updates.
+
+    A few steps need not show that in a result, least of all if the other side rounds its own state to compute with it.
+    """
+
+    def carried(vertex: Vertex) -> list[Vertex]:
+        alike = (x for x in vertex.inputs if (x.node.dtype, x.elements) == (vertex.node.dtype, vertex.elements))
+        return [x for x in alike if x.node.base in _UPDATING]
+
+    for op in (x for x in flow.vertices if x.node.dtype in _16_BITS and x.node.base in _UPDATING and x.is_telling):
+        other = _counterpart(pairing, op) if op.elements >= FEW and not op.node.flags & INNER else None
+        if not other or other.node.dtype in _16_BITS or not _is_far_greater(op, other.budget, other):
+            continue
+        if any(x.node.site == op.node.site and x.node.step < op.node.step for x in reached([op], carried)):
+            for result in reached([op], lambda vertex: vertex.users):
+                if result.node.kind not in ("", START):
+                    return Loss(result, op.node.error, other.budget, op, op, other)
     return None
 
 
