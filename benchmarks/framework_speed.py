@@ -85,18 +85,26 @@ def loader(dataset, workers=0):
     return samebits.DataLoader(dataset, 64, micro_batch_size=16, num_workers=workers)
 
 
-def loading(name, workers):
-    dataset = DATA_SETS[name](16_000)
+def loading(name, workers, count):
+    """Whole epochs, with their start. The sides take turns within one, unless workers would load ahead meanwhile."""
+    dataset = DATA_SETS[name](count)
     loaders = {"torch": torch.utils.data.DataLoader(dataset, 16, num_workers=workers), "ours": loader(dataset, workers)}
+    in_a_turn = 2 * count if workers else 640
 
-    def measure(side):
-        started = time.perf_counter()
-        for _ in loaders[side]:
-            pass
-        return time.perf_counter() - started
+    def epoch():
+        passes = {side: itertools.chain(each) for side, each in loaders.items()}
 
-    ratios = [turn["torch"] / turn["ours"] for turn in in_turns(TURNS + 1, loaders, measure)][1:]
-    print(f"{name}, {workers} workers: {summary(ratios, 'x')} PyTorch's throughput", flush=True)
+        def measure(side):
+            started = time.perf_counter()
+            for _ in itertools.islice(passes[side], in_a_turn // loaders[side].batch_size):
+                pass
+            return time.perf_counter() - started
+
+        turns = list(in_turns(count // in_a_turn + 1, loaders, measure))
+        return sum(turn["torch"] for turn in turns) / sum(turn["ours"] for turn in turns)
+
+    ratios = [epoch() for _ in range(TURNS + 1)][1:]
+    print(f"{name}, {count:,} samples, {workers} workers: {summary(ratios, 'x')} PyTorch's throughput", flush=True)
 
 
 def resuming(name):
@@ -131,7 +139,7 @@ if __name__ == "__main__":
             environment = os.environ | STEADY_HEAP | {"OMP_NUM_THREADS": "1"}
             subprocess.run([sys.executable, *start, __file__, "steps"], env=environment, check=True)
     for name in DATA_SETS:
-        for workers in (2, 0) if "loader" in parts else ():
-            loading(name, workers)
+        for workers, count in [(2, 128_000), (0, 128_000), (0, 16_000)] if "loader" in parts else ():
+            loading(name, workers, count)
         if "resume" in parts:
             resuming(name)

@@ -291,3 +291,14 @@ def test_the_ranks_of_a_mesh_take_the_same_micro_batches_in_turn(dataset, shape)
         for passes, whole in zip(batches, alone, strict=True):
             assert [each for each in passes if each[0] is not None] == whole[number // shape[1] :: shape[0]]
             assert len(passes) == -(-len(whole) // shape[0])
+
+
+def test_a_handler_that_draws_inside_pytorchs_own_collating_is_seeded(monkeypatch):
+    class Noted(data.IterableDataset):
+        def __iter__(self):
+            return iter([b"sample"] * 8)
+
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, bytes, lambda batch, **_: random.random())
+    drawn = [[x for batch in DataLoader(Noted(), 2, micro_batch_size=2, num_workers=n) for x in batch] for n in (0, 1)]
+    assert drawn[0] == drawn[1]
+    assert len(set(drawn[0])) == 4

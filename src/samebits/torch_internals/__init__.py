@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 import operator
 import sys
 import warnings
@@ -391,6 +392,13 @@ def as_loader_worker(info: object) -> Iterator[None]:
         yield
     finally:
         module._worker_info = usual
+
+
+def is_stock_collate(collate: object) -> bool:
+    """Whether it is PyTorch's own, with no handler of the program's for any type."""
+    module = torch.utils.data._utils.collate
+    handlers = module.default_collate_fn_map.values()
+    return collate is module.default_collate and all(inspect.getmodule(each) is module for each in handlers)
 
 
 def loader_iterator_class() -> Any:

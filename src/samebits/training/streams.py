@@ -59,7 +59,7 @@ class Private:
     def __init__(self) -> None:
         # NumPy takes longer to give its state than a micro-batch may take to load, so its generator is swapped.
         self._of_numpy = numpy.random.MT19937(0)
-        self._of_python, self._of_torch = random.getstate(), generators.state_of(torch.default_generator)
+        self._of_python, self._of_torch = random.getstate(), torch.default_generator.get_state()
 
     def __enter__(self) -> None:
         self._usual = get_bit_generator()
@@ -69,7 +69,7 @@ class Private:
 
     def __exit__(self, *_: object) -> None:
         set_bit_generator(self._usual)
-        self._of_python, self._of_torch = random.getstate(), generators.state_of(torch.default_generator)
+        self._of_python, self._of_torch = random.getstate(), torch.default_generator.get_state()
 
 
 def enter(*name: object, devices: bool = False) -> None:

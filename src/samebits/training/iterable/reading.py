@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import mmap
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy
@@ -28,7 +30,8 @@ _DEPTH = 64
 Snapshot = dict[str, Any]
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True)
+class Job:
     """What the virtual workers of one epoch have in common."""
 
     dataset: Any
@@ -44,8 +47,14 @@ class Job(NamedTuple):
 
     def collated(self, samples: list[Any], *name: object) -> Any:
         """Under a random stream of that name."""
-        streams.enter("collate", self.seed, self.epoch, *name)
+        if self._may_draw:
+            streams.enter("collate", self.seed, self.epoch, *name)
         return self.collate(samples if self.size else samples[0])
+
+    @functools.cached_property
+    def _may_draw(self) -> bool:
+        """Seeding takes about as long as PyTorch's own collating, which draws nothing."""
+        return not internals.is_stock_collate(self.collate)
 
 
 class Item(NamedTuple):
