@@ -1,4 +1,4 @@
-"""The one-pass LSTM and Adam give the bits of the separate ops, which are what runs under any dispatch mode."""
+"""The shortcuts for an LSTM, Adam and clipping give the bits of the separate ops, which run under any dispatch mode."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from bits import same
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samebits.kernels import adam
+from samebits.kernels import adam, clipping
 from samebits.kernels.cpu import recurrence
 from samebits.kernels.ops import lstm
 
@@ -114,3 +114,42 @@ def test_a_pytorch_whose_adam_differs_keeps_its_own(monkeypatch):
     with samebits.portable():
         torch.optim.Adam([weight]).step()
     assert weight.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_clipping(portable, monkeypatch, dtype):
+    def program():
+        weights = [nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in ((3, 5000), (), (4, 1, 3, 3), (7,), (2,))]
+        found, extremes = [], [(0, 1), (1, 0), (1, 1e9), (torch.inf, 1), (torch.nan, 1)]
+        for size, most in extremes + (-9 * torch.rand(40, 2)).exp().tolist():
+            for each in weights[:-1]:
+                each.grad = (torch.randn(each.shape) * size).to(dtype)
+            found += [nn.utils.clip_grad_norm_(weights, most), *(each.grad for each in weights[:-1])]
+        return found
+
+    agree(program, monkeypatch, clipping, "reduce_each")
+
+
+def test_autograd_notices_clipping(portable):
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    saved = (weight * weight.grad).sum()
+    nn.utils.clip_grad_norm_(weight, 1.0)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        saved.backward()
+
+
+def test_a_pytorch_whose_clipping_differs_keeps_its_own(monkeypatch):
+    import samebits
+    from samebits import torch_internals
+
+    def another(parameters, *rest):
+        parameters[0].grad.fill_(3)
+
+    owner, _, name = torch_internals.clipping_halves()
+    monkeypatch.setattr(owner, name, another)
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    with samebits.portable():
+        nn.utils.clip_grad_norm_([weight], 1.0)
+    assert weight.grad.tolist() == [3, 3]

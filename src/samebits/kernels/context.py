@@ -120,6 +120,7 @@ def _open() -> None:
     from samebits import torch_internals
     from samebits.kernels import (
         adam,
+        clipping,
         compiling,
         deterministic,
         dispatch,
@@ -145,6 +146,6 @@ def _open() -> None:
     extensions.watch(_changes, take_over_ops)
     _changes.callback(wrap(*torch_internals.DECOMPOSE, dispatch.decompose))
     _changes.enter_context(late_backward.noticed())
-    for part in (adam, compiling, shortcut, sharded):
+    for part in (adam, clipping, compiling, shortcut, sharded):
         part.install(_changes)
     language_models.warn_in_generate(_changes)

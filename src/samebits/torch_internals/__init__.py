@@ -465,6 +465,11 @@ def adam_step() -> tuple[Any, str]:
     return sys.modules["torch.optim.adam"], "_single_tensor_adam"
 
 
+def clipping_halves() -> tuple[Any, str, str]:
+    """The functions through which `clip_grad_norm_` takes the norm, and scales the gradients by it."""
+    return torch.nn.utils.clip_grad, "_get_total_norm", "_clip_grads_with_norm_"
+
+
 def has_modes() -> bool:
     """Whether a dispatch mode is on in this thread."""
     return bool(_C._len_torch_dispatch_stack())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,6 +80,35 @@ def reduce(
         run(x.data_ptr(), out.data_ptr(), parameter)
         x = out
     return x
+
+
+def reduce_each(tensors: Sequence[Tensor], monoid: Monoid, term: Term, finish: Finish) -> Tensor:
+    """Each over all its dimensions, stacked. They are contiguous, and have one dtype."""
+    first = tensors[0]
+    launches, room = _launches(tuple([each.shape for each in tensors]), first.dtype, monoid, term, finish)
+    out, scratch = new_empty(first, len(tensors)), new_empty(first, room, dtype=torch.float64)
+    place, start = out.data_ptr(), scratch.data_ptr()
+    for x, (earlier, last) in zip(tensors, launches, strict=True):
+        source = x.data_ptr()
+        for run, offset in earlier:
+            run(source, source := start + offset, 0.0)
+        last(source, place, 0.0)
+        place += first.itemsize
+    return out
+
+
+@functools.lru_cache(maxsize=64)
+def _launches(
+    shapes: tuple[Sequence[int], ...], dtype: torch.dtype, monoid: Monoid, term: Term, finish: Finish
+) -> tuple[list[tuple[list[tuple[Callable[..., None], int]], Callable[..., None]]], int]:
+    """For each shape, the passes that write into scratch space with their offsets, and the last. Then its length."""
+    launches, room = [], 0
+    for shape in shapes:
+        *earlier, last = _steps(shape, tuple(range(len(shape))), False, dtype, dtype, monoid, term, finish)
+        starts = list(itertools.accumulate((count for _, (count,), _ in earlier), initial=0))
+        launches.append(([(step[0], 8 * start) for step, start in zip(earlier, starts, strict=False)], last[0]))
+        room = max(room, starts[-1])
+    return launches, room
 
 
 @functools.lru_cache(maxsize=4096)

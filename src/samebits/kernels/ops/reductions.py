@@ -100,8 +100,9 @@ def _moments(name: str, finish: Finish) -> None:
 _moments("var", truediv)
 _moments("std", _root_of_quotient)
 
+EUCLIDEAN: tuple[Monoid, Term, Finish] = (ADD, square, lambda total, _: sqrt(total))
 _NORMS: dict[float, tuple[Any, ...]] = {
-    2: (ADD, square, lambda total, _: sqrt(total)),
+    2: EUCLIDEAN,
     1: (ADD, abs),
     0: (ADD, lambda x: (x != 0).to(x.element)),
     math.inf: (MAXIMUM, abs),
