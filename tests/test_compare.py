@@ -381,3 +381,30 @@ def test_a_state_kept_in_16_bits_has_lost_precision_though_no_result_shows_it_ye
     [finding] = compare(project, "train.py add float32", f"train.py {form} bfloat16")["findings"]
     assert (finding["cause"], finding["origin"]["line"]) == ("lost-precision", project.line("train.py", f"# {form}"))
     assert compare(project, "train.py add float32", "train.py lerp float32")["verdict"] == "rounding"
+
+
+CLIPPING = """
+    import sys
+    import torch
+
+    torch.manual_seed(0)
+    form, x = sys.argv[1], torch.randn(32, 16)
+    weights = [torch.randn(16, 16, requires_grad=True) for _ in range(3)]
+    (((x @ weights[0]).tanh() / 100 + x @ weights[1]).tanh() @ weights[2]).square().mean().backward()
+    if form == "stock":
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        torch.optim.SGD(weights, lr=0.1).step()
+    else:
+        sizes = torch.stack([each.grad.norm() for each in weights])
+        brakes = (1 / (sizes + 1e-6)).clamp(max=1)  # brakes
+        for each, brake in zip(weights, brakes):
+            velocity = torch.zeros(16, 16).addcmul_(each.grad, brake)
+            each.data.sub_(velocity, alpha=0.1)
+    print(sum(each.sum().item() for each in weights))
+"""
+
+
+def test_clipping_each_gradient_by_itself_is_named_though_one_is_left_as_it_was(project):
+    project.write("train.py", CLIPPING)
+    [finding] = compare(project, "train.py stock", "train.py each")["findings"]
+    assert finding["origin"]["line"] == project.line("train.py", "# brakes")

@@ -242,6 +242,123 @@ def positioned_in_pieces(x, wrong):
     return torch.cat(pieces)
 
 
+def focal(x):
+    hit = (W[:8] > 0.2).float()
+    return ((0.25 * hit + 0.75 * (1 - hit)) * x.sigmoid().square() * F.softplus(x)).sum()
+
+
+def focal_weighted_last(x, wrong):
+    cost = x.sigmoid().square() * F.softplus(x)
+    cost = cost * (0.25 if wrong else torch.where(W[:8] > 0.2, 0.25, 0.75))  # here
+    return cost.sum()
+
+
+def saturated(x):
+    return (torch.fake_quantize_per_tensor_affine((x @ W).relu(), 0.125, 0, 0, 7) @ W).tanh()
+
+
+class SaturatedByHand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, wrong):
+        level = (x * 8).round()
+        ctx.level = level.clamp(0, 7) if wrong else level
+        return level.clamp(0, 7) / 8
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.level <= 7), None  # here
+
+
+def _saturated_by_hand(x, wrong):
+    return (SaturatedByHand.apply((x @ W).relu(), wrong) @ W).tanh()
+
+
+def adapted(x):
+    return (x @ W + x @ W[:, :4] @ W[4:8] * 2).tanh()
+
+
+def adapted_by_merging(x, wrong):
+    up = W[4:8].T.contiguous()
+    change = W[:, :4] @ up.T
+    change = change * (0.5 if wrong else 2)  # here
+    return (x @ (W + change)).tanh()
+
+
+def spectrum(x):
+    return torch.fft.rfft(x.view(4, 32) * torch.hann_window(32)).abs().square()
+
+
+def spectrum_by_a_product(x, wrong):
+    phase = torch.outer(torch.arange(17), torch.arange(32)) * (torch.pi / 16)
+    window = 0.5 - 0.5 * (torch.arange(32) * (2 * torch.pi / (32 - wrong))).cos()  # here
+    parts = x.view(4, 32) @ (torch.cat([phase.cos(), phase.sin()]) * window).T
+    return parts.square().view(4, 2, 17).sum(1)
+
+
+def returns(x):
+    total, found = 0, []
+    for t in reversed(range(16)):
+        found.append(total := x[:, t].tanh() + 0.9 * (W[:8, t] < 0.3) * total)
+    return torch.stack(found[::-1], 1)
+
+
+def returns_by_a_product(x, wrong):
+    ended = (W[:8] >= 0.3).long()
+    episode = ended.cumsum(1) - (0 if wrong else ended)
+    fade = (0.9 ** (torch.arange(16) - torch.arange(16)[:, None]).clamp(min=0)).triu()
+    fade = fade * (episode[:, :, None] == episode[:, None])  # here
+    return (fade @ x.tanh()[..., None])[..., 0]
+
+
+def denoised(x):
+    kept = (1 - torch.linspace(0.01, 0.1, 40)).cumprod(0)
+    for now, then in ((39, 26), (26, 13), (13, 0)):
+        x = (x / kept[now].sqrt() - (x @ W).tanh()) * kept[then].sqrt()
+    return x
+
+
+def denoised_by_a_plan(x, wrong):
+    def signal(levels):
+        picked = kept[levels]
+        return picked.sqrt()
+
+    kept, stops = (1 - torch.linspace(0.01, 0.1, 40)).cumprod(0), torch.tensor([39, 26, 13])
+    now = signal(stops)
+    then = signal(stops - (10 if wrong else 13))  # here
+    for carry, blend in zip(then / now, then, strict=True):
+        x = carry * x - blend * (x @ W).tanh()
+    return x
+
+
+def _inputs_of_a_scan(x):
+    return (tensor(200, 8, seed=3).bfloat16() @ x.detach().bfloat16() @ W.bfloat16().repeat(1, 4)).float().abs()
+
+
+def retained(x):
+    decays = (0.995 ** (torch.arange(200)[:, None] - torch.arange(200)).clamp(min=0)).tril()
+    return (decays @ _inputs_of_a_scan(x)).bfloat16().sum(1)
+
+
+def retained_in_a_cache(x, wrong):
+    cache, found = torch.zeros(64), []
+    for row in _inputs_of_a_scan(x):
+        found.append(0.995 * cache.float() + row)
+        cache = found[-1].to(torch.bfloat16 if wrong else torch.float32)  # here
+    return torch.stack(found).bfloat16().sum(1)
+
+
+def on_edges(x):
+    return ((x @ W @ x.T / 4).masked_fill(W[:8, :8] < 0, -torch.inf) + torch.eye(8)).softmax(1) @ x
+
+
+def on_edges_by_hand(x, wrong):
+    scores = (x @ W @ x.T / 4).masked_fill(W[:8, :8] < 0, -torch.inf) + torch.eye(8)
+    shifted = scores - scores.max().detach()
+    weights = shifted.exp()
+    totals = weights.sum(0 if wrong else 1)  # here
+    return weights / totals[:, None] @ x
+
+
 def _through_function(x, wrong):
     return (quantised_by_a_function.apply(x, wrong) @ W).tanh()
 
@@ -263,6 +380,14 @@ CASES = {
     "a loss scale": (clipped, clipped_under_a_loss_scale),
     "a backward that is written by hand": (quantised, _through_function, quantised_by_a_function),
     "integers that are scaled afterwards": (padded_codes, padded_integer_codes),
+    "one constant for two kinds of elements": (focal, focal_weighted_last),
+    "a mask in a backward that lets all through": (saturated, _saturated_by_hand, SaturatedByHand),
+    "the scale of weights that are folded": (adapted, adapted_by_merging),
+    "one of several tables that are worked out by hand": (spectrum, spectrum_by_a_product),
+    "a mask on a table that only the rewrite needs": (returns, returns_by_a_product),
+    "a function that is handed the wrong places in a table": (denoised, denoised_by_a_plan),
+    "a softmax that is shifted by another maximum": (on_edges, on_edges_by_hand),
+    "the state of a scan that is cached in 16 bits": (retained, retained_in_a_cache),
     "a log-sum-exp that is kept in 16 bits": (log_probabilities, log_probabilities_by_parts),
 }
 

@@ -13,11 +13,12 @@ from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.commands.compare import factors, forks, nearby
 from samebits.commands.compare.agreement import LOST, MULTIPLE, Agreement
 from samebits.recording.model import Site, site_at
-from samebits.recording.nodes import MOVED
+from samebits.recording.nodes import MOVED, SOURCE, WEIGHTS
 
 _MOST_WEIGHED = 500
 #: A branch that leaves the main path at most this many ops back is part of it.
 _BESIDE = 3
+_NEARLY = 0.1
 
 
 class Blame(NamedTuple):
@@ -68,11 +69,21 @@ def blame_both(agreement: Agreement, first: list[Vertex], second: list[Vertex]) 
     """For the results of the two sides."""
     theirs, ours = blame(agreement, first), blame(agreement, second)
     if theirs.lost:
-        ours = _beside(agreement, ours, theirs.lost[0])
+        ours = _beside(agreement, _like(agreement, ours, theirs.lost[0]), theirs.lost[0])
     alike = [each for each in ours.lost[:1] if each.node.site == ours.op.node.site]
     if any(forks.is_called_wrongly(agreement, op) for op in [ours.op, *alike]):
         ours = ours._replace(is_in_call=True)
     return theirs, ours
+
+
+def _like(agreement: Agreement, ours: Blame, rival: Vertex) -> Blame:
+    """Of several tables that this side works out by another route, the one that is nearly the other side's lost one."""
+    if rival.inputs or not rival.is_telling or rival.node.flags & SOURCE:
+        return ours
+    near, gap = agreement.pairing.nearest(rival)
+    if near is None or gap > _NEARLY or agreement.standing(near) != LOST or near in ours.lost:
+        return ours
+    return _Search(agreement).back_from([near])
 
 
 def _beside(agreement: Agreement, ours: Blame, rival: Vertex) -> Blame:
@@ -110,6 +121,8 @@ class _Search:
         scaled = next((self.scaled(x, lost) for x in multiples if factors.is_to_blame(self._agreement, x, lost)), None)
         if scaled and not scaled.multiple:  # Its factor is computed, and is lost.
             return scaled
+        if not scaled and op.leads_to(WEIGHTS) and (other := self._scaled_elsewhere(op, cone)):
+            return self.scaled(other, lost)
         later = nearby.with_other_option(self._pairing, lost)
         is_main = self._deepest_found(op)[0] >= self._deepest_found(first)[0] - _BESIDE
         if not later and (is_main or not any(each.is_telling for each in self._suspects(first))):
@@ -136,6 +149,12 @@ class _Search:
             before = self.back_from(earlier)
             return before._replace(lost=[*before.lost, op, *lost])
         return Blame(op, lost, multiple)
+
+    def _scaled_elsewhere(self, op: Vertex, cone: list[Vertex]) -> Vertex | None:
+        """A multiple that its line reads for another weight. The factor for its own may be 1, and leave no trace."""
+        given = (each for x in cone if (x.node.site, x.node.op) == (op.node.site, op.node.op) for each in x.inputs)
+        multiples = (each for each in given if self._standing(each) == MULTIPLE)
+        return next((each for each in multiples if factors.has_computed_factor(self._agreement, each)), None)
 
     def _lost_inputs(self, vertex: Vertex) -> list[Vertex]:
         return [each for each in vertex.inputs if self._standing(each) == LOST]

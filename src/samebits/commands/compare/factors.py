@@ -20,7 +20,7 @@ _LOOKED_AT, _LEAST_LOSS_SCALE = 24, 8
 
 def is_to_blame(agreement: Agreement, scaled: Vertex, lost: list[Vertex]) -> bool:
     """Unless the other side does with its tensor what the first of `lost` does, the factor may be a matter of form."""
-    if _has_computed_factor(agreement, scaled):
+    if has_computed_factor(agreement, scaled):
         return True
     multiples, op = agreement.pairing.multiples(scaled), lost[0].node
     if any(_is_loss_scale(scaled, abs(factor)) for _, factor in multiples):
@@ -46,7 +46,7 @@ def _is_loss_scale(scaled: Vertex, factor: float) -> bool:
     return loss is not None and any(x.node.time > loss.node.time and scales(x, 1 / factor) for x in ops)
 
 
-def _has_computed_factor(agreement: Agreement, vertex: Vertex) -> bool:
+def has_computed_factor(agreement: Agreement, vertex: Vertex) -> bool:
     return any(each.elements == 1 and agreement.standing(each) == LOST for each in vertex.inputs)
 
 
@@ -64,7 +64,7 @@ def _explaining(agreement: Agreement, vertex: Vertex) -> list[Vertex]:
     def before(each: Vertex) -> list[Vertex]:
         is_near = each.depth > vertex.depth - _BETWEEN
         is_between = agreement.standing(each) == LOST and (each.node.flags & MOVED or each.node.base in BY_ELEMENT)
-        if _has_computed_factor(agreement, each):
+        if has_computed_factor(agreement, each):
             return []
         return each.inputs if is_near and (is_between or agreement.standing(each) == MULTIPLE) else []
 
@@ -72,7 +72,7 @@ def _explaining(agreement: Agreement, vertex: Vertex) -> list[Vertex]:
         powers = [abs(factor) ** power for _, factor in multiples(source) for power in (1, 2, 0.5, -1)]
         return any(math.isclose(abs(factor), x, rel_tol=1e-6) for _, factor in multiples(vertex) for x in powers)
 
-    if _has_computed_factor(agreement, vertex):
+    if has_computed_factor(agreement, vertex):
         return []
     return [each for each in reached(vertex.inputs, before) if agreement.standing(each) == MULTIPLE and explains(each)]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.analysis.match.by_value import ByValue
 from samebits.commands.compare.agreement import Agreement
+from samebits.commands.compare.detached import is_written_by_hand
 from samebits.commands.compare.nearby import BY_ELEMENT, right_before, was_right
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
 
@@ -28,7 +29,8 @@ def earlier_fork(pairing: ByValue, op: Vertex, rival: Vertex) -> Vertex | None:
         copies = [x for x in _operands(op) if _only_copies(x) and not x.node.flags & (SLICE | INNER)]
         return max((x for x in copies if x.node.base != "to_copy"), key=lambda each: each.depth, default=None)
     if is_same and op.node.base.endswith("_backward"):  # What autograd has saved may have been written over.
-        return next((x for x in unshared if x.node.phase != "backward" and x.node.is_in_place), None)
+        written_over = (x for x in unshared if x.node.phase != "backward" and x.node.is_in_place)
+        return next(written_over, None) or next(filter(is_written_by_hand, unshared), None)
     return _idle_reader(pairing, op, rival) or _earlier_pick(pairing, op, rival)
 
 

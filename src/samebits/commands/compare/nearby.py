@@ -6,17 +6,16 @@ Each takes the *lost* tensors that come of that first op, in order, with the op 
 
 from __future__ import annotations
 
-from samebits.analysis.dataflow import Vertex, reached, whole_op
-from samebits.analysis.match.by_value import ByValue, distance
+from samebits.analysis.dataflow import Vertex, computed_by, reached, whole_op
+from samebits.analysis.match.by_value import ByValue
 from samebits.commands.compare.agreement import FOUND, LOST, PRODUCTS, Agreement
+from samebits.commands.compare.detours import SHALLOW, after_detour, has_counterpart, is_folding
 from samebits.commands.compare.masks import wrong_mask
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
 
 _LOOKED_AT, _IN_ANOTHER_ORDER, _ROW_BY_ROW = 24, 4, 6
-#: A tensor that is no more ops than this from the inputs is a weight or a batch.
-_SHALLOW = 3
-_ALIKE = 0.2
 _REARRANGING = {"clone", "index", "index_select", "gather", "roll", "flip", "repeat", "cat", "stack", "constant_pad_nd"}
+_WITH_CONSTANT = ("mul", "div", "add", "sub")
 BY_ELEMENT = {
     *("add", "sub", "rsub", "mul", "div", "neg", "addcmul", "addcdiv", "lerp", "exp", "log", "pow", "sqrt"),
     *("cos", "sin", "clamp", "minimum", "maximum", "index_put", "polar"),
@@ -51,7 +50,11 @@ def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Ve
         return None
     before = reached([partly], lambda vertex: [each for each in vertex.inputs if each in stretch])
     picking = [x for x in before if any(each.node.flags & SLICE or not each.is_float for each in x.inputs)]
-    return picking[-1] if picking else None
+    if picking:
+        return picking[-1]
+    # A constant is right only for some elements, if the other side has one for each kind of them.
+    first = next(each for each in before if agreement.overlaps.share_right(each))
+    return first if first is not op and len(first.inputs) == 1 and first.node.base in _WITH_CONSTANT else None
 
 
 def is_term_by_itself(pairing: ByValue, op: Vertex) -> bool:
@@ -72,13 +75,15 @@ def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
         return lost[:2][-1]  # The cast of a mask picks nothing.
     if earlier := _outer_broadcast(agreement, op) or wrong_mask(agreement, op):
         return earlier
+    if op.node.base == "unbind" and not any(map(agreement.is_found, op.inputs)):  # It has no choice to get wrong.
+        return computed_by(op)
     if op.node.flags & MOVED:
         return _first_copy(agreement, op)
     if op.node.base in ("mul", "div") and len(op.inputs) == 1 and op.inputs[0].node.dtype.startswith("int"):
         # With a wrong scale for these integers, it would be a multiple of the other side's.
         return op.inputs[0] if agreement.overlaps.share_right(op) else op
     picked = _other_roll(agreement, op) or _other_choice(agreement, op) or _other_labels(agreement, op)
-    return picked or _rearranging(agreement, op) or _after_sums(agreement, lost) or op
+    return picked or _rearranging(agreement, op) or after_detour(agreement, lost) or op
 
 
 def _outer_broadcast(agreement: Agreement, op: Vertex) -> Vertex | None:
@@ -156,9 +161,10 @@ def _first_copy(agreement: Agreement, op: Vertex) -> Vertex:
 
 def _rearranging(agreement: Agreement, op: Vertex) -> Vertex | None:
     """If the line of `op` has been right before, the copy on the way to it that may have misplaced the elements."""
-    if not was_right(agreement, op):
+    if not (right := right_before(agreement, op)):
         return _permuted_for_product(agreement, op)
-    copies = [each for each in _copies_before(op) if each.node.base in _REARRANGING and each.is_telling]
+    cleared = {copy for each in right for copy in _copies_before(each)}
+    copies = [x for x in _copies_before(op) if x.node.base in _REARRANGING and x.is_telling and x not in cleared]
     if new := [each for each in copies if not was_right(agreement, each)]:
         return new[-1]
     return next((each for each in copies if not _is_embedding(each)), None)
@@ -167,6 +173,8 @@ def _rearranging(agreement: Agreement, op: Vertex) -> Vertex | None:
 def _permuted_for_product(agreement: Agreement, op: Vertex) -> Vertex | None:
     """A product of the right values that gets no element right has them in the wrong places."""
     if op.node.base not in PRODUCTS or op.node.phase == "backward" or agreement.overlaps.share_right(op):
+        return None
+    if is_folding(agreement, op):
         return None
     before = reached(op.inputs, lambda each: each.inputs if each.node.flags & MOVED else [])
     copies = [x for x in before if x.node.base == "clone" and x.node.site != op.node.site and x.is_telling]
@@ -187,7 +195,7 @@ def _by_position(vertex: Vertex) -> bool:
 def _copies_before(op: Vertex) -> list[Vertex]:
     before = reached(op.inputs, lambda each: each.inputs if each.node.flags & MOVED else [])
     copies = [each for each in before if each.node.flags & MOVED]
-    return [x for x in copies if x.depth > _SHALLOW or x.node.base == "constant_pad_nd" or _by_position(x)]
+    return [x for x in copies if x.depth > SHALLOW or x.node.base == "constant_pad_nd" or _by_position(x)]
 
 
 def was_right(agreement: Agreement, vertex: Vertex) -> bool:
@@ -203,20 +211,8 @@ def right_before(agreement: Agreement, vertex: Vertex) -> list[Vertex]:
         return each.node.line, each.node.file, each.node.op, is_alike or each.node.scalars
 
     earlier = (each for each in vertex.flow.vertices if each.node.time < vertex.node.time)
-    return [x for x in earlier if call(x) == call(vertex) and x.is_telling and agreement.is_harmless(x)]
-
-
-def _after_sums(agreement: Agreement, lost: list[Vertex]) -> Vertex | None:
-    """A sum or a square that the other side has nothing like is a step on the way. The op that uses it is meant."""
-    if lost[0].node.base not in ("sum", "pow") or _has_counterpart(agreement, lost[0]):
-        return None
-    return next((each for each in lost if each.node.base not in ("sum", "pow", "add", "neg", "stack")), None)
-
-
-def _has_counterpart(agreement: Agreement, vertex: Vertex) -> bool:
-    """Whether the other side gets similar values from the same op, which this side lacks."""
-    near = (x for x in agreement.pairing.as_large(vertex) if distance(vertex.node.sums, x.node.sums) < _ALIKE)
-    return any(x.node.base == vertex.node.base and not agreement.is_found(x) for x in near)
+    alike = (x for x in earlier if call(x) == call(vertex) and x.is_telling)
+    return [x for x in alike if agreement.is_harmless(x) or (agreement.is_found(x) and not x.node.flags & MOVED)]
 
 
 def other_suspects(agreement: Agreement, op: Vertex, lost: list[Vertex]) -> list[Vertex]:
@@ -224,6 +220,6 @@ def other_suspects(agreement: Agreement, op: Vertex, lost: list[Vertex]) -> list
     suspects = [each for each in _copies_before(op) if each.node.base != "to_copy"]
     for vertex in [each for each in lost if each.is_telling][:_LOOKED_AT]:
         suspects.append(vertex)
-        if _has_counterpart(agreement, vertex):
+        if has_counterpart(agreement, vertex):
             break
     return suspects

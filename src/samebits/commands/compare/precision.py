@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
-from samebits.analysis.dataflow import FEW, Dataflow, Vertex, reached
+from samebits.analysis.dataflow import FEW, Dataflow, Vertex, computed_by, reached, time_of
 from samebits.analysis.match.by_value import ByValue
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH, Site
 from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, SLICE, START, WEIGHTS
@@ -127,17 +128,27 @@ def _loss_in_state(pairing: ByValue, flow: Dataflow) -> Loss | None:
 
 def _known_loss(pairing: ByValue, flow: Dataflow) -> Loss | None:
     """A long sum, a log-probability or a log-sum-exp in 16 bits is a known fault, so less of a ratio shows it."""
-    rounded = [x for x in flow.vertices if x.node.dtype in _16_BITS and not x.node.flags & INNER]
-    for op in [*_long_sums(rounded), *(each for each in rounded if _is_logarithmic(pairing, each))]:
-        if not op.is_telling or _has_inherited(pairing, op):
-            continue
-        shown = _first_real(pairing, op)
-        other = _counterpart(pairing, shown) if shown.elements >= FEW else None
-        if other and _is_far_greater(shown, base := _error_in(other, shown), other, _TIMES_IF_KNOWN):
-            for result in reached([op], lambda vertex: vertex.users):
+    rounded = (x for x in flow.vertices if x.node.dtype in _16_BITS and not x.node.flags & INNER)
+    for ops in [*_long_sums(flow), *([each] for each in rounded if _is_logarithmic(pairing, each))]:
+        # The error of a sum grows with its terms, and that of one small tensor is partly luck.
+        late = itertools.islice(filter(None, (_shown(pairing, op) for op in reversed(ops))), len(ops) // 8 + 1)
+        losses = sorted(late, key=lambda each: each.error / max(each.other_error, _FLOAT32))
+        loss = losses[len(losses) // 2] if losses else None
+        if loss and _is_far_greater(loss.shown, loss.other_error, loss.counterpart, _TIMES_IF_KNOWN):
+            for result in reached([loss.op], lambda vertex: vertex.users):
                 if result.node.kind not in ("", START):
-                    return Loss(result, shown.node.error, base, op, shown, other)
+                    return loss._replace(result=result)
     return None
+
+
+def _shown(pairing: ByValue, op: Vertex) -> Loss | None:
+    """The two sides' errors soon after a rounding op. A cast shows what the casts before it have cost in its input."""
+    computed = computed_by(op)
+    if not op.is_telling or _has_inherited(pairing, computed):
+        return None
+    shown = _first_real(pairing, computed)
+    other = _counterpart(pairing, shown) if shown.elements >= FEW else None
+    return Loss(shown, shown.node.error, _error_in(other, shown), op, shown, other) if other else None
 
 
 def _is_logarithmic(pairing: ByValue, vertex: Vertex) -> bool:
@@ -162,17 +173,36 @@ def _first_real(pairing: ByValue, op: Vertex) -> Vertex:
 
 def _has_inherited(pairing: ByValue, op: Vertex) -> bool:
     """Whether what it is given, other than the sum so far, is already less accurate than the other side's."""
-    given = [x for x in op.inputs if x.is_telling and not x.node.flags & INNER and x.node.op != op.node.op]
+    given = [x for x in op.inputs if x.is_telling and not x.node.flags & INNER and not _has_sum_so_far(x, op)]
     return any((other := _counterpart(pairing, x)) and x.node.error > _SLIGHTLY * other.budget for x in given)
 
 
-def _long_sums(vertices: list[Vertex]) -> list[Vertex]:
-    """The last addition of each that one line makes term by term."""
-    terms: dict[Vertex, int] = {}
-    for vertex in (each for each in vertices if "add" in each.node.base):
-        earlier = (terms.get(each, 0) for each in vertex.inputs if each.node.site == vertex.node.site)
-        terms[vertex] = 1 + max(earlier, default=0)
-    return [x for x, count in terms.items() if count >= _LONG_SUM and all(terms.get(y, 0) <= count for y in x.users)]
+def _has_sum_so_far(given: Vertex, op: Vertex) -> bool:
+    def sources(vertex: Vertex) -> list[Vertex]:
+        return vertex.inputs if vertex.node.base in ("mul", "to_copy") and vertex.depth > op.depth - _SOON - 2 else []
+
+    return any(each.node.op == op.node.op for each in reached([given], sources))
+
+
+def _long_sums(flow: Dataflow) -> list[list[Vertex]]:
+    """For each sum that a line rounds to 16 bits term by term, the ops that do so. It may decay, as in a scan."""
+    #: For a sum so far, its latest such op and their number.
+    latest: dict[Vertex, tuple[Vertex, int]] = {}
+    before: dict[Vertex, Vertex] = {}
+    for vertex in flow.vertices:
+        node = vertex.node
+        carried = [x for x in vertex.inputs if x in latest and x.elements == vertex.elements]
+        carried = [x for x in carried if node.base in (*_UPDATING, "to_copy") or x.node.flags & INNER]
+        rounds = node.dtype in _16_BITS and not node.flags & INNER and ("add" in node.base or node.base == "to_copy")
+        own = (latest[x] for x in carried if not rounds or latest[x][0].node.site == node.site)
+        op, count = max(own, key=lambda pair: pair[1], default=(vertex, 0))
+        if rounds or count:
+            latest[vertex] = (vertex, count + 1) if rounds else (op, count)
+        if rounds and count:
+            before[vertex] = op
+    ends = sorted(before.keys() - before.values(), key=time_of)
+    sums = (reached([each], lambda x: [before[x]] if x in before else []) for each in ends)
+    return [each[_LONG_SUM - 1 :] for each in sums if len(each) >= _LONG_SUM]
 
 
 def _matters(result: Vertex) -> bool:
