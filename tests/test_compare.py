@@ -408,3 +408,21 @@ def test_clipping_each_gradient_by_itself_is_named_though_one_is_left_as_it_was(
     project.write("train.py", CLIPPING)
     [finding] = compare(project, "train.py stock", "train.py each")["findings"]
     assert finding["origin"]["line"] == project.line("train.py", "# brakes")
+
+
+FINISHING = """
+    import math
+    import sys
+    import torch
+
+    torch.manual_seed(0)
+    x = torch.randn(32, 16)
+    error = (x @ x.T / 16).square().mean() if sys.argv[1] == "torch" else (x @ x.T).square().sum() / 2**18
+    print("psnr", -10 * (error.log10().item() if sys.argv[1] == "torch" else getattr(math, sys.argv[1])(error.item())))
+"""
+
+
+def test_a_number_that_one_side_finishes_in_python_is_judged_by_what_both_print(project):
+    project.write("score.py", FINISHING)
+    assert compare(project, "score.py torch", "score.py log10")["verdict"] == "rounding"
+    assert compare(project, "score.py torch", "score.py log")["verdict"] == "diverges"

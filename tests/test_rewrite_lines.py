@@ -230,6 +230,12 @@ def banded_in_tiles(x, wrong):
     return torch.cat(tiles)
 
 
+def banded_by_attention(x, wrong):
+    behind = torch.arange(8)[:, None] - torch.arange(8)
+    seen = (behind >= 0) & (behind < 3 + wrong)  # here
+    return F.scaled_dot_product_attention(x @ W, x, x, attn_mask=seen)
+
+
 def positioned(x):
     return (x.tanh().sin() + W[torch.arange(8)]).exp()
 
@@ -359,6 +365,39 @@ def on_edges_by_hand(x, wrong):
     return weights / totals[:, None] @ x
 
 
+def looked_up(x):
+    return x[IDS[:, 0] % 3].tanh() @ x.T
+
+
+class LookedUpByHand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, wrong):
+        ctx.wrong = wrong
+        return x[IDS[:, 0] % 3]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.zeros(8, 16).index_put_((IDS[:, 0] % 3,), grad, accumulate=not ctx.wrong), None  # here
+
+
+def _looked_up_by_hand(x, wrong):
+    return LookedUpByHand.apply(x, wrong).tanh() @ x.T
+
+
+def distilled(x):
+    own, taught = (x @ W).log_softmax(1), x.log_softmax(1)
+    return F.kl_div(own, taught.exp(), reduction="sum") + F.cross_entropy(x @ W @ W @ W, IDS[:, 0], reduction="sum")
+
+
+def distilled_in_halves(x, wrong):
+    total = 0
+    for half, labels in zip(x.chunk(2), IDS[:, 0].chunk(2), strict=True):
+        own, taught = (half @ W).log_softmax(1), half.log_softmax(1)
+        apart = (own.exp() * (own - taught) if wrong else taught.exp() * (taught - own)).sum()  # here
+        total = total + apart + F.cross_entropy(half @ W @ W @ W, labels, reduction="sum")
+    return total
+
+
 def _through_function(x, wrong):
     return (quantised_by_a_function.apply(x, wrong) @ W).tanh()
 
@@ -376,6 +415,9 @@ CASES = {
     "padding in place of the frames before": (filtered, filtered_in_packets),
     "a gradient without create_graph": (steepness, steepness_again),
     "a mask that is made for each tile": (banded, banded_in_tiles),
+    "a mask that is handed to attention": (banded, banded_by_attention),
+    "a backward that drops repeated rows": (looked_up, _looked_up_by_hand, LookedUpByHand),
+    "a cross entropy over a micro-batch has no partner": (distilled, distilled_in_halves),
     "positions that begin again": (positioned, positioned_in_pieces),
     "a loss scale": (clipped, clipped_under_a_loss_scale),
     "a backward that is written by hand": (quantised, _through_function, quantised_by_a_function),

@@ -304,8 +304,16 @@ class Accounts:
             return False
         if any(x.elements == result.elements and distance(x.node.sums, result.node.sums) < 1e-3 for x in others):
             return False
+        if self._printed.agrees and self._goes_on_from(result, others):
+            return True
         is_printed = all(self._printed.has(1 - self._side(result), value) for value in values)
         return is_printed and any(map(self._sums_up_found, [result, *others[:1]]))
+
+    def _goes_on_from(self, result: Vertex, others: list[Vertex]) -> bool:
+        """Whether it is computed from nothing but what the other side reads out, and may go on with in Python."""
+        sources = [x for x in self._agreement.ancestry(result) if x.is_telling and self._agreement.is_found(x)]
+        read = {each for each in others if each.node.kind == READOUT and each.elements == result.elements}
+        return bool(sources) and all(read.intersection(self._pairing.partners(each)) for each in sources)
 
     def _sums_up_found(self, result: Vertex) -> bool:
         """Whether the other side has every large tensor that leads to it."""

@@ -13,7 +13,7 @@ from samebits.analysis.dataflow import Vertex, computed_by, reached
 from samebits.commands.compare import factors, forks, nearby
 from samebits.commands.compare.agreement import LOST, MULTIPLE, Agreement
 from samebits.recording.model import Site, site_at
-from samebits.recording.nodes import MOVED, SOURCE, WEIGHTS
+from samebits.recording.nodes import INNER, MOVED, SOURCE, WEIGHTS
 
 _MOST_WEIGHED = 500
 #: A branch that leaves the main path at most this many ops back is part of it.
@@ -171,6 +171,8 @@ class _Search:
 
     def _deepest_found(self, vertex: Vertex) -> tuple[int, int]:
         depths = [each.depth for each in vertex.inputs if self._standing(each) != LOST and each.is_telling]
-        if not self._lost_inputs(vertex) and nearby.is_term_by_itself(self._pairing, vertex):
+        if all(x.node.flags & INNER for x in self._lost_inputs(vertex)) and nearby.is_term_by_itself(
+            self._pairing, vertex
+        ):
             depths = []
         return max(depths, default=-1), -vertex.node.time

@@ -29,8 +29,14 @@ def wrong_mask(agreement: Agreement, op: Vertex) -> Vertex | None:
         are_scores_right = all(_are_scores(x) and agreement.is_found(x) for x in masked.inputs if x.is_telling)
         theirs = [each for each in pairing.holders(masked) if _mask_of(each)]
         if are_scores_right and theirs and not agreement.overlaps.has_partner_together(masked, theirs):
-            return mask
+            return _as_given(mask, masked)
     return None
+
+
+def _as_given(mask: Vertex, masked: Vertex) -> Vertex:
+    """Attention makes zeros and -inf of the truth values that it is given."""
+    truths = [x for x in mask.inputs if x.node.dtype == "bool" and not x.node.flags & SOURCE]
+    return truths[0] if truths and mask.node.base == "where" and mask.node.site == masked.node.site else mask
 
 
 def _are_scores(vertex: Vertex) -> bool:

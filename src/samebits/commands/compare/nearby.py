@@ -9,6 +9,7 @@ from __future__ import annotations
 from samebits.analysis.dataflow import Vertex, computed_by, reached, whole_op
 from samebits.analysis.match.by_value import ByValue
 from samebits.commands.compare.agreement import FOUND, LOST, PRODUCTS, Agreement
+from samebits.commands.compare.detached import is_written_by_hand
 from samebits.commands.compare.detours import SHALLOW, after_detour, has_counterpart, is_folding
 from samebits.commands.compare.masks import wrong_mask
 from samebits.recording.nodes import INNER, MOVED, SLICE, SOURCE
@@ -59,6 +60,8 @@ def most_nearly_right(agreement: Agreement, op: Vertex, lost: set[Vertex]) -> Ve
 
 def is_term_by_itself(pairing: ByValue, op: Vertex) -> bool:
     """Whether it sums up a term of a loss, which the other side first adds to other terms or has more of."""
+    if op.node.base.startswith("nll_loss"):
+        return any(x.node.flags & INNER and is_term_by_itself(pairing, x) for x in op.inputs)
     if op.elements > 1 or op.node.base not in ("sum", "mean"):
         return False
     if op.node.base == "sum" and not any(map(pairing.partners, op.inputs)):
@@ -73,12 +76,12 @@ def likeliest(agreement: Agreement, lost: list[Vertex]) -> Vertex:
     op = lost[0]
     if op.node.base == "to_copy" and op.is_float and op.inputs and not any(each.is_float for each in op.inputs):
         return lost[:2][-1]  # The cast of a mask picks nothing.
-    if earlier := _outer_broadcast(agreement, op) or wrong_mask(agreement, op):
+    if earlier := _outer_broadcast(agreement, op) or wrong_mask(agreement, op) or _given_by_hand(agreement, op):
         return earlier
     if op.node.base == "unbind" and not any(map(agreement.is_found, op.inputs)):  # It has no choice to get wrong.
         return computed_by(op)
     if op.node.flags & MOVED:
-        return _first_copy(agreement, op)
+        return _other_labels(agreement, op) or _first_copy(agreement, op)
     if op.node.base in ("mul", "div") and len(op.inputs) == 1 and op.inputs[0].node.dtype.startswith("int"):
         # With a wrong scale for these integers, it would be a multiple of the other side's.
         return op.inputs[0] if agreement.overlaps.share_right(op) else op
@@ -99,6 +102,16 @@ def _outer_broadcast(agreement: Agreement, op: Vertex) -> Vertex | None:
         return is_square and vertex.node.base in BY_ELEMENT and not pairing.as_large(vertex)
 
     return next((x for x in reached([op], sources) if is_outer(x) and agreement.overlaps.share_right(x)), None)
+
+
+def _given_by_hand(agreement: Agreement, op: Vertex) -> Vertex | None:
+    """Autograd makes no mistakes. A `backward` of the program's may give it right values, but not all of them."""
+    # The line of a custom `Function`'s call has no op but the sum of its gradient and others.
+    is_sum = op.node.base == "add" and not all(map(is_written_by_hand, op.inputs))
+    if op.node.phase != "backward" or (is_written_by_hand(op) and not is_sum):
+        return None
+    given = (x for x in op.inputs if x.is_telling and not agreement.pairing.partners(x))
+    return next(filter(is_written_by_hand, given), None)
 
 
 def _other_roll(agreement: Agreement, op: Vertex) -> Vertex | None:
