@@ -426,3 +426,23 @@ def test_a_number_that_one_side_finishes_in_python_is_judged_by_what_both_print(
     project.write("score.py", FINISHING)
     assert compare(project, "score.py torch", "score.py log10")["verdict"] == "rounding"
     assert compare(project, "score.py torch", "score.py log")["verdict"] == "diverges"
+
+
+GAINS = """
+    import sys
+    import torch
+
+    torch.manual_seed(0)
+    start, decay, x = float(sys.argv[1]), float(sys.argv[2]), torch.randn(32, 16)
+    weight, gain = torch.randn(16, 16, requires_grad=True), torch.full((16,), start, requires_grad=True)
+    loss = ((x * (gain + (1 - start))) @ weight).tanh().square().mean()
+    loss.backward()
+    torch.optim.AdamW([weight, gain], weight_decay=decay).step()
+    print(loss.item())
+"""
+
+
+def test_a_gain_that_is_stored_less_one_is_the_same_unless_it_decays(project):
+    project.write("train.py", GAINS)
+    assert compare(project, "train.py 1 0", "train.py 0 0")["verdict"] == "rounding"
+    assert compare(project, "train.py 1 0.01", "train.py 0 0.01")["verdict"] == "diverges"

@@ -19,6 +19,7 @@ import numpy
 from samebits.analysis.dataflow import FEW, Dataflow, Vertex, time_of
 from samebits.analysis.match.by_value import added, distance
 from samebits.commands.compare.agreement import Agreement
+from samebits.commands.compare.offsets import Starts, constant_starts, moved_alike
 from samebits.commands.compare.printed import Printed
 from samebits.commands.compare.totals import Totals
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH
@@ -48,6 +49,7 @@ class History:
     def __init__(self) -> None:
         #: By side, the starting weights that the other side does not have.
         self.own_weights: tuple[set[str], set[str]] = set(), set()
+        self.constant_starts: tuple[Starts, Starts] = {}, {}
         #: Side, kind and site of results that were accounted for in a way that a run without detail does not show.
         self.excused: set[tuple[Any, ...]] = set()
 
@@ -110,10 +112,12 @@ class Accounts:
                 each.node.label for group in starts for each in group if each.is_telling and self._is_foreign(each)
             )
         sets = self._sets(WEIGHTS)
-        foreign = [
-            [[x for x in group if x.node.label not in own[side] and self._is_foreign(x)] for group in sets[side]]
-            for side in (0, 1)
-        ]
+        shifted = self._shifted(sets)
+
+        def is_foreign(weight: Vertex, side: int) -> bool:
+            return weight.node.label not in own[side] and weight not in shifted and self._is_foreign(weight)
+
+        foreign = [[[x for x in group if is_foreign(x, side)] for group in sets[side]] for side in (0, 1)]
         firsts = [next((at for at, group in enumerate(side) if group), None) for side in foreign]
         if firsts[0] is not None and firsts[1] is not None:
             ours, step = foreign[0][firsts[0]], foreign[0][firsts[0]][0].maker.node.step
@@ -127,6 +131,13 @@ class Accounts:
                 self.mismatches.append(Mismatch(pair[side], pair[1 - side], is_left_out=not side))
             elif at is not None:
                 self.lone += foreign[side][at][:1]
+
+    def _shifted(self, sets: list[list[list[Vertex]]]) -> set[Vertex]:
+        starts = self._history.constant_starts
+        for flow, known in zip(self._flows, starts, strict=True):
+            known.update(constant_starts(flow))
+        pairs = ((a, b) for at, a in enumerate(sets[0]) for b in sets[1][max(0, at - 1) : at + 2])
+        return {weight for pair in pairs for weight in moved_alike(self._pairing, pair, starts)}
 
     def _weigh_incidental(self) -> None:
         pairing = self._pairing
