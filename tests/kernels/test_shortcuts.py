@@ -98,7 +98,7 @@ def test_adam(portable, monkeypatch, kind, dtype, options):
                 saved.backward()
         return [*weights, *(x for state in optimizer.state.values() for x in state.values())]
 
-    agree(program, monkeypatch, adam, "update")
+    agree(program, monkeypatch, adam, "_in_one_pass")
 
 
 def test_a_pytorch_whose_adam_differs_keeps_its_own(monkeypatch):
@@ -127,7 +127,7 @@ def test_clipping(portable, monkeypatch, dtype):
             found += [nn.utils.clip_grad_norm_(weights, most), *(each.grad for each in weights[:-1])]
         return found
 
-    agree(program, monkeypatch, clipping, "reduce_each")
+    agree(program, monkeypatch, clipping, "elementwise")
 
 
 def test_autograd_notices_clipping(portable):
@@ -153,3 +153,21 @@ def test_a_pytorch_whose_clipping_differs_keeps_its_own(monkeypatch):
     with samebits.portable():
         nn.utils.clip_grad_norm_([weight], 1.0)
     assert weight.grad.tolist() == [3, 3]
+
+
+def test_weights_may_change_their_forms_between_steps(portable, monkeypatch):
+    def program():
+        weights = [nn.Parameter(torch.randn(shape)) for shape in ((6, 4), (5, 5), (3,))]
+        optimizer, found = torch.optim.AdamW(weights), []
+        for change in (torch.clone, lambda x: x.T.contiguous().T, lambda x: x[:2].clone(), torch.Tensor.double):
+            weights[1].data = change(weights[1].data)
+            optimizer.state[weights[1]] = {
+                key: change(x) if x.dim() else x for key, x in optimizer.state[weights[1]].items()
+            }
+            for each in weights:
+                each.grad = torch.randn_like(each)
+            found += [nn.utils.clip_grad_norm_(weights, 1.0), nn.utils.clip_grad_norm_(weights * 2, 0.5)]
+            optimizer.step()
+        return [*found, *weights]
+
+    agree(program, monkeypatch, adam, "_in_one_pass")

@@ -8,20 +8,23 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits import torch_internals
+from samebits import devices, torch_internals
 from samebits.kernels.backend import update
 from samebits.kernels.broadcasting import Formula
+from samebits.kernels.cpu.elementwise import updater
 from samebits.kernels.lang.memory import rounded
 from samebits.kernels.lang.values import Value, fma, sqrt
 from samebits.kernels.maths.basic import maximum
 from samebits.kernels.operands import FLOATS
 from samebits.kernels.ops.arithmetic import lerp
+from samebits.kernels.plans import Plans
 from samebits.kernels.shortcut import is_plain_call
 from samebits.runtime import patching
 
@@ -55,16 +58,40 @@ def _formula(dtype: torch.dtype, amsgrad: bool, maximize: bool, is_decoupled: bo
     return formula
 
 
-def _in_one_pass(*lists: list[Tensor], **options: Any) -> None:
-    (lr, beta1, beta2, decay, eps), switches = map(options.__getitem__, _NUMBERS), [options[name] for name in _SWITCHES]
+#: For each parameter, the formula, its kernel on the CPU, and the type of its count of steps.
+_Plan = list[tuple[Formula, Callable[..., None] | None, Any]]
+
+
+def _planned(tensors: Sequence[Tensor], decays: bool, *switches: bool) -> _Plan | None:
+    """The tensors are all parameters, all gradients and so on, with the counts of steps last."""
+    count, plan = len(tensors) // (5 + bool(switches[0])), _Plan()
+    for at in range(count):
+        parameter, grad, *state, counter = tensors[at::count]
+        kinds = {(x.dtype, x.device, x.shape) for x in (parameter, grad, *state)}
+        is_count = counter.is_cpu and counter.dtype in _COUNTERS and counter.numel() == 1
+        if len(kinds) > 1 or parameter.dtype not in FLOATS or not is_count:
+            return None
+        formula = _formula(parameter.dtype, *switches, decays)
+        is_here = not devices.uses_triton(parameter)
+        kernel = updater(formula, (parameter, *state), grad, *[0.0] * 7) if is_here else None
+        plan.append((formula, kernel, _COUNTERS[counter.dtype]))
+    return plan
+
+
+def _in_one_pass(plan: _Plan, lists: Sequence[list[Tensor]], options: dict[str, Any]) -> None:
+    lr, beta1, beta2, decay, eps = map(options.__getitem__, _NUMBERS)
     numbers = 1 - lr * decay if options["decoupled_weight_decay"] else decay, 1 - beta1, beta2, 1 - beta2
     parameters, grads, means, squares, largest, counters = lists
-    for at, parameter in enumerate(parameters):
-        counter = _COUNTERS[counters[at].dtype].from_address(counters[at].data_ptr())
+    for at, (formula, kernel, kind) in enumerate(plan):
+        counter = kind.from_address(counters[at].data_ptr())
         counter.value += 1
-        step, targets = counter.value, (parameter, means[at], squares[at], *largest[at : at + 1])
+        step, targets = counter.value, (parameters[at], means[at], squares[at], *largest[at : at + 1])
         corrections = (1 - beta2**step) ** 0.5, eps, -(lr / (1 - beta1**step))
-        update(_formula(parameter.dtype, *switches, decay != 0), targets, grads[at], *numbers, *corrections)
+        if kernel is None:
+            update(formula, targets, grads[at], *numbers, *corrections)
+        else:
+            places = [*map(Tensor.data_ptr, targets)]
+            kernel(*places, grads[at].data_ptr(), *numbers, *corrections, *places)
     torch.autograd.graph.increment_version([*parameters, *means, *squares, *largest, *counters])
 
 
@@ -74,31 +101,39 @@ def _is_faithful(plain: Callable[..., None], dtype: torch.dtype, decays: bool, *
         zip(_NUMBERS + _SWITCHES, (0.3, 0.9, 0.7, 0.1 * decays, 0.01, *switches), strict=True)
     )
     outcomes = []
-    for function in (functools.partial(plain, **dict.fromkeys(_OFF)), _in_one_pass):
+    for is_ours in (False, True):
         rows = [x.to(dtype) for x in (torch.arange(5 * 199, device="cpu") * 7919 % 1009 / 331).view(5, -1)]
         counter = torch.ones((), dtype=torch.float32, device="cpu")
-        function(*([x] for x in rows[:4]), rows[4:] if options["amsgrad"] else [], [counter], **options)
+        lists = *([x] for x in rows[:4]), rows[4:] if options["amsgrad"] else [], [counter]
+        if is_ours and (plan := _planned([*itertools.chain(*lists)], decays, *switches)):
+            _in_one_pass(plan, lists, options)
+        else:
+            plain(*lists, **options, **dict.fromkeys(_OFF))
         outcomes.append(torch.cat([*rows, counter[None].to(dtype)]))
     return torch.equal(*outcomes)
 
 
+def _checked(tensors: Sequence[Tensor], plain: Callable[..., None], *settings: bool) -> _Plan | None:
+    plan = _planned(tensors, *settings)
+    return plan if plan and all(_is_faithful(plain, x.dtype, *settings) for x in tensors[: len(plan)]) else None
+
+
+_plans = Plans(_checked)
+
+
 def _step(plain: Callable[..., None], original: Callable[..., None], *lists: list[Tensor], **options: Any) -> None:
     if _suits(lists, options):
-        settings = options["weight_decay"] != 0, *(options[name] for name in _SWITCHES)
-        if all(_is_faithful(plain, dtype, *settings) for dtype in {each.dtype for each in lists[0]}):
-            return _in_one_pass(*lists, **options)
+        settings = options["weight_decay"] != 0, *map(options.__getitem__, _SWITCHES)
+        if plan := _plans.get([*itertools.chain(*lists)], plain, *settings):
+            return _in_one_pass(plan, lists, options)
     return original(*lists, **options)
 
 
 def _suits(lists: tuple[list[Tensor], ...], options: dict[str, Any]) -> bool:
     if len(lists) != 6 or options.keys() != _KNOWN or not is_plain_call() or torch.is_grad_enabled():
         return False
-    if any(options[name] not in (None, False) for name in _OFF if not isinstance(options[name], Tensor)):
+    count = len(lists[0])
+    if [*map(len, lists)] != [count, count, count, count, count * bool(options["amsgrad"]), count]:
         return False
-    if not all(type(options[name]) in (int, float) for name in _NUMBERS) or options["grad_scale"] is not None:
-        return False
-    *tensors, counters = (each for each in lists if each) if lists[0] else ([],)
-    if not all(each.is_cpu and each.dtype in _COUNTERS and each.numel() == 1 for each in counters):
-        return False
-    kinds = [[(x.dtype, x.device, x.shape) if torch_internals.is_ordinary(x) else None for x in own] for own in tensors]
-    return bool(kinds) and all(own == kinds[0] for own in kinds) and all(x and x[0] in FLOATS for x in kinds[0])
+    are_off = {*map(id, map(options.__getitem__, _OFF))} <= {id(None), id(False)}
+    return are_off and {*map(type, map(options.__getitem__, _NUMBERS))} <= {int, float}

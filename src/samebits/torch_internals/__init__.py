@@ -9,7 +9,7 @@ import inspect
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -478,6 +478,13 @@ def has_modes() -> bool:
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether its values lie at its address as its strides say, on a CPU or a CUDA device."""
     return type(tensor) in _PLAIN_TYPES and _C._dispatch_keys(tensor).raw_repr() in _ordinary_keys()
+
+
+def form_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test of as many ordinary tensors: are they distinct, and each like its own here but for its values?"""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check  # type: ignore[no-any-return]
 
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

@@ -18,6 +18,7 @@ from samebits.kernels.compiling.steps import Call, Key, Pointwise, Step, View, l
 from samebits.kernels.lang.memory import STORED_AS
 from samebits.kernels.lang.values import where
 from samebits.kernels.operands import FLOATS
+from samebits.kernels.ops.matmul import checked_product
 from samebits.kernels.parts import setting
 from samebits.kernels.passes import itself
 from samebits.kernels.refusal import Unsupported
@@ -231,6 +232,8 @@ def _quickest(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any)
         forms = [(x.shape, x.stride()) for x in leaves(result) if isinstance(x, Tensor)]
         return functools.partial(_in_forms, op, forms)
     is_direct = tensors and not any(x.is_complex() for x in tensors) and "device" not in kwargs
+    if is_direct and not kwargs and (product := checked_product(op.name(), *args)):
+        return product
     return (is_direct and dispatch.kernel_for(op.name(), _key_of(tensors))) or torch_internals.kernel_of(op)
 
 

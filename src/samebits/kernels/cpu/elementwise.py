@@ -134,22 +134,25 @@ def elementwise(
 
 def update(formula: Formula, targets: Sequence[Tensor], *others: Any) -> None:
     """`targets = formula(*targets, *others)`, in place. No two of the tensors may share memory."""
-    key: tuple[Any, ...] = (formula, len(targets))
-    operands, arguments = (*targets, *others), []
-    for each in operands:
-        if isinstance(each, Tensor):
-            key += (each.dtype, each.shape, each.stride())
-            arguments.append(each.data_ptr())
-        else:
-            key += (type(each),)
-            arguments.append(each)
-    if run := (_plans.get(key) or _kept(key, _plan(formula, operands, targets[0].dtype, targets)))[0]:
+    if run := updater(formula, targets, *others):
+        arguments = [each.data_ptr() if isinstance(each, Tensor) else each for each in (*targets, *others)]
         run(*arguments, *arguments[: len(targets)])
     elif targets[0].numel():
         copies = [each.contiguous() for each in targets]
         update(formula, copies, *(each.contiguous() if isinstance(each, Tensor) else each for each in others))
         for target, copy in zip(targets, copies, strict=True):
             target.copy_(copy)
+
+
+def updater(formula: Formula, targets: Sequence[Tensor], *others: Any) -> Callable[..., None] | None:
+    """`update` for tensors of these forms, unless it needs copies or has nothing to do.
+
+    It takes the addresses and numbers of the targets and the others, and then the targets' again.
+    """
+    operands = (*targets, *others)
+    forms = ((x.dtype, x.shape, x.stride()) if isinstance(x, Tensor) else type(x) for x in operands)
+    key = formula, len(targets), *forms
+    return (_plans.get(key) or _kept(key, _plan(formula, operands, targets[0].dtype, targets)))[0]
 
 
 def fill(formula: Formula, targets: Sequence[Tensor], *operands: Any) -> None:

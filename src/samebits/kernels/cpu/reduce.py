@@ -82,33 +82,31 @@ def reduce(
     return x
 
 
-def reduce_each(tensors: Sequence[Tensor], monoid: Monoid, term: Term, finish: Finish) -> Tensor:
-    """Each over all its dimensions, stacked. They are contiguous, and have one dtype."""
-    first = tensors[0]
-    launches, room = _launches(tuple([each.shape for each in tensors]), first.dtype, monoid, term, finish)
-    out, scratch = new_empty(first, len(tensors)), new_empty(first, room, dtype=torch.float64)
-    place, start = out.data_ptr(), scratch.data_ptr()
-    for x, (earlier, last) in zip(tensors, launches, strict=True):
-        source = x.data_ptr()
-        for run, offset in earlier:
-            run(source, source := start + offset, 0.0)
-        last(source, place, 0.0)
-        place += first.itemsize
-    return out
-
-
-@functools.lru_cache(maxsize=64)
-def _launches(
-    shapes: tuple[Sequence[int], ...], dtype: torch.dtype, monoid: Monoid, term: Term, finish: Finish
-) -> tuple[list[tuple[list[tuple[Callable[..., None], int]], Callable[..., None]]], int]:
-    """For each shape, the passes that write into scratch space with their offsets, and the last. Then its length."""
-    launches, room = [], 0
-    for shape in shapes:
+def reducer_of_totals(tensors: Sequence[Tensor], monoid: Monoid, term: Term, finish: Finish) -> Callable[..., Tensor]:
+    """For contiguous tensors of these shapes and one dtype: it reduces each whole, and then the results likewise."""
+    dtype, itemsize = tensors[0].dtype, tensors[0].itemsize
+    #: Each pass, the tensor that it reads or else None, and the offsets in scratch space that it reads and writes.
+    launches: list[tuple[Callable[..., None], int | None, int, int]] = []
+    room = results = 8 * len(tensors)
+    for at, shape in enumerate([*(x.shape for x in tensors), (len(tensors),)]):
         *earlier, last = _steps(shape, tuple(range(len(shape))), False, dtype, dtype, monoid, term, finish)
-        starts = list(itertools.accumulate((count for _, (count,), _ in earlier), initial=0))
-        launches.append(([(step[0], 8 * start) for step, start in zip(earlier, starts, strict=False)], last[0]))
-        room = max(room, starts[-1])
-    return launches, room
+        starts = [*itertools.accumulate((8 * count for _, (count,), _ in earlier), initial=results)]
+        room, targets = max(room, starts[-1]), [*starts[:-1], at * itemsize]
+        for number, (run, _, _) in enumerate([*earlier, last]):
+            launches.append(
+                (run, at if at < len(tensors) and not number else None, [0, *starts][number], targets[number])
+            )
+    *launches, (final, _, before, _) = launches
+
+    def reduce_all(given: Sequence[Tensor]) -> Tensor:
+        out, scratch = new_empty(given[0], ()), new_empty(given[0], room // itemsize)
+        start = scratch.data_ptr()
+        for run, at, source, target in launches:
+            run(start + source if at is None else given[at].data_ptr(), start + target, 0.0)
+        final(start + before, out.data_ptr(), 0.0)
+        return out
+
+    return reduce_all
 
 
 @functools.lru_cache(maxsize=4096)

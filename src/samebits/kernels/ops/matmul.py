@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samebits.kernels import backend
 from samebits.kernels.backend import elementwise
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.lang.values import Value, fma, where
-from samebits.kernels.operands import broadcast_shape
+from samebits.kernels.operands import FLOATS, broadcast_shape
 from samebits.kernels.ops.arguments import axis, check, is_integral, same_float
 from samebits.kernels.relay import product
 from samebits.kernels.table import composite, op
@@ -41,9 +42,13 @@ def _scaled_sum(total: Value, alpha: Value, added: Value, beta: Value) -> Value:
     return fma(total, alpha, where(beta == 0, 0, added * beta))
 
 
+def _is_bias(added: Tensor, b: Tensor) -> bool:
+    return added.dim() == 1 and added.numel() == b.shape[-1]
+
+
 def _product_plus(added: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
     """fma(alpha, a @ b, beta * added), which for factors of 1 is the kernel's own bias."""
-    if beta == 1 and alpha == 1 and added.dim() == 1 and added.numel() == b.shape[-1]:
+    if beta == 1 and alpha == 1 and _is_bias(added, b):
         return product(a, b, added.contiguous())
     working = working_dtype(a.dtype)
     total = product(a.to(working), b.to(working))
@@ -62,6 +67,16 @@ def _products(dims: int, name: str, name_with_sum: str) -> None:
 
 _products(2, "mm", "addmm")
 _products(3, "bmm", "baddbmm")
+
+
+def checked_product(name: str, *args: Any) -> Callable[..., Tensor] | None:
+    """For an op that has just run on whole tensors: the kernel alone, for more of these forms, if it is a product."""
+    if name not in ("aten::mm", "aten::bmm", "aten::addmm") or args[0].dtype not in FLOATS:
+        return None
+    if len(args) == 2:
+        return backend.product
+    is_bias = _is_bias(args[0], args[2]) and args[0].is_contiguous()
+    return (lambda bias, a, b: backend.product(a, b, bias)) if is_bias else None
 
 
 @op("addbmm")

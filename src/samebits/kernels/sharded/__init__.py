@@ -9,6 +9,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from samebits.runtime import patching
 from samebits.runtime.imports import when_imported
 from samebits.torch_internals import BACKWARD_ENTRY, distributed
@@ -22,6 +24,8 @@ def install(changes: contextlib.ExitStack) -> None:
 
         @patching.transparent
         def backward(original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.distributed.is_initialized():  # The compiler's front end imports DTensor too.
+                return original(roots, *args, **kwargs)
             with following.paused(), boundaries.order_kept(roots):
                 return original(roots, *args, **kwargs)
 

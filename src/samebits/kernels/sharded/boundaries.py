@@ -33,7 +33,7 @@ class _Use(NamedTuple):
 def order_kept(roots: Sequence[Any]) -> Iterator[None]:
     """Around a backward pass from these."""
     with contextlib.ExitStack() as hooks:
-        for edge, uses in _out_of_order(roots) if torch.distributed.is_initialized() else ():
+        for edge, uses in _out_of_order(roots):
             for handle in _add_anew(edge, uses):
                 hooks.callback(handle.remove)
         yield
