@@ -410,22 +410,41 @@ def test_clipping_each_gradient_by_itself_is_named_though_one_is_left_as_it_was(
     assert finding["origin"]["line"] == project.line("train.py", "# brakes")
 
 
-FINISHING = """
+REPORTING = """
     import math
     import sys
     import torch
 
     torch.manual_seed(0)
-    x = torch.randn(32, 16)
-    error = (x @ x.T / 16).square().mean() if sys.argv[1] == "torch" else (x @ x.T).square().sum() / 2**18
-    print("psnr", -10 * (error.log10().item() if sys.argv[1] == "torch" else getattr(math, sys.argv[1])(error.item())))
+    form, x, total = sys.argv[1], torch.randn(24, 16), 0
+    scores = (x @ x.T / 16).tanh()
+    error, hits = scores.square().mean(), scores.argmin(1) < 10
+    if form.startswith("log"):
+        print("psnr", -10 * (error.log10().item() if form == "log_torch" else getattr(math, form)(error.item())))
+    elif form == "whole":
+        print(f"accuracy {hits.float().mean().item() * 100:.2f}")
+    elif form == "batches":
+        print(f"accuracy {sum(each.float().mean().mul(100).item() for each in hits.chunk(3)) / 3:.2f}")
+    for rows in scores.chunk(3) if form in ("reset", "stale") else ():
+        total = total if form == "stale" else 0
+        for row in rows:
+            total = total + row.square().sum()
+        print("loss", (total / 8).item())
 """
 
 
-def test_a_number_that_one_side_finishes_in_python_is_judged_by_what_both_print(project):
-    project.write("score.py", FINISHING)
-    assert compare(project, "score.py torch", "score.py log10")["verdict"] == "rounding"
-    assert compare(project, "score.py torch", "score.py log")["verdict"] == "diverges"
+@pytest.mark.parametrize(
+    ("first", "second", "verdict"),
+    [
+        ("log_torch", "log10", "rounding"),
+        ("log_torch", "log", "diverges"),
+        ("whole", "batches", "rounding"),
+        ("reset", "stale", "diverges"),
+    ],
+)
+def test_numbers_that_are_reported_in_another_way_are_judged_by_what_both_print(project, first, second, verdict):
+    project.write("score.py", REPORTING)
+    assert compare(project, f"score.py {first}", f"score.py {second}")["verdict"] == verdict
 
 
 GAINS = """

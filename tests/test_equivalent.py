@@ -438,3 +438,27 @@ def test_a_function_that_trains_in_16_bits_for_many_steps_is_run_to_its_end():
         return weight.detach()
 
     samebits.assert_equivalent(lambda x: train(x, 1), lambda x: train(x, 2), args=[tensor(8, 16)])
+
+
+def _summed(values, dtype):
+    total = torch.zeros((), dtype=dtype)
+    for each in values:
+        total += each
+    return total
+
+
+IN_A_NARROW_TYPE = {
+    "a number": lambda dtype: _summed(tensor(600).abs(), dtype).item() / 600,
+    "a count": lambda dtype: _summed(tensor(600) > -1, dtype).float(),
+    "indices": lambda dtype: tensor(1000)[torch.arange(900).to(dtype).long()],
+    "a mask": lambda dtype: (
+        tensor(512, 512) * (torch.arange(512, dtype=dtype) <= torch.arange(512, dtype=dtype)[:, None])
+    ),
+}
+
+
+@pytest.mark.parametrize("case", IN_A_NARROW_TYPE)
+def test_a_loss_of_precision_is_found_where_exact_values_are_handed_on(case):
+    function = IN_A_NARROW_TYPE[case]
+    samebits.assert_equivalent(lambda: function(torch.float32), lambda: function(torch.float64))
+    assert "lost-precision" in report_of(lambda: function(torch.float32), lambda: function(torch.bfloat16))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import random
 import sys
@@ -22,6 +23,7 @@ from samebits.masking import masked_copy
 from samebits.plan import Plan
 from samebits.probe.results.contents import tensors_of, values_of
 from samebits.recording.model import READOUT, SAVE
+from samebits.recording.nodes import HANDED
 from samebits.recording.scratch import ScratchRecording
 from samebits.report import terminal
 from samebits.runtime.session import Session
@@ -29,6 +31,7 @@ from samebits.trials import in_process
 
 #: Takes the tensors in a value for results of a kind, under a name.
 Show = Callable[[str, object, str], None]
+_MOST_READ_OUT = 100
 
 
 def assert_equivalent(
@@ -54,7 +57,7 @@ def assert_equivalent(
             function, arguments, keywords = copied((reference, rewrite)[side], list(args), dict(kwargs or {}))
             if internals.COMPILER_MODULE in sys.modules:
                 torch.compiler.reset()  # So that it hands its graphs to a backend again.
-            show = _pass_over_readouts(observe())
+            show = _hold_readouts(observe(), calls.read_out)
             for seed in (random.seed, numpy.random.seed, torch.manual_seed):
                 seed(0)
             try:
@@ -86,11 +89,11 @@ def assert_equivalent(
         warnings.warn(masked_copy(f"samebits did not observe {what}"), ReproducibilityWarning, stacklevel=2)
 
 
-def _pass_over_readouts(session: Session) -> Show:
+def _hold_readouts(session: Session, held: collections.deque[object]) -> Show:
     """What a function reads out of a tensor matters only through what it returns."""
     results = session.shared["results"]
     show: Show = results.shown
-    results.shown = lambda kind, *rest: None if kind == READOUT else show(kind, *rest)
+    results.shown = lambda kind, value, label: held.append(value) if kind == READOUT else show(kind, value, label)
     return show
 
 
@@ -103,6 +106,7 @@ class _Calls:
         #: For each side: the shape of each returned value by its path, and whether it writes to an argument.
         self.shapes: list[dict[str, tuple[int, ...]]] = [{}, {}]
         self.writes = [False, False]
+        self.read_out = collections.deque[object](maxlen=_MOST_READ_OUT)
 
     def call(self, side: int, function: Any, args: list[Any], kwargs: dict[str, Any], show: Show) -> None:
         inputs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -118,7 +122,10 @@ class _Calls:
         with torch.set_grad_enabled(self.differentiates and torch.is_grad_enabled()):
             returned = function(*given[0], **given[1])
         self.writes[side] = _versions(given) != versions
-        outputs = self._in_order(side, returned)
+        outputs, read_out = self._in_order(side, returned), list(self.read_out)
+        self.read_out.clear()
+        if len(outputs) > len(tensors_of(returned)):  # Python was given exact values, so its numbers show no error.
+            show(HANDED, read_out, "")
         for position, tensor in enumerate(outputs):
             marks.watch(f"returned tensor {position}" if position else "returned", tensor)
         outputs = [tensor for tensor in outputs if tensor.requires_grad and tensor.layout == torch.strided]

@@ -21,6 +21,8 @@ SOURCE = LOADED | DRAWN | UNFOLLOWED
 
 # The kinds of result beside those of `model`. A *score* is what an op such as argmax chooses by.
 START, WEIGHTS, GRADIENT, SCORE = "start", "weights", "gradient", "score"
+#: What a function reads out on the way to a number that it returns. Only its accuracy counts.
+HANDED = "handed"
 
 #: The sample has the elements whose leading mantissa bits, counted from `_ORIGIN`, are below its `reach`.
 WHOLE = 1 << 20

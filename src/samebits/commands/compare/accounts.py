@@ -6,90 +6,40 @@ that only one side has is listed, and a *mismatch* takes one on each side that s
 
 from __future__ import annotations
 
-import bisect
 import collections
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy
 
-from samebits.analysis.dataflow import FEW, Dataflow, Vertex, time_of
+from samebits.analysis.dataflow import Dataflow, Vertex
 from samebits.analysis.match.by_value import added, distance
 from samebits.commands.compare.agreement import Agreement
-from samebits.commands.compare.offsets import Starts, constant_starts, moved_alike
+from samebits.commands.compare.ledger import History, Ledger, Mismatch
+from samebits.commands.compare.offsets import constant_starts, moved_alike
 from samebits.commands.compare.printed import Printed
-from samebits.commands.compare.totals import Totals
-from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH
-from samebits.recording.nodes import COLLECTIVE, DRAWN, GRADIENT, LOADED, SCORE, START, WEIGHTS
+from samebits.commands.compare.reported import Reported
+from samebits.recording.model import OUTPUT, SAVE
+from samebits.recording.nodes import COLLECTIVE, GRADIENT, SCORE, START, WEIGHTS
 
-#: What the program itself takes for results, and the results that matter only if nothing makes up for them.
-REPORTED, INCIDENTAL = (READOUT, WATCH), (OUTPUT, SCORE, GRADIENT, SAVE)
-_MOST_SOURCES = 64
-#: For each side, the results that are not yet accounted for.
-Unmatched = list[dict[Vertex, None]]
+#: The results that matter only if nothing makes up for them.
+INCIDENTAL = OUTPUT, SCORE, GRADIENT, SAVE
 
 
-class Mismatch(NamedTuple):
-    """Results of the two sides that should have been equal."""
-
-    first: list[Vertex]
-    second: list[Vertex]
-    #: Whether they have the same elements, and differ in their order.
-    is_order: bool = False
-    #: Whether they are updates, and the second side's are right but leave these weights out.
-    is_left_out: bool = False
-
-
-class History:
-    """What earlier stretches and runs have shown."""
-
-    def __init__(self) -> None:
-        #: By side, the starting weights that the other side does not have.
-        self.own_weights: tuple[set[str], set[str]] = set(), set()
-        self.constant_starts: tuple[Starts, Starts] = {}, {}
-        #: Side, kind and site of results that were accounted for in a way that a run without detail does not show.
-        self.excused: set[tuple[Any, ...]] = set()
-
-
-class Accounts:
-    """Of the stretches at hand."""
+class Accounts(Ledger):
+    """A ledger with all results of the stretches at hand."""
 
     def __init__(self, agreement: Agreement, printed: Printed, history: History) -> None:
-        self._agreement, self._printed, self._history = agreement, printed, history
-        self._pairing, self._flows = agreement.pairing, agreement.pairing.flows
-        #: Results that are equal, and the same for whole sets of weights, with their distance.
-        self.matched: list[tuple[Vertex, Vertex]] = []
-        self.updates: list[tuple[Vertex, Vertex, float]] = []
-        #: Results that the other side has only as printed text, made of values that this side lacks.
-        self.printed: list[Vertex] = []
-        #: Results whose values the other side has nowhere.
-        self.lone: list[Vertex] = []
-        self.mismatches: list[Mismatch] = []
-        self._totals = functools.cache(lambda side: Totals(self._flows[side]))
+        super().__init__(agreement, history)
         self._weigh_weights()
         self._weigh_incidental()
-        self._weigh_reported()
+        Reported(self, agreement, printed).weigh()
         self.mismatches.sort(key=lambda each: min(result.maker.node.time for result in each.second))
         steps = {each.second[0].node.kind: each.second[0].maker.node.step for each in reversed(self.mismatches)}
         if steps.get(WEIGHTS, math.inf) <= steps.get(GRADIENT, -1) + 1:  # The gradient may yet have been added up.
             self.mismatches = [each for each in self.mismatches if each.second[0].node.kind != GRADIENT]
-
-    def key(self, result: Vertex) -> tuple[Any, ...]:
-        """What it is excused by."""
-        return self._side(result), result.node.kind, result.node.site
-
-    def _side(self, vertex: Vertex) -> int:
-        return self._flows.index(vertex.flow)
-
-    def _is_foreign(self, result: Vertex) -> bool:
-        return (
-            not result.is_part
-            and self.key(result) not in self._history.excused
-            and not self._agreement.is_found(result)
-        )
 
     def _sets(self, kind: str) -> list[list[list[Vertex]]]:
         """For each side, the sets of weights or gradients that no set of the other side has the sums of."""
@@ -109,13 +59,13 @@ class Accounts:
         own = self._history.own_weights
         for side, starts in enumerate(self._sets(START)):
             own[side].update(
-                each.node.label for group in starts for each in group if each.is_telling and self._is_foreign(each)
+                each.node.label for group in starts for each in group if each.is_telling and self.is_foreign(each)
             )
         sets = self._sets(WEIGHTS)
         shifted = self._shifted(sets)
 
         def is_foreign(weight: Vertex, side: int) -> bool:
-            return weight.node.label not in own[side] and weight not in shifted and self._is_foreign(weight)
+            return weight.node.label not in own[side] and weight not in shifted and self.is_foreign(weight)
 
         foreign = [[[x for x in group if is_foreign(x, side)] for group in sets[side]] for side in (0, 1)]
         firsts = [next((at for at, group in enumerate(side) if group), None) for side in foreign]
@@ -155,7 +105,7 @@ class Accounts:
                 results = self._without_partial_losses(results)
             if kind == SCORE:
                 results = self._without_equal_rankings(results)
-            foreign = [[each for each in side if each.is_float and self._is_foreign(each)] for side in results]
+            foreign = [[each for each in side if each.is_float and self.is_foreign(each)] for side in results]
             if kind == SAVE and (found := _saved_alike(*foreign)):
                 self.mismatches.append(found)
             elif all(foreign) or (kind == SAVE and all(results)):
@@ -204,163 +154,6 @@ class Accounts:
                     ]
                     yield Mismatch(together[0], together[1]) if b.node.kind == GRADIENT else Mismatch([a], [b])
 
-    def _weigh_reported(self) -> None:
-        left = [_distinct([x for x in flow.results(*REPORTED) if not self._is_data(x)]) for flow in self._flows]
-        self._match_by_name(left)
-        self._match_whole(left)
-        self._match_pieces(left)
-        self._match_totals(left)
-        self._match_printed(left)
-        self._weigh_rest(list(left[0]), list(left[1]))
-
-    def _is_data(self, result: Vertex) -> bool:
-        """Whether it is integers that were drawn or loaded on both sides, and that one hands to Python to work with."""
-        is_source = (
-            result.node.kind == READOUT and result.maker.node.flags & (DRAWN | LOADED) and not result.maker.inputs
-        )
-        return bool(is_source) and not result.is_float and self._agreement.is_found(result.maker)
-
-    def _match_pieces(self, left: Unmatched) -> None:
-        pieces = [(x, self._pairing.containers_among(x, left[1 - side])) for side in (0, 1) for x in left[side]]
-        for result, containers in pieces:
-            if containers and not (result.elements > 1 and any(x.node.shape == result.node.shape for x in containers)):
-                del left[self._side(result)][result]
-                self._add_matched(result, containers[0])
-
-    def _match_totals(self, left: Unmatched) -> None:
-        totals = [x for side in left for x in side if x.elements == 1 and x.is_telling and self._is_made_of_parts(x)]
-        for side in left:
-            for result in [x for x in side if x.is_part or self.key(x) in self._history.excused]:
-                del side[result]
-        for result in totals:
-            left[self._side(result)].pop(result, None)
-
-    def _match_printed(self, left: Unmatched) -> None:
-        for result in [x for at in (0, 1) for x in left[at] if self._is_printed(x, left[1 - at])]:
-            side = self._side(result)
-            del left[side][result]
-            self.printed += [result] if any(each.is_float for each in left[1 - side]) else []
-            for source in [each for each in self._agreement.ancestry(result) if each.is_telling][-_MOST_SOURCES:]:
-                for other in self._pairing.counterparts(source)[:1]:
-                    self._add_matched(source, other)
-
-    def _add_matched(self, *pair: Vertex) -> None:
-        first, second = sorted(pair, key=self._side)
-        self.matched.append((first, second))
-
-    def _weigh_rest(self, first: list[Vertex], second: list[Vertex]) -> None:
-        """Of the results that nothing accounts for, the first two that stand for the same thing are a mismatch."""
-        foreign = {each for each in first + second if not each.is_float or self._is_foreign(each)}
-        self.lone += [each for each in first + second if each in foreign and each.is_float]
-        anchors = [each for each in self.matched if each[1].is_telling]
-        updates = [sorted(each[:2][side].maker.node.time for each in self.updates) for side in (0, 1)]
-        by_update: dict[int, dict[tuple[Any, ...], Vertex]] = collections.defaultdict(dict)
-        for a in first:  # One of each line will do.
-            alike = a.node.site, a.elements, a.is_float, a in foreign
-            by_update[bisect.bisect(updates[0], a.maker.node.time)].setdefault(alike, a)
-        ends = [max((pair[side].maker.node.time for pair in anchors), default=0) for side in (0, 1)]
-        has_reported = any(each.node.kind in REPORTED for _, each in anchors)
-        for b in second:
-            at = bisect.bisect(updates[1], b.maker.node.time)
-            for a in (each for near in (at, at - 1, at + 1) for each in by_update[near].values()):
-                is_last = ends[0] <= a.node.time or ends[1] <= b.node.time
-                if a.is_float == b.is_float and self._stand_for_the_same(a, b, foreign, is_last, has_reported):
-                    is_order = a.node.shape == b.node.shape and self._pairing.are_equal(a, b)
-                    self.mismatches.append(Mismatch([a], [b], is_order))
-                    return
-
-    def _match_by_name(self, left: Unmatched) -> None:
-        """Values that both sides watch under one name, equally often, are equal in every way or are a mismatch."""
-        named: list[dict[str, list[Vertex]]] = [collections.defaultdict(list), collections.defaultdict(list)]
-        for side, flow in enumerate(self._flows):
-            for result in flow.results(WATCH):
-                named[side][result.node.label].append(result)
-        for label, firsts in named[0].items():
-            for a, b in zip(firsts, named[1][label], strict=True) if len(firsts) == len(named[1][label]) else ():
-                left[0].pop(a, None), left[1].pop(b, None)
-                is_equal = self._pairing.are_equal(a, b)
-                if is_equal and (a.node.shape != b.node.shape or self._pairing.are_in_order(a, b)):
-                    self.matched.append((a, b))
-                else:
-                    self.mismatches.append(Mismatch([a], [b], is_order=is_equal))
-
-    def _match_whole(self, left: Unmatched) -> None:
-        pairing = self._pairing
-        for b in list(left[1]):
-            if b.is_void:
-                equals = [a for a in left[0] if a.is_void]
-            else:
-                equals = [a for a in pairing.partners(b) if a in left[0]]
-            for a in equals:
-                if a.node.shape != b.node.shape or pairing.are_in_order(a, b):
-                    self.matched.append((a, b))
-                    del left[0][a], left[1][b]
-                    break
-
-    def _is_made_of_parts(self, result: Vertex) -> bool:
-        """Whether the other side has this number as the sum or the mean of several."""
-        side = self._side(result)
-        if self._pairing.counterparts(result):
-            return False
-        if parts := self._totals(1 - side).parts_of(result, self._pairing.tolerance(result)):
-            for readout in (user for each in parts for user in each.users if user.node.kind in REPORTED):
-                readout.is_part = True
-            self._add_matched(result, parts[-1])
-        return bool(parts)
-
-    def _is_printed(self, result: Vertex, others: Iterable[Vertex]) -> bool:
-        """Whether the other side has worked these numbers out in Python. A few printed digits alone show too little."""
-        others = [each for each in others if each.is_float]
-        if not (result.is_float and 0 < len(values := result.values()) <= FEW):
-            return False
-        if any(x.elements == result.elements and distance(x.node.sums, result.node.sums) < 1e-3 for x in others):
-            return False
-        if self._printed.agrees and self._goes_on_from(result, others):
-            return True
-        is_printed = all(self._printed.has(1 - self._side(result), value) for value in values)
-        return is_printed and any(map(self._sums_up_found, [result, *others[:1]]))
-
-    def _goes_on_from(self, result: Vertex, others: list[Vertex]) -> bool:
-        """Whether it is computed from nothing but what the other side reads out, and may go on with in Python."""
-        sources = [x for x in self._agreement.ancestry(result) if x.is_telling and self._agreement.is_found(x)]
-        read = {each for each in others if each.node.kind == READOUT and each.elements == result.elements}
-        return bool(sources) and all(read.intersection(self._pairing.partners(each)) for each in sources)
-
-    def _sums_up_found(self, result: Vertex) -> bool:
-        """Whether the other side has every large tensor that leads to it."""
-        before = self._agreement.ancestry(result)
-        return all(self._agreement.is_found(each) for each in before if each.is_telling and each.elements > FEW)
-
-    def _have_common_source(self, a: Vertex, b: Vertex) -> bool:
-        theirs = set(self._agreement.ancestry(b))
-        ours = (each for each in self._agreement.ancestry(a) if each.is_telling)
-        return any(theirs.intersection(self._pairing.counterparts(each)) for each in ours)
-
-    def _stand_for_the_same(
-        self, a: Vertex, b: Vertex, foreign: set[Vertex], is_last: bool, has_reported: bool
-    ) -> bool:
-        """Whether two results that nothing has accounted for are the two sides' answers to one question.
-
-        `is_last` says that nothing agrees after them, and `has_reported` that some other value that is read out does.
-        """
-        printed, pair = self._printed, (a, b)
-        if a.node.shape == b.node.shape and a.is_float and self._pairing.are_equal(a, b):
-            return True
-        is_cut = any(flow.recording.ending.how == "limit" or not flow.is_exhausted for flow in self._flows)
-        is_shown = printed.has_same_words and any(
-            x.elements == 1 and printed.has(side, x.node.sums.total, where_different=True)
-            for side, x in enumerate(pair)
-        )
-        if sum(each in foreign for each in pair) < (2 if is_cut and is_last else 0 if is_shown else 1):
-            return False
-        if is_last and has_reported and a.is_float:
-            is_last = self._have_common_source(a, b)  # Or else each side merely logs something of its own.
-        if a.is_float and a.elements == b.elements:
-            return is_last or is_shown or distance(a.node.sums, b.node.sums) < 0.1
-        if printed.agrees and (not a.is_float or any(map(self._sums_up_found, pair))):
-            return False
-        return a in foreign and b in foreign and (is_last or is_shown)
-
 
 def _may_be_same_scores(a: Vertex, b: Vertex) -> bool:
     """Those that are far apart may well rank alike, as a distance and its square do."""
@@ -390,11 +183,3 @@ def _sets_of(flow: Dataflow, kind: str) -> list[list[Vertex]]:
     for result in flow.results(kind):
         sets.setdefault(_set_key(result), []).append(result)
     return list(sets.values())
-
-
-def _distinct(results: list[Vertex]) -> dict[Vertex, None]:
-    """Without those that a step reads twice, or on several ranks."""
-    found = {
-        (each.node.step, each.node.sums, each.node.order, each.maker.node.position): each for each in reversed(results)
-    }
-    return dict.fromkeys(sorted(found.values(), key=time_of))

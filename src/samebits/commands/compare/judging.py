@@ -12,11 +12,12 @@ from samebits.analysis.details import Layer
 from samebits.analysis.findings import Finding
 from samebits.analysis.match.by_value import AS_FLOAT32, EXACT, ByValue, distance
 from samebits.commands.compare import words
-from samebits.commands.compare.accounts import Accounts, History, Mismatch
+from samebits.commands.compare.accounts import Accounts
 from samebits.commands.compare.agreement import Agreement
 from samebits.commands.compare.blame import blame, blame_both
 from samebits.commands.compare.detached import find_detached, is_written_by_hand
 from samebits.commands.compare.layers import layers
+from samebits.commands.compare.ledger import History, Mismatch
 from samebits.commands.compare.nearby import other_suspects
 from samebits.commands.compare.precision import lost_precision, shared_roundings
 from samebits.commands.compare.printed import Printed

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from samebits.commands.compare.accounts import History
 from samebits.commands.compare.judging import Judge, Judgement, Window
+from samebits.commands.compare.ledger import History
 from samebits.commands.compare.printed import Printed
 from samebits.commands.compare.words import LOST_PRECISION
 from samebits.plan import Plan

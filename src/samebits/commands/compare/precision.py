@@ -9,7 +9,7 @@ from typing import NamedTuple
 from samebits.analysis.dataflow import FEW, Dataflow, Vertex, computed_by, reached, time_of
 from samebits.analysis.match.by_value import ByValue
 from samebits.recording.model import OUTPUT, READOUT, SAVE, WATCH, Site
-from samebits.recording.nodes import GRADIENT, INNER, MOVED, SCORE, SLICE, START, WEIGHTS
+from samebits.recording.nodes import GRADIENT, HANDED, INNER, MOVED, SCORE, SLICE, START, WEIGHTS
 
 _FLOAT32, _16_BITS = 2.0**-24, ("float16", "bfloat16")
 #: No smaller error is a loss. Two ways to compute in float32 differ much in accuracy, and two in 16 bits little.
@@ -48,10 +48,10 @@ def lost_precision(pairing: ByValue) -> Loss | None:
         if loss := _known_loss(pairing, flow):
             return loss
         typical = _typical_errors(pairing.flows[flow is pairing.flows[0]])
-        for result in flow.results(READOUT, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
+        for result in flow.results(READOUT, HANDED, WATCH, OUTPUT, SAVE, GRADIENT, WEIGHTS, SCORE):
             if result.is_telling and _matters(result) and (loss := _loss_in(pairing, result, typical)):
                 return loss
-        for search in (_loss_in_numbers, _loss_without_autograd, _loss_in_state):
+        for search in (_loss_in_numbers, _loss_without_autograd, _loss_in_state, _loss_in_choices):
             if loss := search(pairing, flow):
                 return loss
     return None
@@ -80,9 +80,10 @@ def shared_roundings(pairing: ByValue) -> list[list[int]]:
 def _loss_in_numbers(pairing: ByValue, flow: Dataflow) -> Loss | None:
     """One number may be accurate by luck. The fewer a line reads out, the greater the ratio of errors must be."""
     by_line: dict[Site | None, list[tuple[Vertex, Vertex]]] = {}
-    for result in flow.results(READOUT, WATCH):
+    for result in flow.results(READOUT, HANDED, WATCH):
         is_early = result.node.step <= _MOST_STEPS_IN_16_BITS
-        if is_early and result.elements < FEW and result.is_telling and (other := _counterpart(pairing, result)):
+        shows = result.is_telling or (result.node.error > _LEAST_LOSS and not result.is_void)  # As a count may.
+        if is_early and result.elements < FEW and shows and (other := _counterpart(pairing, result)):
             by_line.setdefault(result.node.site, []).append((result, other))
     for pairs in by_line.values():
         ratios = [max(a.node.error, _FLOAT32) / max(b.node.error, b.node.grain / 8, _LEAST_LOSS) for a, b in pairs]
@@ -119,11 +120,35 @@ def _loss_in_state(pairing: ByValue, flow: Dataflow) -> Loss | None:
         other = _counterpart(pairing, op) if op.elements >= FEW and not op.node.flags & INNER else None
         if not other or other.node.dtype in _16_BITS or not _is_far_greater(op, other.budget, other):
             continue
-        if any(x.node.site == op.node.site and x.node.step < op.node.step for x in reached([op], carried)):
-            for result in reached([op], lambda vertex: vertex.users):
-                if result.node.kind not in ("", START):
-                    return Loss(result, op.node.error, other.budget, op, op, other)
+        is_carried = any(x.node.site == op.node.site and x.node.step < op.node.step for x in reached([op], carried))
+        if is_carried and (result := _first_result(op)):
+            return Loss(result, op.node.error, other.budget, op, op, other)
     return None
+
+
+def _loss_in_choices(pairing: ByValue, flow: Dataflow) -> Loss | None:
+    """Choices follow float64, so no result shows that positions or ids have been cast to a type that confuses them."""
+
+    def following(vertex: Vertex) -> list[Vertex]:
+        return vertex.users if vertex.is_float and vertex.depth <= op.depth + _SOON else []
+
+    others = pairing.flows[flow is pairing.flows[0]].vertices
+    casts = [each for each in flow.vertices if each.node.error and _is_counted_out(each)]
+    for op in casts if casts and not any(x.node.error and _is_counted_out(x) for x in others) else ():
+        flipped = (each for each in reached([op], following) if each.node.flips)
+        if result := next(map(_first_result, flipped), None):
+            other = _counterpart(pairing, op) or _counterpart(pairing, result) or result
+            return Loss(result, op.node.error, 0.0, op, op, other)
+    return None
+
+
+def _is_counted_out(op: Vertex) -> bool:
+    are_whole = all(each.node.base == "arange" or not each.is_float for each in op.inputs)
+    return op.node.base in ("to_copy", "arange") and are_whole
+
+
+def _first_result(op: Vertex) -> Vertex | None:
+    return next((x for x in reached([op], lambda vertex: vertex.users) if x.node.kind not in ("", START)), None)
 
 
 def _known_loss(pairing: ByValue, flow: Dataflow) -> Loss | None:
@@ -134,10 +159,9 @@ def _known_loss(pairing: ByValue, flow: Dataflow) -> Loss | None:
         late = itertools.islice(filter(None, (_shown(pairing, op) for op in reversed(ops))), len(ops) // 8 + 1)
         losses = sorted(late, key=lambda each: each.error / max(each.other_error, _FLOAT32))
         loss = losses[len(losses) // 2] if losses else None
-        if loss and _is_far_greater(loss.shown, loss.other_error, loss.counterpart, _TIMES_IF_KNOWN):
-            for result in reached([loss.op], lambda vertex: vertex.users):
-                if result.node.kind not in ("", START):
-                    return loss._replace(result=result)
+        is_far = loss and _is_far_greater(loss.shown, loss.other_error, loss.counterpart, _TIMES_IF_KNOWN)
+        if loss and is_far and (result := _first_result(loss.op)):
+            return loss._replace(result=result)
     return None
 
 
@@ -208,7 +232,7 @@ def _long_sums(flow: Dataflow) -> list[list[Vertex]]:
 def _matters(result: Vertex) -> bool:
     if result.node.kind == SCORE:
         return any(user.node.flips for each in result.inputs for user in each.users)
-    return result.node.kind in (READOUT, WATCH, OUTPUT) or result.elements >= FEW
+    return result.node.kind in (READOUT, HANDED, WATCH, OUTPUT) or result.elements >= FEW
 
 
 def _typical_errors(flow: Dataflow) -> dict[tuple[str, int], float]:

@@ -75,6 +75,12 @@ class Printed:
         """Whether that side has printed this number. It takes four digits to show that, unless its line differs."""
         return bool(_are_rounded_from((self._in_differing if where_different else self._telling)[side], value).any())
 
+    def ends_with_more_than(self, values: list[float]) -> bool:
+        """Whether both print the same, and the last line that has fractions has one that is none of these."""
+        lines = (_numbers([line]) for line in reversed(self._lines[0]) if self.agrees)
+        fractions = next((numbers[:, numbers[1] > 0] for numbers in lines if numbers[1].any()), numpy.empty((2, 0)))
+        return not _are_rounded_from(fractions[:, :, None], numpy.array(values)).any(1).all()
+
     def note(self) -> list[str]:
         """On the first line that differs only in a number."""
         for at in self._differing:

@@ -9,12 +9,12 @@ from samebits import causes
 from samebits.analysis.dataflow import Vertex, computed_by, reached, whole_op
 from samebits.analysis.findings import Finding, FirstDifference, at_site, shown_site
 from samebits.analysis.match.by_value import ByValue, distance
-from samebits.commands.compare.accounts import Mismatch
 from samebits.commands.compare.blame import Blame
 from samebits.commands.compare.detached import Detached
+from samebits.commands.compare.ledger import Mismatch
 from samebits.commands.compare.precision import Loss
 from samebits.recording.model import COMPILED_REGION, OUTPUT, READOUT, SAVE, WATCH, site_at
-from samebits.recording.nodes import DRAWN, GRADIENT, LOADED, MOVED, SCORE, START, UNFOLLOWED, WEIGHTS, Strayed
+from samebits.recording.nodes import DRAWN, GRADIENT, HANDED, LOADED, MOVED, SCORE, START, UNFOLLOWED, WEIGHTS, Strayed
 
 DIFFERENT_FUNCTION = causes.Cause("different-function", causes.ARGUMENTS)
 LOST_PRECISION = causes.Cause("lost-precision", causes.ALGORITHMIC)
@@ -28,6 +28,7 @@ _RESULTS = {
     SAVE: "the saved tensor",
     SCORE: "the scores of the choice",
     GRADIENT: "the gradient",
+    HANDED: "the value read out",
     WEIGHTS: "the updated value",
 }
 _MOST_SUSPECTS = 3

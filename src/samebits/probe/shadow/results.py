@@ -17,7 +17,7 @@ from samebits.probe.shadow.graph import BRIEF, DETAILED, Graph
 from samebits.probe.shadow.places import Locator
 from samebits.recording.digest import PLAIN_TYPES, Quiet
 from samebits.recording.model import OUTPUT, READOUT, WATCH, WORKER
-from samebits.recording.nodes import GRADIENT, MOVED, START, WEIGHTS, Node, WentToNumpy
+from samebits.recording.nodes import GRADIENT, HANDED, MOVED, START, WEIGHTS, Node, WentToNumpy
 from samebits.runtime import sites
 from samebits.runtime.patching import transparent, wrap
 from samebits.runtime.session import Session
@@ -53,7 +53,7 @@ class _Results:
         """Each tensor in `value` is a result."""
         if self._is_on():
             for name, tensor in tensors_of(value):
-                self._add(kind, tensor, f"{label}.{name}".strip(".") if kind != READOUT else "")
+                self._add(kind, tensor, f"{label}.{name}".strip(".") if kind not in (READOUT, HANDED) else "")
 
     def _add(self, kind: str, tensor: Any, label: str = "") -> Node | None:
         with Quiet():
