@@ -393,3 +393,25 @@ function(torch.ones(3))
 assert graphs and calls["compiled"] == 1
 """
     assert run_python("-c", program).stdout == "refused\n"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y, w: (y.detach(), w.detach()),
+        lambda y, w: (y.view(3).detach(), (y > 0).float().mean()),
+        lambda y, w: (y.detach()[1:2], y.detach().float().cpu(), y),
+        lambda y, w: (y.detach(), w * 2),
+        lambda y, w: ((z := y.sin()).detach(), z),
+        lambda y, w: (z := y.sin(), z.detach(), z.detach()[:1]),
+    ],
+)
+def test_an_output_that_is_detached_passes_no_gradient_on(function, calls):
+    def program(wrap):
+        call = wrap(function)
+        for _ in range(4):
+            outputs = call(y := (w := torch.randn(3, requires_grad=True)) * 3, w)
+            sum((y * each).sum() for each in outputs).backward()
+            yield from (w.grad, torch.tensor([[each.requires_grad, each is y, each is w] for each in outputs]))
+
+    agree(program, calls)

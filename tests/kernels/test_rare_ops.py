@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from bits import check_op, same
 from torch import fft, linalg
+from torch.utils.flop_counter import FlopCounterMode
 
 import samebits
 
@@ -196,3 +197,13 @@ def test_matrices_of_low_rank_or_extreme_scale(portable):
         (q, r), (u, s, vh), scale = linalg.qr(a), linalg.svd(a, full_matrices=False), a.abs().max()
         for product in (q @ r, u * s @ vh, a @ (linalg.pinv(a) @ a)):
             torch.testing.assert_close(product / scale, a / scale)
+
+
+def test_ctc_takes_lengths_without_dimensions_under_a_mode(portable):
+    def gradient(*lengths):
+        x = torch.linspace(-1, 1, 32).view(8, 4).requires_grad_()
+        return torch.autograd.grad(F.ctc_loss(x.log_softmax(1), torch.tensor([1, 1, 2]), *lengths), x)
+
+    with FlopCounterMode(display=False):
+        found = gradient(torch.tensor(8), torch.tensor(3))
+    assert same(found, gradient([8], [3]))

@@ -45,6 +45,8 @@ class Call(Stretch):
             outputs[at] = each
         for at, place in self._plan.handed_on.items():
             outputs[at] = given[place]
+        for at in self._plan.aliases:
+            outputs[at] = outputs[at].detach()
         return outputs
 
     def forward(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -57,6 +57,8 @@ class Plan:
     #: It gives a gradient for each use of an input.
     backward: dict[Arrival, tuple[Program, dict[int, None]]]
     uses: list[int]
+    #: The other outputs without a gradient that a program may give as the very tensor of an input or an output.
+    aliases: list[int]
     #: The outputs that get a gradient.
     differentiable: list[int]
     #: The storages and keys that any backward pass may need, and among them those of inputs, and those of each output.
@@ -182,6 +184,7 @@ def _recorded(graph: Graph, inputs: Sequence[Any], kinds: list[int], arrivals: S
         tensors=[at for at in used if at < len(inputs)] + list(range(len(inputs), len(inputs) + len(cast))),
         outputs=len(outputs),
         handed_on=handed_on,
+        aliases=[at for at in made.keys() - {*handed_on, *differentiable} if made[at] in given | set(storages)],
         backward=passes,
         uses=uses.counts[: len(inputs)] + [uses.counts[at] for at in cast],
         differentiable=differentiable,

@@ -33,9 +33,7 @@ def gradient(
     log_alpha: Tensor, blank: int, zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
     (steps, batch, classes), count, device = log_probs.shape, log_alpha.shape[2], log_probs.device
-    ends, lengths = (
-        torch.as_tensor(each, dtype=torch.int64, device=device) for each in (input_lengths, target_lengths)
-    )
+    ends, lengths = (torch.as_tensor(x, device=device).long().reshape(-1) for x in (input_lengths, target_lengths))
     states = states_of(targets.to(device), lengths, count, blank)
     from_last = 2 * lengths[:, None] - torch.arange(count, device=device)
     own = log_probs.gather(2, states.expand(steps, -1, -1)).where(from_last >= 0, -math.inf)
