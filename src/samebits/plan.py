@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 HASH_SEED = "hash-seed"
-EVERYWHERE, NO_BENCHMARK = "*", "no benchmark"
+EVERYWHERE, STRICTLY, NO_BENCHMARK = "*", "* without warn_only", "no benchmark"
 LAST_STEP = 1 << 62
 GREATEST_SEED = 2**32 - 1  # NumPy's limit.
 
@@ -40,7 +40,7 @@ class Inputs:
     settings: dict[str, int] = field(default_factory=dict)
     #: Sources to take over that verdict runs leave real: clock, entropy, pid, threads, hashes, libraries.
     control: list[str] = field(default_factory=list)
-    #: Lines (`file:line`, or EVERYWHERE) whose ops run with PyTorch's deterministic algorithms.
+    #: Lines (`file:line`, EVERYWHERE or STRICTLY) whose ops run with PyTorch's deterministic algorithms.
     #: NO_BENCHMARK among them keeps `cudnn.benchmark` off.
     deterministic: list[str] = field(default_factory=list)
     #: Drawn afresh for each check, so that controlled entropy repeats between its trials and nowhere else.

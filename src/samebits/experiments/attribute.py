@@ -14,13 +14,13 @@ from samebits.experiments.skipped_seeds import skipped_seed
 from samebits.experiments.trials import Divergence
 from samebits.experiments.verdict import notable_caches
 from samebits.listing import listed
-from samebits.plan import EVERYWHERE
+from samebits.plan import EVERYWHERE, STRICTLY
 from samebits.recording.facts import THROUGH_IMPORT, Process, Source, Started, Unpinned, Use
 from samebits.recording.model import IN_PLACE, WORKER, Site
 from samebits.recording.scratch import ScratchRecording
 from samebits.sources._seeds import LateSeed
 from samebits.sources.processes import PROCESSES
-from samebits.sources.reductions import Benchmark
+from samebits.sources.reductions import Benchmark, needs_strictness
 from samebits.sources.threads import Merge, SeveralThreads
 
 _REDUCTION = "this op gives different outputs for equal inputs, since its threads add in the order in which they arrive"
@@ -103,9 +103,11 @@ def _by_pin(pin: str, agreeing: int) -> str:
 
 def reduction(first: FirstDifference, line: str, agreeing: int, *, proved: bool) -> Finding:
     """An op that deterministic algorithms hold still."""
-    where = "everywhere" if line == EVERYWHERE else "on this line alone"
+    where = "everywhere" if line in (EVERYWHERE, STRICTLY) else "on this line alone"
     evidence = _by_pin(f"deterministic algorithms {where}", agreeing)
     fix = "call torch.use_deterministic_algorithms(True) at the start"
+    if line == STRICTLY or needs_strictness(first.op or ""):
+        fix += ", without warn_only"
     cure = "" if proved else None
     return Finding(causes.PARALLEL_REDUCTION, proved, first.site, _REDUCTION, evidence, fix, first, cure)
 

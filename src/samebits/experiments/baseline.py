@@ -9,7 +9,7 @@ from samebits.analysis.findings import FirstDifference
 from samebits.analysis.match import Difference
 from samebits.experiments.suspects import Suspects
 from samebits.experiments.trials import Divergence, Trial, Trials
-from samebits.plan import Plan
+from samebits.plan import STRICTLY, Plan
 from samebits.sources.clock import Tick
 from samebits.sources.given_seeds import GivenSeed
 from samebits.sources.hashes import UsesHashes
@@ -107,6 +107,9 @@ class Baseline:
     def renew(self) -> bool:
         """Run it under the present controls and pins. Returns whether the program survives any of that."""
         while (trial := self._trials.run(self.plan(), "with every source pinned")).broke:
+            if any(pin.line == STRICTLY for pin in self.pins):  # Some other op has no deterministic form.
+                self.pins = [pin for pin in self.pins if pin.line != STRICTLY]
+                continue
             in_order = (*_RISKIEST_FIRST, *sorted(self.control))
             risky = next((control for control in in_order if control in self.control), None)
             if risky is None:

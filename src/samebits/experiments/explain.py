@@ -18,12 +18,12 @@ from samebits.experiments import attribute, hardware, library_pins, noise, proof
 from samebits.experiments.baseline import AGREEING_RUNS, Baseline
 from samebits.experiments.breakdowns import breakdowns
 from samebits.experiments.lines import first_differing_line, heaviest_line
-from samebits.experiments.op_pins import OpPins
+from samebits.experiments.op_pins import OpPins, may_be_timed
 from samebits.experiments.ranking import Clues
 from samebits.experiments.suspects import Group, Suspects, find_culprits
 from samebits.experiments.trials import Divergence, Trial, Trials
 from samebits.outputs.matching import Stance
-from samebits.plan import HASH_SEED, Plan
+from samebits.plan import HASH_SEED, NO_BENCHMARK, Plan
 from samebits.recording.facts import DIRECT, Use
 from samebits.recording.model import COMPILED_REGION
 from samebits.recording.scratch import ScratchRecording
@@ -272,7 +272,9 @@ class Explainer:
         located = divergence.located
         if located is None or not located.same_arguments or located.op.name == COMPILED_REGION:
             return False
-        if located.op.label in self._replayed:
+        # cuDNN keeps its choice for the life of a process, so all replays there agree, as after a passing fault.
+        is_timed = NO_BENCHMARK not in divergence.first.plan.inputs.deterministic
+        if located.op.label in self._replayed or (is_timed and may_be_timed(located.op, divergence.first.recording)):
             return False
         self._replayed.add(located.op.label)
         if fault := hardware.fault_at(self._trials, divergence):

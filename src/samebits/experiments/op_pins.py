@@ -8,10 +8,10 @@ from samebits.analysis.findings import Finding, FirstDifference
 from samebits.experiments import attribute
 from samebits.experiments.baseline import AGREEING_RUNS, Baseline, Pin
 from samebits.experiments.trials import Divergence, Trials
-from samebits.plan import EVERYWHERE, NO_BENCHMARK
+from samebits.plan import EVERYWHERE, NO_BENCHMARK, STRICTLY
 from samebits.recording.model import COMPILED_REGION, Op
 from samebits.recording.scratch import ScratchRecording
-from samebits.sources.reductions import Benchmark
+from samebits.sources.reductions import Benchmark, needs_strictness
 
 
 class OpPins:
@@ -49,11 +49,18 @@ class OpPins:
                 yield attribute.reduction(pin.first, pin.line, agreeing, proved=proved)
 
 
+def may_be_timed(op: Op, recording: ScratchRecording) -> bool:
+    """Whether `cudnn.benchmark` may choose its algorithm. Of PyTorch's own ops, only convolutions are timed."""
+    return bool(recording.facts(Benchmark)) and ("conv" in op.name or not op.name.startswith("aten."))
+
+
 def _choices(op: Op, recording: ScratchRecording) -> list[tuple[str, ...]]:
-    """One switch at a time, the narrowest first, and then both. Of PyTorch's own ops, only convolutions are timed."""
-    switches: list[tuple[str, ...]] = [(EVERYWHERE,)]
-    if op.site is not None and op.name != COMPILED_REGION:
+    """One switch at a time, the narrowest first, and then both."""
+    switches: list[tuple[str, ...]] = [(STRICTLY if needs_strictness(op.name) else EVERYWHERE,)]
+    if op.name == COMPILED_REGION:  # It may have attention in it.
+        switches.append((STRICTLY,))
+    elif op.site is not None and "cudnn_attention" not in op.name:  # The forward pass must choose another kernel.
         switches.insert(0, (str(op.site),))
-    if recording.facts(Benchmark) and ("conv" in op.name or not op.name.startswith("aten.")):
+    if may_be_timed(op, recording):
         return [(NO_BENCHMARK,), *switches, *((NO_BENCHMARK, *each) for each in switches)]
     return switches

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from samebits.plan import EVERYWHERE, NO_BENCHMARK, Plan
+from samebits.plan import EVERYWHERE, NO_BENCHMARK, STRICTLY, Plan
 from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.conflicts import tell
@@ -34,7 +34,7 @@ def install(session: Session) -> None:
     def switch_on(_: object) -> None:
         from samebits import torch_internals
 
-        switched = torch_internals.deterministic_algorithms()
+        switched = torch_internals.deterministic_algorithms(warn_only=STRICTLY not in session.plan.inputs.deterministic)
         switched.__enter__()
         on_undo(lambda: switched.__exit__(None, None, None))
 
@@ -55,7 +55,7 @@ def install(session: Session) -> None:
         wrap(torch.backends.cudnn, "set_flags", setting)
 
     when_imported("torch", follow_benchmark)
-    if EVERYWHERE in session.plan.inputs.deterministic:
+    if {EVERYWHERE, STRICTLY}.intersection(session.plan.inputs.deterministic):
         when_imported("torch", switch_on)
 
 
@@ -125,15 +125,20 @@ def _reconcile_tf32(torch: Any) -> None:
 
 def lines(plan: Plan) -> set[str]:
     """The lines whose ops the probe's dispatch mode must pass through `deterministic`."""
-    return set(plan.inputs.deterministic) - {EVERYWHERE, NO_BENCHMARK}
+    return set(plan.inputs.deterministic) - {EVERYWHERE, STRICTLY, NO_BENCHMARK}
 
 
-def deterministic(op: Callable[..., Any]) -> Callable[..., Any]:
+def needs_strictness(name: str) -> bool:
+    """Whether the op ignores the switch under `warn_only`, as the backward pass of attention does on a GPU."""
+    return name.startswith("aten.") and "attention" in name
+
+
+def deterministic(op: Callable[..., Any], name: str) -> Callable[..., Any]:
     """The op, with deterministic algorithms switched on while it runs."""
     from samebits import torch_internals
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch_internals.deterministic_algorithms():
+        with torch_internals.deterministic_algorithms(warn_only=not needs_strictness(name)):
             return op(*args, **kwargs)
 
     return run

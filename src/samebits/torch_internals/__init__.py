@@ -219,6 +219,11 @@ def leaves_of(roots: Any) -> Iterator[torch.Tensor]:
         yield from (node.variable for node in graph_nodes(roots) if hasattr(node, "variable"))
 
 
+def names_of_returns(op: Any) -> list[str]:
+    """Most have none."""
+    return [each.name for each in op._schema.returns]
+
+
 def schema_arguments(op: Any) -> list[tuple[str, bool, bool]]:
     """For each argument of an op: its name, whether the op writes to it, and whether it is an `out=` argument."""
     schema = getattr(op, "_schema", None)
@@ -362,15 +367,15 @@ set_old_cudnn_tf32: Callable[[bool], None] = _C._set_cudnn_allow_tf32
 
 
 @contextlib.contextmanager
-def deterministic_algorithms() -> Iterator[None]:
-    """Inside, the switch is on, and ops without a deterministic kernel only warn."""
-    was_on, warn_only = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+def deterministic_algorithms(*, warn_only: bool = True) -> Iterator[None]:
+    """Inside, the switch is on."""
+    was_on, was_warning = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
     fill = _C._get_deterministic_fill_uninitialized_memory()
-    switch_deterministic_algorithms_on()
+    switch_deterministic_algorithms_on(warn_only=warn_only)
     try:
         yield
     finally:
-        _C._set_deterministic_algorithms(was_on, warn_only=warn_only)
+        _C._set_deterministic_algorithms(was_on, warn_only=was_warning)
         _C._set_deterministic_fill_uninitialized_memory(fill)
 
 

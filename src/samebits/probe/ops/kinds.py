@@ -18,6 +18,14 @@ _SELECTING = {"slice", "select"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_"}
 #: A collective may still be writing when it returns, so its tensors are digested by the next op that reads them.
 _COLLECTIVES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
+#: After so many outputs come those that only the backward op reads, and that a kernel fills in part or not at all.
+_OUTPUTS_BEFORE_SCRATCH = {
+    **dict.fromkeys(("cudnn_batch_norm", "_batch_norm_with_update", "_batch_norm_no_update"), 3),
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer"), 3),
+    "_ctc_loss": 1,
+}
+#: Their names in the schemas. Without dropout, attention leaves its seed and offset as `empty` made them.
+_SCRATCH = {"philox_seed", "philox_offset", "rng_state", "unused", "reserve", "reserveSpace", "workspace", "log_alpha"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +45,13 @@ class OpKind:
     is_recorded: bool = True
     #: A copy from a device with `non_blocking` returns before the host's memory is filled.
     may_copy_later: bool = False
+    outputs_before_scratch: int | None = None
+
+    def without_scratch(self, result: Any) -> Any:
+        """What the op has returned, less the tensors that may hold garbage."""
+        if (count := self.outputs_before_scratch) is None:
+            return result
+        return [*result[:count], *(x for x in result[count:] if isinstance(x, torch.Tensor) and not x.numel())]
 
 
 COMPILED = OpKind(COMPILED_REGION, arguments=("input",), is_random=True)
@@ -50,6 +65,7 @@ def kind_of(op: Any) -> OpKind:
     base, names = op.__name__.partition(".")[0], tuple(name for name, _, _ in schema)
     written = frozenset(name for name, writes, _ in schema if writes)
     unread = {name for name, _, is_out in schema if is_out}
+    unread |= _SCRATCH.intersection(names) if op.namespace == "aten" else set()
     if base in ("lift_fresh", "lift_fresh_copy"):
         flags = IMPORTED
     elif base in _FRESH:
@@ -77,4 +93,12 @@ def kind_of(op: Any) -> OpKind:
         is_kept=is_digested or base in _SELECTING,
         is_recorded=not (makes_no_choice or base == "_local_scalar_dense" or op.namespace in ("profiler", "prim")),
         may_copy_later=base in ("_to_copy", "copy_"),
+        outputs_before_scratch=_outputs_before_scratch(op, base),
     )
+
+
+def _outputs_before_scratch(op: Any, base: str) -> int | None:
+    if op.namespace != "aten":
+        return None
+    is_fused_attention = _SCRATCH.intersection(internals.names_of_returns(op))
+    return 2 if is_fused_attention else _OUTPUTS_BEFORE_SCRATCH.get(base)

@@ -162,7 +162,7 @@ class _Recorder:
             return op(*args, **kwargs)
         (file, line, label, module), phase = self._places.find(lane, frame)
         if self._deterministic and f"{file}:{line}" in self._deterministic:
-            op = reductions.deterministic(op)
+            op = reductions.deterministic(op, kind.name)
         if not (is_wanted and kind.is_recorded):
             return op(*args, **kwargs)
 
@@ -191,7 +191,7 @@ class _Recorder:
         result = op(*args, **kwargs)
 
         drew = before if before is not None and before != _generator_state(args, kwargs) else None
-        produced = [result] if type(result) in PLAIN_TYPES else _tensors(result, [])
+        produced = [result] if type(result) in PLAIN_TYPES else _tensors(kind.without_scratch(result), [])
         flags = kind.flags
         if written:  # In-place foreach and fused ops return nothing; the others return what they wrote.
             if result is not written[0] or len(written) > 1:

@@ -22,6 +22,7 @@ from samebits.recording import generators
 from samebits.recording.facts import Replays, signature
 from samebits.runtime import processors
 from samebits.runtime.session import now
+from samebits.sources.reductions import needs_strictness
 
 #: A round has this many replays as the op is, and as many on each core.
 _IN_A_ROUND, _LEAST_ROUNDS, _MOST_ROUNDS = 4, 2, 25
@@ -49,7 +50,8 @@ def replay(kind: OpKind, op: Callable[..., Any], args: tuple[Any, ...], kwargs: 
             break
         together += [call.sign() for _ in range(_IN_A_ROUND)]
         for core in cores:
-            with contextlib.suppress(OSError), processors.alone_on(core), internals.deterministic_algorithms():
+            switch = internals.deterministic_algorithms(warn_only=not needs_strictness(kind.name))
+            with contextlib.suppress(OSError), processors.alone_on(core), switch:
                 by_core.setdefault(str(core), []).extend(call.sign() for _ in range(_IN_A_ROUND))
     is_shared = any(is_plain(each) and each.is_cpu and each.untyped_storage().is_shared() for each in tensors)
     replays = Replays(torch.get_num_threads() if is_on_cpu else 0, together, by_core, is_shared)
@@ -76,7 +78,7 @@ class _Call:
             result = self._op(*(value for _, value in values[: self._positional]), **dict(values[self._positional :]))
         for generator, state in self._generators:
             generator.set_state(state)
-        return [result, *(value for name, value in values if name in self._kind.written)]
+        return [self._kind.without_scratch(result), *(value for name, value in values if name in self._kind.written)]
 
     def longest_sum(self, outputs: list[torch.Tensor]) -> int:
         """A bound on the terms that go into one element."""
