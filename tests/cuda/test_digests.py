@@ -89,3 +89,12 @@ def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, capfd):
     monkeypatch.setattr(device, "_works_on", device._works_on.__wrapped__)
     assert digest_later(moved(x))[1] == digest_tensor(x)[1]
     assert "the digest kernel is refused" in capfd.readouterr().err
+
+
+def test_replicas_are_digested_on_the_device(launches):
+    from samebits.training import replicas
+
+    model = torch.nn.BatchNorm1d(300).to(DEVICE)
+    found = replicas.digests(model)
+    assert len(launches) >= len(found)
+    assert found == {name: digest_tensor(x.cpu())[1] for name, x in model.state_dict().items()}

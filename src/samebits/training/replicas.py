@@ -11,7 +11,7 @@ import torch
 from samebits import torch_internals as internals
 from samebits.errors import ReplicaMismatchError
 from samebits.listing import listed
-from samebits.recording.digest import digest_tensor
+from samebits.recording.device import digest_later, settled
 from samebits.torch_internals.distributed import local
 from samebits.training.ranks import gathered, members
 
@@ -20,7 +20,8 @@ def digests(model: torch.nn.Module, but: Container[int] = ()) -> dict[str, str]:
     """Of what this rank holds of its persistent buffers and its parameters, by name, `but` for those with these ids."""
     buffers = ((path, getattr(module, name)) for path, module, name in internals.persistent_buffers(model))
     tensors = (*model.named_parameters(), *buffers)
-    return {name: found[1] for name, x in tensors if id(x) not in but and (found := digest_tensor(local(x)))}
+    begun = {name: digest_later(local(x)) for name, x in tensors if id(x) not in but}  # All before any is waited for.
+    return {name: settled(found[1]) for name, found in begun.items() if found}
 
 
 def odd_one_out(values: Sequence[Hashable]) -> tuple[int, int] | None:
