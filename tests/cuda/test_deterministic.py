@@ -31,7 +31,32 @@ def nll(x, **options):
     return F.nll_loss(x.contiguous(), counted(x, 70, 2).view(2, 5, 7), x.new_tensor([0.3, 2]), **options)
 
 
+def unpooled(x):
+    pool, unpool = (F.max_pool2d, F.max_unpool2d) if x.dim() == 4 else (F.max_pool3d, F.max_unpool3d)
+    return unpool(*pool(x, 2, return_indices=True), 2, output_size=x.shape)
+
+
+def product(x, source, **options):
+    return x.scatter_reduce(1, counted(x, 26, 3).view(2, 13), source, "prod", **options)
+
+
+def bags(table, **options):
+    offsets = torch.tensor([0, 4, 4, 9], device=table.device)
+    return F.embedding_bag(counted(table, 14, 5), table, offsets, mode="max", **options)
+
+
+def with_ties(x):
+    return x.round().where(x < 1.3, torch.nan).index_fill(0, counted(x, 1, 1), torch.nan)
+
+
 DIFFERENTIABLE = {
+    "max_unpool2d": (unpooled, IMAGE),
+    "max_unpool3d": (unpooled, VOLUME),
+    "put": (lambda x, source: x.put(counted(x, 30, 9) - 3, source, True), (3, 4), (30,)),
+    "median": (lambda x: x.median(1)[0], (3, 6, 2)),
+    "scatter_reduce prod": (product, (3, 4), (2, 13)),
+    "scatter_reduce prod without itself": (p(product, include_self=False), (3, 4), (2, 13)),
+    "embedding_bag max": (bags, (6, 3)),
     **{
         f"grid_sample {len(shape) - 2}d {mode} {padding} {corners}": (
             p(F.grid_sample, mode=mode, padding_mode=padding, align_corners=corners),
@@ -72,6 +97,9 @@ DIFFERENTIABLE = {
     "nll_loss2d summed": (p(nll, reduction="sum", ignore_index=0), IMAGE),
 }
 FORWARD = {
+    "median's indices": (lambda x: with_ties(x).median(1, keepdim=True)[1], (30, 6)),
+    "nanmedian's indices": (lambda x: with_ties(x).nanmedian(-1)[1][1:], (30, 6)),
+    "scatter_reduce_ prod": (lambda x: x.clone().scatter_reduce_(0, counted(x, 9, 2), x, "prod"), (9,)),
     "histc": (p(torch.histc, bins=7), (999,)),
     "histc in a range": (p(torch.histc, bins=5, min=-1, max=0.5), (33, 9)),
     "histc on the edges": (lambda x: torch.histc((torch.arange(101, dtype=x.dtype) / 100).to(x), 100, 0, 1), (1,)),

@@ -15,12 +15,16 @@ from typing import Any
 import torch
 
 from samebits import devices, torch_internals
-from samebits.kernels.deterministic import counting, ctc, grid_sampling, pooling, resizing
+from samebits.kernels.deterministic import counting, ctc, grid_sampling, picking, pooling, resizing
 
 Kernel = Callable[..., Any]
 
 #: By the name of the op. Each returns `NotImplemented` for arguments on which PyTorch's kernel is deterministic.
-KERNELS: dict[str, Kernel] = resizing.KERNELS | pooling.KERNELS | grid_sampling.KERNELS | counting.KERNELS | ctc.KERNELS
+KERNELS: dict[str, Kernel] = {
+    name: kernel
+    for module in (resizing, pooling, grid_sampling, counting, ctc, picking)
+    for name, kernel in module.KERNELS.items()
+}
 
 _lock = threading.Lock()
 _overrides = torch_internals.Overrides()

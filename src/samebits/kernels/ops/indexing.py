@@ -11,6 +11,7 @@ from torch import Tensor
 
 from samebits.kernels import table
 from samebits.kernels.backend import accumulate, converted
+from samebits.kernels.deterministic import picking
 from samebits.kernels.lang.memory import working_dtype
 from samebits.kernels.monoids import ADD, MAXIMUM, MINIMUM, MULTIPLY, Monoid
 from samebits.kernels.operands import broadcast_shape, require_float
@@ -181,7 +182,7 @@ def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, adding: bool = 
     dims, shape = list(positions), broadcast_shape(*(each.shape for each in positions.values()))
     flat = torch.zeros(shape, dtype=torch.int64, device=x.device)
     for dim, index in positions.items():
-        flat = flat * x.shape[dim] + index.remainder(x.shape[dim])
+        flat = flat * x.shape[dim] + index.to(x.device).remainder(x.shape[dim])  # A CUDA tensor takes a CPU's index.
     flat, size = flat.view(-1), math.prod(x.shape[dim] for dim in dims)
     last = None if adding else _last_writes(flat, size)
     if not adding and last is None:
@@ -215,8 +216,4 @@ def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor, *, into: Tens
     return table.stock(name, x)(x, dim, index, source.index_select(dim, last))
 
 
-@op("put_")
-def put(x: Tensor, index: Tensor, source: Tensor, adding: bool = False) -> Tensor:
-    if index.numel() != source.numel():
-        raise IndexError(f"put_(): Expected {index.numel()} elements in source, but got {source.numel()}")
-    return x.copy_(x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), adding).view(x.shape))
+op("put_")(picking.put)
