@@ -87,20 +87,20 @@ def loader(dataset, workers=0):
 
 def loading(name, workers, count):
     """Whole epochs, with their start. The sides take turns within one, unless workers would load ahead meanwhile."""
-    dataset = DATA_SETS[name](count)
-    loaders = {"torch": torch.utils.data.DataLoader(dataset, 16, num_workers=workers), "ours": loader(dataset, workers)}
+    theirs, ours = (DATA_SETS[name](count) for _ in range(2))  # One may keep its position in itself.
+    loaders = {"torch": torch.utils.data.DataLoader(theirs, 16, num_workers=workers), "ours": loader(ours, workers)}
     in_a_turn = 2 * count if workers else 640
 
     def epoch():
-        passes = {side: itertools.chain(each) for side, each in loaders.items()}
+        passes, samples = {side: itertools.chain(each) for side, each in loaders.items()}, dict.fromkeys(loaders, 0)
 
         def measure(side):
-            started = time.perf_counter()
-            for _ in itertools.islice(passes[side], in_a_turn // loaders[side].batch_size):
-                pass
+            started, size = time.perf_counter(), loaders[side].batch_size
+            samples[side] += sum(size for _ in itertools.islice(passes[side], in_a_turn // size))
             return time.perf_counter() - started
 
         turns = list(in_turns(count // in_a_turn + 1, loaders, measure))
+        assert set(samples.values()) == {count}
         return sum(turn["torch"] for turn in turns) / sum(turn["ours"] for turn in turns)
 
     ratios = [epoch() for _ in range(TURNS + 1)][1:]
