@@ -79,3 +79,29 @@ def test_a_draw_in_a_cuda_graph_is_refused(draw, monkeypatch):
         monkeypatch.setattr(devices, "is_capturing", lambda: True)
         with pytest.raises(samebits.NotPortableError, match="every replay"):
             draw(x)
+
+
+def specialisation(argument):
+    """As `native_specialize_impl` in Triton's python/src/specialize.cc, which triton/runtime/jit.py calls."""
+    if isinstance(argument, tuple):
+        return tuple(map(specialisation, argument))
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return (argument == 1, argument % 16 == 0) if type(argument) is int else argument
+
+
+def test_the_binary_that_runs_is_one_that_has_been_checked(monkeypatch):
+    launch, launched = devices.launch, []
+
+    def noted(kernel, device, programs, *arguments, **constants):
+        launched.append(specialisation(arguments))
+        launch(kernel, device, programs, *arguments, **constants)
+
+    monkeypatch.setattr(devices, "launch", noted)
+    x, odd = moved(torch.randn(2, 32, 48)), moved(torch.randn(9, 21))
+    pairs = [(x[0], x[1].T), (odd, odd.T), (x, x.mT), (x[0, :1], x[1].T), (x[0, :, 1:17], x[1, :16, :5])]
+    pairs += [(x[0].T, x[1, :, :1]), (x[:1].expand(3, -1, -1), x[1:].mT.expand(3, -1, -1)), (odd[:, ::2], x[0, :11])]
+    for a, b in pairs:
+        with samebits.portable():
+            (torch.mm if a.dim() == 2 else torch.bmm)(a, b)
+        assert launched.pop() in launched

@@ -69,15 +69,52 @@ def _fill(run: Kernel, make: Samples, formula: Formula, targets: Sequence[Tensor
     return [each.where(each == each, math.nan) for each in results]  # A copy keeps its kind of NaN.
 
 
+def _kind(number: int) -> int:
+    """Triton compiles another binary for an integer that is 1, and for one or an address that divides by 16."""
+    return 1 if number == 1 else 16 if number % 16 == 0 else 0
+
+
+def kinds_of(x: Any) -> tuple[int, ...]:
+    """What of an operand of a product decides which binary runs."""
+    return (*map(_kind, (*x.shape[-2:], *x.stride(), x.data_ptr())),) if isinstance(x, Tensor) else ()
+
+
+def _size_like(size: int, odd: int) -> int:
+    return {1: 1, 16: odd + -odd % 16, 0: odd}[_kind(size)]
+
+
+def _laid_out_like(x: Any, values: Any) -> Any:
+    """With strides and an address of the same kinds."""
+    if x is None:
+        return None
+    strides, extent = [0] * x.dim(), 1
+    for dim in sorted(range(x.dim()), key=lambda each: (x.stride(each) != 1, x.shape[each] > 1, x.stride(each))):
+        strides[dim] = {1: extent, 16: extent + -extent % 16, 0: extent | 3}[_kind(x.stride(dim))]
+        extent = max(extent, strides[dim] * values.shape[dim]) if x.shape[dim] > 1 else extent
+    offset = x.data_ptr() % 16 // x.itemsize
+    return values.new_empty(offset + extent).as_strided(values.shape, strides, offset).copy_(values)
+
+
+def _factors(make: Samples, a: Tensor, b: Tensor, terms: int) -> tuple[Tensor, Tensor]:
+    """More than one tile, for the very binary that `a` and `b` get."""
+    m, k, n = _size_like(a.shape[-2], 131), _size_like(a.shape[-1], terms), _size_like(b.shape[-1], 19)
+    if a.dim() == 2:
+        left, right = make.batch(a, k, rows=m), make.shared(b, k, n)
+    else:
+        left, right = make.batch(a, m, k, rows=min(2, len(a))), make.batch(b, k, n, rows=min(2, len(a)))
+    return _laid_out_like(a, left), _laid_out_like(b, right)
+
+
 def _product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Any:
-    """More than one tile and more than one chain, with the right operand laid out both ways."""
-    left, right, bias = make.batch(a, 275, rows=131), make.shared(b, 275, 19), make.shared(bias, 19)
-    return [run(left, each, bias) for each in (right, right.mT.contiguous().mT)]
+    left, right = _factors(make, a, b, 275)  # More than one chain.
+    return [run(left, right, _laid_out_like(bias, make.shared(bias, right.shape[-1])))]
 
 
 def _go_on(run: Kernel, make: Samples, sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> Any:
-    sums, depth = make.batch(sums, 19, rows=131), 83 if in_chain else 275
-    run(sums, make.batch(a, depth, rows=131), make.shared(b, depth, 19), in_chain)
+    left, right = _factors(make, a, b, 83 if in_chain else 275)
+    rows = _size_like(len(a), 131) if a.dim() == 2 else min(2, len(a))
+    sums = make.batch(sums, *left.shape[1:-1], right.shape[-1], rows=rows)
+    run(sums, left, right, in_chain)
     return [sums]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samebits import devices
 from samebits.kernels.broadcasting import POSITION
-from samebits.kernels.cuda.probes import PROBES, Samples
+from samebits.kernels.cuda.probes import PROBES, Samples, kinds_of
 from samebits.kernels.monoids import Monoid
 from samebits.kernels.offsets import TableProduct
 from samebits.kernels.operands import AttentionOptions
@@ -25,6 +25,7 @@ Kernel = Callable[..., Any]
 _CPU = torch.device("cpu")
 #: Each with the position of an operand whose dtype decides.
 _ON_TENSOR_CORES = {"gemm.product": 0, "gemm.go_on": 1, "attention.forward": 0, "attention.backward": 0}
+_PRODUCTS = "gemm.product", "gemm.go_on"
 _TOLERANCE = 4  # For those in 16 bits, in roundings of the largest result.
 
 #: For each variant on each device, what is wrong with it, or None.
@@ -59,11 +60,18 @@ def _on(device: torch.device, argument: Any, is_written: bool = False) -> Any:
     raise RuntimeError(f"Expected all tensors to be on the same device, but found {device} and {argument.device}")
 
 
+def arguments_on(device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """With the CPU's numbers moved there. Any other tensor from elsewhere raises PyTorch's error."""
+    return tuple(_on(device, each) for each in args), {key: _on(device, each, True) for key, each in kwargs.items()}
+
+
 def run_checked(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the Triton version of `on_cpu`. Raises Unsupported if it has failed its check."""
     name, kernel = triton_version(on_cpu)
-    args, kwargs = tuple(_on(device, each) for each in args), {k: _on(device, v, True) for k, v in kwargs.items()}
+    args, kwargs = arguments_on(device, args, kwargs)
     key = name, device, torch.get_default_dtype(), *kwargs, *map(variant_of, (*args, *kwargs.values()))
+    if name in _PRODUCTS:
+        key += tuple(map(kinds_of, args))
     if key not in _verdicts:
         _verdicts[key] = _fault_of(on_cpu, device, args, kwargs)
     if fault := _verdicts[key]:
