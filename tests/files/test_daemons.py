@@ -92,3 +92,20 @@ def test_a_task_that_starts_after_the_check_does_not_run(project):
     command = [sys.executable, "-c", "open('best.pt', 'w')"]
     done = subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True)
     assert (done.returncode, "is over" in done.stderr, project.snapshot()) == (2, True, {})
+
+
+TASKS = """#!/bin/sh
+# As srun -n 2 does (srun(1), output environment variables), but the task that starts first changes with each call.
+echo >> {turns}
+first=$(($(wc -l < {turns}) % 2))
+for task in $first $((1 - first)); do SLURM_PROCID=$task SLURM_STEP_NUM_TASKS=2 "$@"; done
+"""
+
+
+def test_tasks_are_named_by_their_numbers_and_not_by_their_arrival(project, tmp_path):
+    project.write("train.py", "import os, samebits\nsamebits.watch('x', int(os.environ['SLURM_PROCID']))")
+    launcher = project.write("../bin/tasks", TASKS.format(turns=tmp_path / "turns"))
+    launcher.chmod(0o755)
+    for name in ("a.sbr", "b.sbr"):
+        project.record(name, "--", str(launcher), sys.executable, "train.py")
+    assert project.samebits("diff", "a.sbr", "b.sbr").returncode == 0

@@ -55,6 +55,7 @@ def _pin(environment: dict[str, str], pins: Pins) -> None:
 
 def _reach(environment: dict[str, str], command: list[str], folder: str) -> None:
     environment |= {variables.BOOT: _BOOT, variables.CLAIMS: folder, variables.STREAM: ""}
+    environment[variables.TASK] = variables.task_of(environment)
     if variables.TRIAL not in environment:
         environment.pop(variables.PROCESS, None)
     environment["PYTHONPATH"] = variables.with_entry(_BOOT, environment.get("PYTHONPATH"))

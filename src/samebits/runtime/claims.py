@@ -49,11 +49,10 @@ def is_alive(pid: str) -> bool:
     return True
 
 
-def first_free(what: str) -> int:
-    """How many other processes have asked for `what` before."""
-    number = 0
+def first_free(what: str, number: int = 0, step: int = 1) -> int:
+    """How many other processes have asked for `what` before, if it counts from 0 and in ones."""
     while not claim(f"{what} {number}"):
-        number += 1
+        number += step
     return number
 
 

@@ -29,8 +29,11 @@ def introduce() -> Lane:
         if helper == "forkserver":
             return _fork_server(name)
         return Lane(f"{name}+{os.getpid()}", MAIN, stream="unnamed/")  # Its parent is about to tell it.
-    _let_older_siblings_go_first()
-    number = claims.first_free(f"name {name}")
+    if (task := variables.task_of(os.environ)) and task != os.environ.get(variables.TASK):
+        number = claims.first_free(f"name {name}", *map(int, task.split("/")))  # Tasks arrive in any order.
+    else:
+        _let_older_siblings_go_first()
+        number = claims.first_free(f"name {name}")
     if _POOL_WORKER.search(" ".join(sys.orig_argv)):
         lane = Lane(f"{name}/{POOL}-{number}", BACKGROUND, stream=_stream())
     else:
@@ -58,7 +61,8 @@ def mark_started(pid: int) -> None:
 
 def offer(lane: Lane, environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that make the next interpreter this lane. `environment` is that of its parent."""
-    return {variables.PROCESS: lane.name, variables.STREAM: f"{_ranks(environment)} {lane.stream}"}
+    stream = f"{_ranks(environment)} {lane.stream}"
+    return {variables.PROCESS: lane.name, variables.STREAM: stream, variables.TASK: variables.task_of(environment)}
 
 
 def drops_the_probe(words: list[str]) -> bool:
