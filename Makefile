@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 MATRIX := python-3.10-torch-2.9.0 python-3.14-torch-2.14.1
 CONDA ?= micromamba
 
-.PHONY: demo quick test test-cuda matrix sweep gpu bench docs reference lint chromium
+.PHONY: demo quick test test-cuda matrix sweep gpu bench docs reference lint chromium slurm
 
 # The check exits with 1 when it finds a difference, which is what the demo is for.
 demo: .venv/demo-installed
@@ -32,7 +32,7 @@ matrix: $(MATRIX:%=.matrix/%/installed)
 	done
 
 sweep: export PYTHON_WITH_TORCHVISION := $(CURDIR)/.matrix/vision/bin/python
-sweep: .venv/dev-installed .matrix/vision/installed chromium
+sweep: .venv/dev-installed .matrix/vision/installed chromium slurm
 	$(BIN)/pytest -n 2 --dist worksteal -m 'sweep or every_float'
 	$(BIN)/pytest -n 2 --dist worksteal -m sweep tests/cuda
 
@@ -81,6 +81,10 @@ lint: .venv/dev-installed
 chromium:
 	command -v chromium || command -v chromium-browser || \
 		(apt-get update -qq && apt-get install -qq --yes --no-install-recommends chromium fonts-dejavu-core > /dev/null)
+
+slurm:
+	command -v slurmctld || \
+		(apt-get update -qq && apt-get install -qq --yes --no-install-recommends slurm-wlm munge > /dev/null)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
