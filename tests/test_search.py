@@ -21,7 +21,8 @@ model(x * random.random())  # origin
         assert told[-1]
     process.send_signal(signal.SIGINT)
     stdout, stderr = process.communicate()
-    assert (process.returncode, stderr.startswith("interrupted")) == (130, True)
+    # A signal that comes while a line is being written makes Python write that line again.
+    assert (process.returncode, "\ninterrupted" in f"\n{stderr}") == (130, True), stderr
     assert told[3].startswith("diverges at step 0, in the output of the model call")
     report = json.loads(stdout)
     [finding] = report["findings"]
