@@ -1,4 +1,4 @@
-"""Process groups that serve only some devices."""
+"""Process groups that serve only some devices, and the end of a rank."""
 
 
 def test_a_group_that_serves_only_an_accelerator(project):
@@ -29,3 +29,16 @@ def test_a_group_that_serves_only_an_accelerator(project):
         """
     project.write("train.py", source)
     assert "the process group exists already" in project.python("train.py").stdout
+
+
+def test_a_rank_lets_go_of_the_gil_once_before_it_ends(project):
+    source = """
+        import time
+        import torch.distributed as dist
+        from samebits.training import ranks
+
+        time.sleep = lambda seconds: print("pause")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print(ranks.greatest([1]), ranks.greatest([2]))
+    """
+    assert project.python(str(project.write("rank.py", source))).stdout == "[1] [2]\npause\n"

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +15,7 @@ from samebits.errors import ReplicaMismatchError
 from samebits.training import streams
 
 T = TypeVar("T")
+_PAUSE_SECONDS = 0.1
 
 
 def world() -> tuple[int, int]:
@@ -24,10 +28,20 @@ def members(group: Any = None) -> list[int]:
     return list(range(world()[1])) if group is None else dist.get_process_group_ranks(group)
 
 
+@functools.cache
+def _pause_at_exit() -> None:
+    """A thread of gloo's takes the GIL to let go of its last tensors, which aborts a Python that is ending by then.
+
+    `destroy_process_group` would wait for it, but not once an optimizer has made PyTorch keep the group alive.
+    """
+    atexit.register(time.sleep, _PAUSE_SECONDS)
+
+
 def gathered(value: T, group: Any = None) -> list[T]:
     """The value of each rank."""
     values: list[Any] = [value] * len(members(group))
     if len(values) > 1:
+        _pause_at_exit()
         dist.all_gather_object(values, value, group)
     return values
 
@@ -41,6 +55,7 @@ def device_for(group: Any = None) -> str:
 def reduced(numbers: list[Any], op: Any, group: Any = None) -> list[Any]:
     """At each position, the sum or the extreme of the integers that the ranks have there."""
     values = torch.tensor(numbers, device=device_for(group))
+    _pause_at_exit()
     dist.all_reduce(values, op, group)
     return values.tolist()
 
