@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 from test_findings import MODEL
 
@@ -10,6 +11,7 @@ def test_an_interruption_prints_what_is_known(project):
     source = """
 import os, random, time
 if os.environ['SAMEBITS_TRIAL'].endswith('run-5'):
+    open('asleep', 'w').close()
     time.sleep(600)
 model(x * random.random())  # origin
 """
@@ -19,10 +21,12 @@ model(x * random.random())  # origin
     while not told or not told[-1].startswith("run 5"):
         told.append(process.stderr.readline())
         assert told[-1]
+    while not (project.folder / "asleep").exists():  # So that the signal does not come while that line is written.
+        assert process.poll() is None
+        time.sleep(0.01)
     process.send_signal(signal.SIGINT)
     stdout, stderr = process.communicate()
-    # A signal that comes while a line is being written makes Python write that line again.
-    assert (process.returncode, "\ninterrupted" in f"\n{stderr}") == (130, True), stderr
+    assert (process.returncode, stderr.startswith("interrupted")) == (130, True)
     assert told[3].startswith("diverges at step 0, in the output of the model call")
     report = json.loads(stdout)
     [finding] = report["findings"]
