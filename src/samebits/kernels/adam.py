@@ -105,7 +105,9 @@ def _is_faithful(plain: Callable[..., None], dtype: torch.dtype, decays: bool, *
         rows = [x.to(dtype) for x in (torch.arange(5 * 199, device="cpu") * 7919 % 1009 / 331).view(5, -1)]
         counter = torch.ones((), dtype=torch.float32, device="cpu")
         lists = *([x] for x in rows[:4]), rows[4:] if options["amsgrad"] else [], [counter]
-        if is_ours and (plan := _planned([*itertools.chain(*lists)], decays, *switches)):
+        if is_ours:
+            plan = _planned([*itertools.chain(*lists)], decays, *switches)
+            assert plan
             _in_one_pass(plan, lists, options)
         else:
             plain(*lists, **options, **dict.fromkeys(_OFF))

@@ -171,8 +171,7 @@ class _Search:
 
     def _deepest_found(self, vertex: Vertex) -> tuple[int, int]:
         depths = [each.depth for each in vertex.inputs if self._standing(each) != LOST and each.is_telling]
-        if all(x.node.flags & INNER for x in self._lost_inputs(vertex)) and nearby.is_term_by_itself(
-            self._pairing, vertex
-        ):
+        has_right_inputs = all(each.node.flags & INNER for each in self._lost_inputs(vertex))
+        if has_right_inputs and nearby.is_term_by_itself(self._pairing, vertex):
             depths = []
         return max(depths, default=-1), -vertex.node.time

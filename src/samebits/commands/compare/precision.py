@@ -129,13 +129,16 @@ def _loss_in_state(pairing: ByValue, flow: Dataflow) -> Loss | None:
 def _loss_in_choices(pairing: ByValue, flow: Dataflow) -> Loss | None:
     """Choices follow float64, so no result shows that positions or ids have been cast to a type that confuses them."""
 
-    def following(vertex: Vertex) -> list[Vertex]:
-        return vertex.users if vertex.is_float and vertex.depth <= op.depth + _SOON else []
+    def inexact_counts(side: Dataflow) -> list[Vertex]:
+        return [each for each in side.vertices if each.node.error and _is_counted_out(each)]
 
-    others = pairing.flows[flow is pairing.flows[0]].vertices
-    casts = [each for each in flow.vertices if each.node.error and _is_counted_out(each)]
-    for op in casts if casts and not any(x.node.error and _is_counted_out(x) for x in others) else ():
-        flipped = (each for each in reached([op], following) if each.node.flips)
+    def soon_after(op: Vertex) -> list[Vertex]:
+        return reached([op], lambda x: x.users if x.is_float and x.depth <= op.depth + _SOON else [])
+
+    if inexact_counts(pairing.flows[flow is pairing.flows[0]]):
+        return None
+    for op in inexact_counts(flow):
+        flipped = (each for each in soon_after(op) if each.node.flips)
         if result := next(map(_first_result, flipped), None):
             other = _counterpart(pairing, op) or _counterpart(pairing, result) or result
             return Loss(result, op.node.error, 0.0, op, op, other)

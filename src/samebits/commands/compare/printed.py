@@ -76,8 +76,8 @@ class Printed:
         return bool(_are_rounded_from((self._in_differing if where_different else self._telling)[side], value).any())
 
     def ends_with_more_than(self, values: list[float]) -> bool:
-        """Whether both print the same, and the last line that has fractions has one that is none of these."""
-        lines = (_numbers([line]) for line in reversed(self._lines[0]) if self.agrees)
+        """Whether the first side's last line that has fractions has one that is none of these."""
+        lines = (_numbers([line]) for line in reversed(self._lines[0]))
         fractions = next((numbers[:, numbers[1] > 0] for numbers in lines if numbers[1].any()), numpy.empty((2, 0)))
         return not _are_rounded_from(fractions[:, :, None], numpy.array(values)).any(1).all()
 

@@ -150,13 +150,13 @@ class Reported:
             return False
         if any(x.elements == result.elements and distance(x.node.sums, result.node.sums) < 1e-3 for x in others):
             return False
-        if others and self._is_finished_in_python(result, others):
+        if others and self._printed.agrees and self._is_finished_in_python(result, others):
             return True
         is_printed = all(self._printed.has(1 - self._ledger.side(result), value) for value in values)
         return is_printed and any(map(self._sums_up_found, [result, *others[:1]]))
 
     def _is_finished_in_python(self, result: Vertex, others: list[Vertex]) -> bool:
-        """Whether the sides sum up equal tensors, read quite different numbers out, and yet print the same."""
+        """Whether sides that print the same sum up equal tensors, and read quite different numbers out."""
         if any(x.elements == result.elements and distance(x.node.sums, result.node.sums) < _CLOSE for x in others):
             return False
         common = [x.node.sums.total for x, _ in self._ledger.matched if x.node.kind == READOUT and x.elements == 1]

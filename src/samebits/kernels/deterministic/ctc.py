@@ -16,6 +16,11 @@ from torch import Tensor
 from samebits.kernels.deterministic.adding import added_at
 
 
+def as_lengths(given: Any, device: torch.device) -> Tensor:
+    """They come as a list or a tensor, which for one sample may have no dimension."""
+    return torch.as_tensor(given, device=device).long().reshape(-1)
+
+
 def states_of(targets: Tensor, lengths: Tensor, count: int, blank: int) -> Tensor:
     """The label of each state, for targets that are padded or concatenated."""
     places = torch.arange(count // 2, device=lengths.device)
@@ -33,7 +38,7 @@ def gradient(
     log_alpha: Tensor, blank: int, zero_infinity: bool = False,
 ) -> Tensor:  # fmt: skip
     (steps, batch, classes), count, device = log_probs.shape, log_alpha.shape[2], log_probs.device
-    ends, lengths = (torch.as_tensor(x, device=device).long().reshape(-1) for x in (input_lengths, target_lengths))
+    ends, lengths = as_lengths(input_lengths, device), as_lengths(target_lengths, device)
     states = states_of(targets.to(device), lengths, count, blank)
     from_last = 2 * lengths[:, None] - torch.arange(count, device=device)
     own = log_probs.gather(2, states.expand(steps, -1, -1)).where(from_last >= 0, -math.inf)

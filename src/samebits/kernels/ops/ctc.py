@@ -23,7 +23,7 @@ def loss(
     require_float(log_probs.dtype)
     check(log_probs.dim() == 3 and log_probs.numel(), "log_probs must have three dimensions, and not be empty")
     (steps, batch, classes), device = log_probs.shape, log_probs.device
-    ends, lengths = (torch.as_tensor(x, device=device).long().reshape(-1) for x in (input_lengths, target_lengths))
+    ends, lengths = ctc.as_lengths(input_lengths, device), ctc.as_lengths(target_lengths, device)
     check(0 <= blank < classes, "blank must be in label range")
     check(ends.shape == lengths.shape == (batch,), "input_lengths and target_lengths must be of size batch_size")
     check(((ends >= 0) & (ends <= steps)).all(), f"Expected input_lengths to have values from 0 to {steps}")
