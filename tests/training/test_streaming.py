@@ -302,3 +302,21 @@ def test_a_handler_that_draws_inside_pytorchs_own_collating_is_seeded(monkeypatc
     drawn = [[x for batch in DataLoader(Noted(), 2, micro_batch_size=2, num_workers=n) for x in batch] for n in (0, 1)]
     assert drawn[0] == drawn[1]
     assert len(set(drawn[0])) == 4
+
+
+class Drawing(data.IterableDataset):
+    """It draws nothing for a while, and later after pauses."""
+
+    def __init__(self, draw, first):
+        self.draw, self.first = draw, first
+
+    def __iter__(self):
+        random.seed(5)
+        return (self.draw() if at >= self.first and at % 7 < 3 else 0.0 for at in range(1500))
+
+
+@pytest.mark.parametrize("first", [0, 2, 9])
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: random.gauss(0, 1)], ids=["uniform", "normal"])
+def test_a_data_set_finds_pythons_generator_as_it_left_it(draw, first):
+    dataset = Drawing(draw, first)
+    assert [batch.item() for batch in DataLoader(dataset, 1)] == list(dataset)

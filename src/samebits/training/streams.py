@@ -20,6 +20,7 @@ from samebits.recording import generators
 from samebits.runtime.borrowing import borrowers
 
 _WORDS, _KEY = struct.Struct("<QQI"), struct.Struct("=624I")
+_UNKNOWN = -1
 
 
 def words(name: tuple[object, ...], size: int) -> bytes:
@@ -60,6 +61,8 @@ class Private:
         # NumPy takes longer to give its state than a micro-batch may take to load, so its generator is swapped.
         self._of_numpy = numpy.random.MT19937(0)
         self._of_python, self._of_torch = random.getstate(), torch.default_generator.get_state()
+        #: The word that `random` gives next. It is None once that has been drawn from, and `_UNKNOWN` at first.
+        self._next_word: int | None = _UNKNOWN
 
     def __enter__(self) -> None:
         self._usual = get_bit_generator()
@@ -69,7 +72,13 @@ class Private:
 
     def __exit__(self, *_: object) -> None:
         set_bit_generator(self._usual)
-        self._of_python, self._of_torch = random.getstate(), torch.default_generator.get_state()
+        self._of_torch = torch.default_generator.get_state()
+        if self._next_word is None:
+            self._of_python = random.getstate()
+        elif (word := random.getrandbits(32)) != self._next_word:  # Much quicker, and most data sets never draw.
+            version, (*key, at), gauss = random.getstate()
+            self._of_python = version, (*key, at - 1), gauss  # As before that word.
+            self._next_word = word if self._next_word == _UNKNOWN and gauss is None else None
 
 
 def enter(*name: object, devices: bool = False) -> None:
