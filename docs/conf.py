@@ -36,6 +36,7 @@ NAVIGATION = {
         "guides/portable",
         "guides/llm",
         "guides/gpu",
+        "guides/cluster",
         "guides/reports",
         "guides/doctor",
     ],

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def diff(a: str, b: str, as_json: bool, html: str | None, **scope: Any) -> None:
     """Find the first step, tensor and op at which two recordings differ, and what changed between the runs.
 
-    B may log, evaluate or save more than A, but must have every result that A has.
+    B may log, evaluate or save more than A, but must have every result that A has. If each host recorded to a file of
+    its own, give a pattern in quotes, such as 'monday-*.sbr'.
 
     A and B may also be checkpoints: .pt, .ckpt, .safetensors, .npz, .pkl, .json, or folders of any files. Nothing that
     is in a file is ever run.
@@ -34,16 +35,17 @@ def diff(a: str, b: str, as_json: bool, html: str | None, **scope: Any) -> None:
     def work() -> Outcome:
         from samebits.analysis.match.by_order import Scope
         from samebits.commands.diff import diff as compare_recordings
-        from samebits.recording.sbr.reader import SbrRecording, is_sbr
+        from samebits.recording.sbr.hosts import open_run, paths_of
+        from samebits.recording.sbr.reader import is_sbr
 
-        if not (is_sbr(a) or is_sbr(b)):
+        if not any(map(is_sbr, paths_of(a) + paths_of(b))):
             from samebits.checkpoints.compare import compare
 
             outcome = compare(a, b, scope["ignore"])
             if scope["steps"] is not None:
                 outcome.notes.append("--steps has no effect on checkpoints")
             return outcome
-        with contextlib.closing(SbrRecording(a)) as first, contextlib.closing(SbrRecording(b)) as second:
+        with contextlib.closing(open_run(a)) as first, contextlib.closing(open_run(b)) as second:
             return compare_recordings(first, second, Scope(**scope), details=report.needs_details)
 
     report.deliver(work)

@@ -18,12 +18,13 @@ from samebits.analysis.suspects import suspects
 from samebits.analysis.written import compare_written
 from samebits.commands.details import side_of
 from samebits.files.sums import sha256_of
+from samebits.listing import listed
 from samebits.plan import LAST_STEP
 from samebits.recording.facts import ITSELF_FAILED
 from samebits.recording.model import READOUT, STEP
 from samebits.recording.sbr.reader import SbrRecording
 
-_MOST_RANKS_SEARCHED = 8
+_MOST_RANKS_SEARCHED, _MOST_RANKS, _MOST_LISTED = 8, 1 << 20, 5
 
 
 def diff(a: SbrRecording, b: SbrRecording, scope: Scope, *, details: bool) -> Outcome:
@@ -33,7 +34,7 @@ def diff(a: SbrRecording, b: SbrRecording, scope: Scope, *, details: bool) -> Ou
     if comparison.first_of(LACKING) and not (comparison.by_lane() or comparison.first_of(READOUT_ONLY)):
         outcome.notes.append("the second recording may have more results than the first, but not fewer")
     if zoom := zoom_commands(comparison, outcome, [a, b]):
-        outcome.next_commands = [*zoom, shlex.join(["samebits", "diff", *map(zoomed_path, (a, b))])]
+        outcome.next_commands = [*zoom, shlex.join(["samebits", "diff", zoomed_path(a.label), zoomed_path(b.label)])]
     return outcome
 
 
@@ -98,9 +99,20 @@ def _blind_spots(matching: ByOrder) -> list[str]:
         found.append(f"everything after the first {matching.limit:,} steps (--steps)")
     if not matching.has_readouts:
         found.append("the values that the program reads out of tensors (--ignore-readouts)")
+    if absent := _absent_ranks(matching.recordings):
+        found.append(
+            f"rank{'s' if absent[1:] else ''} {listed(absent, _MOST_LISTED)}, of which neither run has a result here"
+        )
     for every in sorted({recording.options.every for recording in matching.recordings} - {1}):
         found.append(f"the state at the steps that --every {every} passes over")
     return list(dict.fromkeys(found))
+
+
+def _absent_ranks(recordings: tuple[SbrRecording, SbrRecording]) -> list[str]:
+    """Those of the job that were on other hosts."""
+    sizes = [size for each in recordings for size in each.conditions.get("ranks/world size", ()) if size.isdecimal()]
+    present = {lane.rank for each in recordings for lane in each.lanes.values()}
+    return [str(rank) for rank in range(min(max(map(int, sizes), default=0), _MOST_RANKS)) if rank not in present]
 
 
 def _explain(comparison: Comparison[ByOrder], earliest: Difference, outcome: Outcome) -> None:
@@ -142,9 +154,9 @@ def _first_unseen(matching: ByOrder, difference: Difference) -> int:
     return step + 1
 
 
-def zoomed_path(recording: SbrRecording) -> str:
-    """The name to give it when it is recorded again, with ops."""
-    stem, suffix = os.path.splitext(recording.path)
+def zoomed_path(path: str) -> str:
+    """The name to give a recording when it is made again, with ops."""
+    stem, suffix = os.path.splitext(path)
     return f"{stem}-ops{suffix}"
 
 
@@ -158,8 +170,8 @@ def zoom_commands(comparison: Comparison[ByOrder], outcome: Outcome, recordings:
         return []
     steps = f"{start}:{difference.step}" if start < difference.step else f"{start}"
     commands = []
-    for each in recordings:
-        words = f"samebits record -o {shlex.quote(zoomed_path(each))} --detail ops --op-steps {steps}"
+    for each in (host for recording in recordings for host in (recording, *recording.hosts)):
+        words = f"samebits record -o {shlex.quote(zoomed_path(each.path))} --detail ops --op-steps {steps}"
         commands.append(" ".join(filter(None, [words, changes.pins(each), changes.command(each)])))
     return commands
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import hashlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -274,12 +274,13 @@ def _digests_by_step(lane: SbrLane | None) -> dict[int, bytes]:
 
 def _ended_within(recording: SbrRecording, steps: int) -> list[SbrLane]:
     """The other lanes with results, of which the last was written before any rank ended that many steps."""
-    end = math.inf
+    ends: dict[int, float] = defaultdict(lambda: math.inf)  # Each host's file has an order of its own.
     for lane in recording.stepping_lanes():
         if lane.steps >= steps:
-            end = min(end, lane.offsets[bisect.bisect_left(range(len(lane)), steps - 1, key=lane.step)])
+            last = lane.offsets[bisect.bisect_left(range(len(lane)), steps - 1, key=lane.step)]
+            ends[lane.file] = min(ends[lane.file], last)
     others = (lane for lane in recording.lanes.values() if not (lane.is_main and lane.steps))
-    return [lane for lane in others if lane.has_results and lane.offsets[-1] < end]
+    return [lane for lane in others if lane.has_results and lane.offsets[-1] < ends[lane.file]]
 
 
 def _lane_words(lane: SbrLane) -> str:

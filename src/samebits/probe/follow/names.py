@@ -20,6 +20,8 @@ _POOL_WORKER = re.compile(r"loky\.backend\.popen|/ray/(_private|dashboard|autosc
 _FLAGS_THAT_DROP_THE_PROBE = re.compile(r"-[a-zB-DF-HJ-RT-VYZ]*[EIS]\w*")
 #: What tells ranks apart under launchers that don't set RANK: Slurm, MPI and Lightning.
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RANK", "LOCAL_RANK")
+#: Programs and modules that start the ranks of one node.
+LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
 
 
 def introduce() -> Lane:
@@ -29,7 +31,10 @@ def introduce() -> Lane:
         if helper == "forkserver":
             return _fork_server(name)
         return Lane(f"{name}+{os.getpid()}", MAIN, stream="unnamed/")  # Its parent is about to tell it.
-    if (task := variables.task_of(os.environ)) and task != os.environ.get(variables.TASK):
+    if _is_rank_among_nodes():  # The agents arrive in any order, and a rendezvous deals the ranks out among them.
+        name = f"main/rank-{os.environ['RANK']}"
+        number = claims.first_free(f"name {name}")
+    elif (task := variables.task_of(os.environ)) and task != os.environ.get(variables.TASK):
         number = claims.first_free(f"name {name}", *map(int, task.split("/")))  # Tasks arrive in any order.
     else:
         _let_older_siblings_go_first()
@@ -72,25 +77,40 @@ def drops_the_probe(words: list[str]) -> bool:
     return is_python and any(map(_FLAGS_THAT_DROP_THE_PROBE.fullmatch, flags))
 
 
+def is_one_node_of_several(words: list[str]) -> bool:
+    """Whether this command is a launcher that waits for others like it, which it does not start itself."""
+    is_launcher = os.path.basename(words[0]) in LAUNCHERS or (words[1:2] == ["-m"] and words[2] in LAUNCHERS)
+    nodes = re.search(r" --(?:nnodes|num[-_]machines)[ =](\d+)", " ".join(words))
+    return is_launcher and nodes is not None and int(nodes[1]) > 1
+
+
 def _ranks(environment: Mapping[str, str]) -> str:
     names = ["RANK"] if "RANK" in environment else [name for name in _RANK_VARIABLES if name in environment]
     return ",".join(f"{name}={environment[name]}" for name in names).replace(" ", "")
 
 
+def _is_rank() -> bool:
+    """Whether it has one of its own, and not just its parent's."""
+    return _ranks(os.environ) not in ("", os.environ.get(variables.STREAM, "").partition(" ")[0])
+
+
+def _is_rank_among_nodes() -> bool:
+    """Whether one of several agents of torchrun has started it."""
+    return os.environ.get("GROUP_WORLD_SIZE", "1") != "1" and "RANK" in os.environ and _is_rank()
+
+
 def _stream() -> str:
     """That of a rank, or of a program that a shell starts, has no slash, and is what it would be if it ran alone."""
-    parents, _, stream = os.environ.get(variables.STREAM, "").partition(" ")
-    ranks = _ranks(os.environ)
-    is_rank = bool(ranks) and ranks != parents
+    stream, is_rank = os.environ.get(variables.STREAM, "").partition(" ")[2], _is_rank()
     if is_rank or not stream:
-        numbers = re.findall(r"=([^,/]*)", ranks)
+        numbers = re.findall(r"=([^,/]*)", _ranks(os.environ))
         stream = "rank-" + (".".join(numbers) if set(numbers) - {"0"} else "0")
     arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     program = os.path.basename(arguments[-1]) if arguments else ""
     is_first = not (again := claims.first_free(f"stream {stream} {program}"))
     if "/" in stream:  # Children that a library starts behind our back are all offered one stream.
         return stream if is_first else f"{stream}+{again}"
-    if not (is_first or is_rank) and claims.is_held(f"stream {stream} {program} {again - 1}"):
+    if not (is_first or is_rank or program in LAUNCHERS) and claims.is_held(f"stream {stream} {program} {again - 1}"):
         tell_once(
             f"copies of {program[:40]} run side by side with the same seeds; if they are workers, give each a RANK"
         )

@@ -42,6 +42,8 @@ class SbrLane:
     link: bytes = layout.START
     #: By step, the offsets of the frames with its ops.
     ops: dict[int, list[int]] = field(default_factory=dict)
+    #: The descriptor of the file that has its frames.
+    file: int = -1
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -49,6 +51,11 @@ class SbrLane:
     def step(self, frame: int) -> int:
         """The step that a frame belongs to."""
         return int(KEY.unpack_from(self.keys, frame * KEY.size)[0])
+
+    def payload(self, offset: int) -> bytes:
+        """That of the frame which begins there."""
+        size, _ = FRAME.unpack(os.pread(self.file, FRAME.size, offset))
+        return os.pread(self.file, min(size, layout.MOST_FRAME_BYTES), offset + FRAME.size)
 
     @property
     def steps(self) -> int:
@@ -92,6 +99,8 @@ class SbrRecording:
         self.last_paths: dict[str, str] = {}
         #: By path, the last `written` note.
         self.written: dict[str, dict[str, Any]] = {}
+        #: The recordings of further hosts that it has taken in.
+        self.hosts: list[SbrRecording] = []
         self._frames_with_saves: list[tuple[SbrLane, int]] = []
         self._by_id: dict[bytes, SbrLane] = {}
         self._names: dict[str, list[str]] = {}
@@ -109,6 +118,36 @@ class SbrRecording:
 
     def close(self) -> None:
         self._file.close()
+        for host in self.hosts:
+            host.close()
+
+    def take_in(self, host: SbrRecording) -> None:
+        """Add what another host has recorded of the same run. Neither can `catch_up` afterwards."""
+        self.hosts.append(host)
+        if (host.pins, host.options) != (self.pins, self.options):
+            raise SamebitsError(f"{self.label} is not one run: {host.path} was recorded with other options")
+        for name, lane in host.lanes.items():
+            if (namesake := self.lanes.get(name)) is not None and lane.is_main and lane.steps and namesake.steps:
+                raise SamebitsError(f"{self.label} is not one run: {host.path} and another both have rank {lane.rank}")
+            if namesake is not None:  # Such as a program that prepares the data on each host.
+                lane.name += f" on host {len(self.hosts)}"
+            self.lanes[lane.name] = lane
+        self.processes |= {f"{name} on host {len(self.hosts)}": state for name, state in host.processes.items()}
+        if not host.processes:
+            self.processes[host.path] = "running"
+        for name, values in host.conditions.items():
+            for value, rank in values.items():
+                self._take_conditions({name: value}, rank)
+        for name, notes in host.variables.items():
+            self.variables.setdefault(name, []).extend(notes)
+        for note in host.written.values():
+            self._take_written(note)
+        self.files = host.files | self.files
+        self.blind_spots |= host.blind_spots
+        self.saved += host.saved
+        self.last_paths |= host.last_paths
+        self._frames_with_saves += host._frames_with_saves
+        self._names |= host._names
 
     @property
     def is_complete(self) -> bool:
@@ -237,8 +276,8 @@ class SbrRecording:
         elif kind == "process":
             self.processes[note["name"]] = note["state"]
         elif kind == "lane":
-            lane = self.lanes.setdefault(note["name"], SbrLane(note["name"], note["rank"], note["main"]))
-            self._by_id[layout.lane_id(raw["name"])] = lane
+            lane = SbrLane(note["name"], note["rank"], note["main"], file=self._file.fileno())
+            self._by_id[layout.lane_id(raw["name"])] = self.lanes.setdefault(lane.name, lane)
         elif kind == "names":
             self._names[note["id"]] = note["names"]
         elif kind == "conditions":
@@ -251,10 +290,13 @@ class SbrRecording:
             self.saved.append(note)
             self.last_paths |= dict.fromkeys(note["saves"], note["path"])
         elif kind == "written":
-            is_shared = note["path"] in self.written  # Processes write to one file in any order.
-            self.written[note["path"]] = note | {"exact": note["exact"] and not is_shared}
+            self._take_written(note)
         elif kind == "blind":
             self.blind_spots[note["what"]] = None
+
+    def _take_written(self, note: dict[str, Any]) -> None:
+        is_shared = note["path"] in self.written  # Processes write to one file in any order.
+        self.written[note["path"]] = note | {"exact": note["exact"] and not is_shared}
 
     def _take_run(self, note: dict[str, Any]) -> None:
         if note["pins"] is not None:
@@ -273,16 +315,12 @@ class SbrRecording:
             known = self.conditions.setdefault(name, {})
             known[value] = min(rank, known.get(value, rank))
 
-    def _payload(self, offset: int) -> bytes:
-        size, _ = FRAME.unpack(os.pread(self._file.fileno(), FRAME.size, offset))
-        return os.pread(self._file.fileno(), min(size, layout.MOST_FRAME_BYTES), offset + FRAME.size)
-
     def results(self, lane: SbrLane, frames: range) -> list[Result]:
         """Those in these frames. Their lines describe them, but don't identify them, since lines move."""
         found = []
         with self._reading():
             for frame in frames:
-                payload, step = self._payload(lane.offsets[frame]), lane.step(frame)
+                payload, step = lane.payload(lane.offsets[frame]), lane.step(frame)
                 end = RESULTS_HEAD.size + RESULTS_HEAD.unpack_from(payload)[-1]
                 rows = shapes.checked(shapes.parsed(payload[RESULTS_HEAD.size : end]), shapes.ENTRIES)
                 for kind, label, names_id, count, file, line, value, ops, storages in rows:
@@ -314,7 +352,7 @@ class SbrRecording:
         lane, found = self.lanes[name], list[Op]()
         with self._reading():
             for offset in lane.ops.get(step, []):
-                text = zlib.decompressobj().decompress(self._payload(offset)[OPS_HEAD.size :], layout.MOST_FRAME_BYTES)
+                text = zlib.decompressobj().decompress(lane.payload(offset)[OPS_HEAD.size :], layout.MOST_FRAME_BYTES)
                 for op, file, line, crc, *rest in shapes.checked(shapes.parsed(text), shapes.OPS):
                     time = (step << _STEP_SHIFT) + len(found) + 1
                     found.append(Op(name, step, op, str(crc), len(found), name, time, lane.rank, file, line, *rest))

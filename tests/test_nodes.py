@@ -1,0 +1,112 @@
+"""Jobs of two torchrun agents on loopback, which share nothing but the project's folder."""
+
+import json
+import os
+import socket
+
+import pytest
+
+TRAINING = """
+    import os, random
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        scale = random.random() if "FAULT" in os.environ and dist.get_rank() and step else 1  # origin
+        model(torch.randn(8, 4) * scale).square().mean().backward()
+        optimizer.step()
+    torch.save(model.state_dict(), f"model-{dist.get_rank()}.pt")
+    dist.destroy_process_group()
+"""
+#: The agents swap their ranks from run to run, as a rendezvous may make them. The count goes through a pipe, which no
+#: check restores.
+BOTH_NODES = """
+    read first < "$1"
+    echo $((1 - first)) > "$1"
+    for node in $first $((1 - first)); do
+        torchrun --nnodes 2 --node-rank $node --master-addr 127.0.0.1 --master-port $2 train.py &
+    done
+    wait
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+@pytest.fixture
+def job(project):
+    project.write("train.py", TRAINING)
+    project.environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return project
+
+
+@pytest.fixture
+def both_nodes(job, tmp_path):
+    job.write("both.sh", BOTH_NODES)
+    os.mkfifo(pipe := tmp_path / "turns")
+    with open(pipe, "r+b", buffering=0) as turns:
+        turns.write(b"0\n")
+        yield ["--", "sh", "both.sh", str(pipe), free_port()]
+
+
+def on_each_node(job, words, **env):
+    """What samebits prints on two hosts, for the words that `words` gives each."""
+    port, started = free_port(), []
+    for node in "01":
+        (own := job.home / node).mkdir(parents=True, exist_ok=True)
+        agent = ["torchrun", "--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        folders = {"SAMEBITS_HOME": str(own), "TMPDIR": str(own)}
+        started.append(job.start(*words(node), "--", *agent, "train.py", env=env | folders))
+    return [process.communicate(timeout=600)[0] for process in started]
+
+
+def test_one_script_that_starts_both(job, both_nodes):
+    before = job.snapshot()
+    assert job.check(*both_nodes)["verdict"] == "reproducible"
+    assert job.snapshot() == before
+    assert "side by side" not in job.record("a.sbr", "--pinned", *both_nodes).stderr
+    assert job.report("verify", "a.sbr", *both_nodes)["verdict"] == "reproducible"
+
+
+@pytest.mark.sweep
+def test_a_fault_on_the_second_node_is_found(job, both_nodes):
+    [finding] = job.check(*both_nodes, env={"FAULT": "1"})["findings"]
+    assert (finding["cause"], finding["origin"]["line"]) == ("unseeded-rng", job.line("train.py", "# origin"))
+    assert finding["proved"] and finding["first_difference"]["rank"] == 1
+
+
+def test_the_recordings_of_the_hosts_are_one_run(job):
+    on_each_node(job, lambda node: ["record", "-o", f"a-{node}.sbr"])
+    on_each_node(job, lambda node: ["record", "-o", f"b-{'yx'[int(node)]}.sbr"], FAULT="1")
+    job.record("alone.sbr", "--", "torchrun", "--standalone", "--nproc-per-node=2", "train.py")
+
+    same = job.report("diff", "alone.sbr", "a-*.sbr")
+    assert same["verdict"] == "reproducible"
+    assert not any("neither run" in what for what in same["not_observed"])
+    assert any("rank 1, of which" in what for what in job.report("diff", "a-0.sbr", "a-0.sbr")["not_observed"])
+
+    differing = job.report("diff", "a-*.sbr", "b-*.sbr")
+    first = differing["findings"][0]["first_difference"]
+    assert (differing["verdict"], first["step"], first["rank"]) == ("diverges", 1, 1)
+    assert job.report("diff", "--steps", "1", "a-*.sbr", "b-*.sbr")["verdict"] == "reproducible"
+    assert job.report("diff", "a-*.sbr", "a-0.sbr")["verdict"] == "diverges"
+    mixed = job.samebits("diff", "?-*.sbr", "alone.sbr")
+    assert mixed.returncode == 2 and "is not one run" in mixed.stdout
+
+    before = job.snapshot()
+    for printed in on_each_node(job, lambda node: ["verify", "--json", f"a-{node}.sbr"]):
+        assert json.loads(printed)["verdict"] == "reproducible"
+    assert job.snapshot() == before
+
+
+@pytest.mark.sweep
+def test_a_check_of_one_node_says_that_it_misses_the_others(job):
+    for report in map(json.loads, on_each_node(job, lambda node: ["check", "--json"])):
+        assert (report["verdict"], report["runs"]) == ("reproducible", 2)
+        assert any("the ranks on other nodes" in what for what in report["not_observed"])
