@@ -84,6 +84,16 @@ def test_on_the_tensor_cores_a_row_does_not_depend_on_its_batch(dtype):
         assert same(SDPA(heads, heads, heads)[2:, :, -1:], SDPA(heads[2:, :, -1:], heads[2:], heads[2:]))
 
 
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_in_16_bits_attention_does_not_depend_on_left_padding(dtype):
+    """Values that cancel leave the order of the sum in the 16 bits of the result."""
+    q, k, v, filling = inputs_of([(1, 5, 12), (1, 20, 12), (1, 20, 12), (1, 7, 12)], dtype)
+    q, k, v, filling = map(moved, (q, k.repeat(1, 2, 1), torch.cat([v, -v], 1) * 1000, filling))
+    mask = torch.arange(47, device=DEVICE)[None] >= 7
+    with samebits.portable():
+        assert same(SDPA(q, k, v), SDPA(q, torch.cat([filling, k], 1), torch.cat([filling, v], 1), mask))
+
+
 def test_the_size_of_attentions_blocks_changes_nothing(monkeypatch):
     from samebits.kernels.cuda import attention
 

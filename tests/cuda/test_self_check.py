@@ -90,14 +90,40 @@ def specialisation(argument):
     return (argument == 1, argument % 16 == 0) if type(argument) is int else argument
 
 
-def test_the_binary_that_runs_is_one_that_has_been_checked(monkeypatch):
-    launch, launched = devices.launch, []
+@pytest.fixture
+def launched(monkeypatch):
+    """The binaries of the matrix products, in the order of their launches."""
+    launch, found = devices.launch, []
 
     def noted(kernel, device, programs, *arguments, **constants):
-        launched.append(specialisation(arguments))
+        if kernel is gemm._kernel:
+            found.append(specialisation((*arguments[:9], *arguments[10:])))  # The length of a chain is left out.
         launch(kernel, device, programs, *arguments, **constants)
 
     monkeypatch.setattr(devices, "launch", noted)
+    return found
+
+
+def test_so_are_the_binaries_inside_attention_and_convolutions(launched, monkeypatch):
+    fault_of, tried = selfcheck._fault_of, set()
+
+    def noted(on_cpu, *rest):
+        before = len(launched)
+        fault = fault_of(on_cpu, *rest)
+        tried.update(launched[before:])
+        del launched[before:]
+        return fault
+
+    monkeypatch.setattr(selfcheck, "_fault_of", noted)
+    x, weight = moved(torch.randn(1, 16, 16, 16).bfloat16()).requires_grad_(), moved(torch.randn(16, 4, 2, 2))
+    with samebits.portable():
+        torch.nn.functional.scaled_dot_product_attention(x[:, :1], x[:, 1:2], x[:, 2:3]).sum().backward()
+        torch.nn.functional.conv2d(x[:, :4].float(), weight, stride=2).sum().backward()
+    assert len(set(launched)) > 4
+    assert set(launched) <= tried
+
+
+def test_the_binary_that_runs_is_one_that_has_been_checked(launched):
     x, odd = moved(torch.randn(2, 32, 48)), moved(torch.randn(9, 21))
     pairs = [(x[0], x[1].T), (odd, odd.T), (x, x.mT), (x[0, :1], x[1].T), (x[0, :, 1:17], x[1, :16, :5])]
     pairs += [(x[0].T, x[1, :, :1]), (x[:1].expand(3, -1, -1), x[1:].mT.expand(3, -1, -1)), (odd[:, ::2], x[0, :11])]

@@ -53,6 +53,8 @@ def _checking() -> Callable[..., Any]:
 elementwise, update = _either(cpu_elementwise.elementwise), _either(cpu_elementwise.update)
 fill = _either(cpu_elementwise.fill)
 product, table_product, go_on = _either(gemm.product), _either(gemm.table_product), _either(gemm.go_on)
+uncut_product, continue_chains = _either(gemm.uncut_product), _either(gemm.continue_chains)
+continue_in_order = _either(gemm.continue_in_order)
 softmax, softmax_backward = _either(cpu_softmax.forward), _either(cpu_softmax.backward)
 norm, norm_backward = _either(cpu_norm.forward), _either(cpu_norm.backward)
 attention, attention_backward = _either(cpu_attention.forward), _either(cpu_attention.backward)

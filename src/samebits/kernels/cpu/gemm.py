@@ -239,6 +239,20 @@ def go_on(sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> None:
     planned(form, sums.shape, sizes, a_stride, (count, 1), strides, threads())(a, b, None, b_step, b_column, sums)
 
 
+def uncut_product(a: Tensor, b: Tensor) -> Tensor:
+    """This and the next two are the products inside a GPU's attention, for its self-check. They take one chain."""
+    return continue_chains(a.new_zeros((*a.shape[:-1], b.shape[-1])), a, b)
+
+
+def continue_chains(sums: Tensor, weights: Tensor, x: Tensor) -> Tensor:
+    go_on(sums, weights.to(sums.dtype), x.to(sums.dtype), in_chain=True)
+    return sums
+
+
+def continue_in_order(sums: Tensor, weights: Tensor, x: Tensor) -> Tensor:
+    return continue_chains(sums, weights, x)
+
+
 @functools.lru_cache(maxsize=4096)
 def _planned(
     dtype: torch.dtype, a_shape: Sequence[int], a_strides: Sequence[int], n: int, b_strides: Sequence[int],

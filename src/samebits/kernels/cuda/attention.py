@@ -1,7 +1,8 @@
 """Attention, a block of queries at a time, from matrix products, softmax and elementwise formulas.
 
 The chains over the queries continue from block to block, so the size of a block changes no bit. For 16-bit operands
-the weights are rounded to that dtype, and every product runs on the tensor cores.
+the weights are rounded to that dtype, and the products run on the tensor cores, but for the forward sum over the keys:
+padding must not change that.
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits.kernels import backend
 from samebits.kernels.broadcasting import Bits, Formula
-from samebits.kernels.cuda import gemm, softmax
+from samebits.kernels.cuda import softmax
 from samebits.kernels.cuda.elementwise import elementwise
 from samebits.kernels.cuda.source import element_of
 from samebits.kernels.lang.values import I64, Value, where
@@ -84,7 +86,7 @@ def _blocks(
     height = max(1, _MOST_SCORES // (heads * keys * _QUERIES or 1)) * _QUERIES
     for first in range(0, queries if heads * keys else 0, height):
         rows, own = slice(first, first + height), counting(first, min(first + height, queries))[:, None]
-        scores, part = gemm.uncut_product(q[:, rows], k.mT), None if mask is None else mask[..., rows, :]
+        scores, part = backend.uncut_product(q[:, rows], k.mT), None if mask is None else mask[..., rows, :]
         shaped = scores if part is None else scores.view(part.shape)
         visible = counting(keys) <= own if options.causal else 1
         formula = _added if part is not None and part.is_floating_point() else _chosen
@@ -109,7 +111,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Atten
     out = torch.zeros_like(q) if like_q else q.new_zeros((*q.shape[:-1], v.shape[-1]))
     q, k, v = map(_heads, (q, k, v))
     for rows, factors, weights in _blocks(q, k, mask, options):
-        sums = gemm.continue_chains(_sums_like(q, *factors.shape[:2], v.shape[-1]), weights(_dropped), v)
+        sums = backend.continue_in_order(_sums_like(q, *factors.shape[:2], v.shape[-1]), weights(_dropped), v)
         _store(out[..., rows, :], sums, factors)
     return out
 
@@ -124,11 +126,11 @@ def backward(
     q, k, v, grad, deltas = map(_heads, (q, k, v, grad, deltas[..., None]))
     to_k, to_v = _sums_like(k, *k.shape), _sums_like(v, *v.shape)
     for rows, factors, weights in _blocks(q, k, mask, options):
-        to_scores = weights(_to_score, factors, gemm.uncut_product(grad[:, rows], v.mT), deltas[:, rows])
-        to_q = gemm.continue_chains(_sums_like(q, *q[:, rows].shape), to_scores, k)
+        to_scores = weights(_to_score, factors, backend.uncut_product(grad[:, rows], v.mT), deltas[:, rows])
+        to_q = backend.continue_chains(_sums_like(q, *q[:, rows].shape), to_scores, k)
         _store(results[0][..., rows, :], to_q, options.scale)
-        gemm.continue_chains(to_k, to_scores.mT, q[:, rows])
-        gemm.continue_chains(to_v, weights(_probability, factors).mT, grad[:, rows])
+        backend.continue_chains(to_k, to_scores.mT, q[:, rows])
+        backend.continue_chains(to_v, weights(_probability, factors).mT, grad[:, rows])
         if to_mask:
             _store(results[3][..., rows, :], to_scores, 1)
     _store(results[1], to_k, options.scale)

@@ -87,10 +87,10 @@ def _tiles(dtype: torch.dtype, on_tensor_cores: bool, device: torch.device) -> d
 def _launch(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tables: tuple[Any, Any], sizes: tuple[int, ...],
     batches: tuple[int, int], steps: tuple[tuple[int, ...], ...], chain: int, continues: bool = False,
-    careful: bool = False,
+    careful: bool = False, in_order: bool = False,
 ) -> Tensor:  # fmt: skip
     """Each operand's steps are along the outer and inner batch, its rows and its columns. A chain of 0 is uncut."""
-    on_cores, own = a.dtype.itemsize == 2 and tables[0] is None, element_of(a.dtype)
+    on_cores, own = a.dtype.itemsize == 2 and not in_order, element_of(a.dtype)
     tiles, read = _tiles(a.dtype, on_cores, a.device), reader(a.dtype, own)
     programs = batches[0] * batches[1] * triton.cdiv(sizes[0], tiles["M"]) * triton.cdiv(sizes[1], tiles["N"])
     tensors = *((a, b) if on_cores else (raw(a), raw(b))), None if bias is None else raw(bias), raw(out), *tables
@@ -120,6 +120,11 @@ def continue_chains(sums: Tensor, weights: Tensor, x: Tensor) -> Tensor:
     return _strided(weights, x, None, sums, 0, continues=True, careful=True)
 
 
+def continue_in_order(sums: Tensor, weights: Tensor, x: Tensor) -> Tensor:
+    """The same, never on the tensor cores. Those add terms in groups, so zeros before the first would change bits."""
+    return _strided(weights, x, None, sums, 0, continues=True, careful=True, in_order=True)
+
+
 def go_on(sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> None:
     """As `cpu.gemm.go_on`. On the tensor cores the one uncut sum goes on, either way."""
     _strided(a, b, None, sums, 0 if in_chain else CHAIN, continues=True)
@@ -130,4 +135,4 @@ def table_product(
 ) -> Tensor:
     steps = (*layout.batch_strides[:2], layout.a_stride, 1), (*layout.batch_strides[2:], 0, 0)
     tables, out = (rows.on(a.device), columns.on(a.device)), a.new_empty(layout.shape)
-    return _launch(a, b, bias, out, tables, layout.sizes, layout.batches, steps, layout.chain)
+    return _launch(a, b, bias, out, tables, layout.sizes, layout.batches, steps, layout.chain, in_order=True)

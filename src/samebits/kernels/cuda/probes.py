@@ -45,6 +45,10 @@ class Samples:
         made = torch.from_numpy(np.asarray(values)).to(like.dtype)
         return (made.float() if self._widened and like.dtype.itemsize == 2 else made).to(self._device)
 
+    def rows(self, count: int) -> range:
+        """Which of a batch of that many are to be computed."""
+        return range(count)[self._part]
+
     def batch(self, like: Any, *shape: int, rows: int = _ROWS, **options: Any) -> Any:
         made = self.shared(like, rows, *shape, **options)
         return made[self._part].clone() if isinstance(like, Tensor) else made
@@ -76,6 +80,8 @@ def _kind(number: int) -> int:
 
 def kinds_of(x: Any) -> tuple[int, ...]:
     """What of an operand of a product decides which binary runs."""
+    if isinstance(x, TableProduct):
+        return (*map(_kind, (*x.sizes, x.a_stride, x.batches[1], *x.batch_strides)),)
     return (*map(_kind, (*x.shape[-2:], *x.stride(), x.data_ptr())),) if isinstance(x, Tensor) else ()
 
 
@@ -110,19 +116,34 @@ def _product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | No
     return [run(left, right, _laid_out_like(bias, make.shared(bias, right.shape[-1])))]
 
 
-def _go_on(run: Kernel, make: Samples, sums: Tensor, a: Tensor, b: Tensor, in_chain: bool) -> Any:
-    left, right = _factors(make, a, b, 83 if in_chain else 275)
+def _uncut_product(run: Kernel, make: Samples, a: Tensor, b: Tensor) -> Any:
+    return [run(*_factors(make, a, b, 211))]  # Enough to fill a pipeline of three stages, within one chain.
+
+
+def _go_on(run: Kernel, make: Samples, sums: Tensor, a: Tensor, b: Tensor, *in_chain: bool) -> Any:
+    left, right = _factors(make, a, b, 211 if all(in_chain) else 275)
     rows = _size_like(len(a), 131) if a.dim() == 2 else min(2, len(a))
     sums = make.batch(sums, *left.shape[1:-1], right.shape[-1], rows=rows)
-    run(sums, left, right, in_chain)
+    run(sums, left, right, *in_chain)
     return [sums]
 
 
 def _table_product(run: Kernel, make: Samples, a: Tensor, b: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-    m, n, k, chain = 5, 19, rest[-1].chain + 19, rest[-1].chain
-    left, right, bias = make.shared(a, m, k), make.batch(b, k + n), make.shared(bias, m)
-    layout = TableProduct((len(right), m, n), (m, n, k), k, (len(right), 1), (0, 0, k + n, 0), "j", chain)
-    return [run(left, right, bias, offsets((k,), (1,)), offsets((n,), (1,)), layout)]
+    """The operands are only read, so their rows may overlap, and a stride needs no more than its kind."""
+    real: TableProduct = rest[-1]
+    m, n, k = map(_size_like, real.sizes, (5, 19, real.chain + 19))
+    a_stride, inner = _size_like(real.a_stride, 7), _size_like(real.batches[1], 2)
+    a_outer, a_inner, b_outer, b_inner = (_size_like(each, 3) for each in real.batch_strides)
+
+    def flat(like: Any, size: int) -> Any:
+        return None if like is None else make.shared(like, size + 16)[like.data_ptr() % 16 // like.itemsize :]
+
+    left = flat(a, a_outer + inner * a_inner + m * a_stride + k)
+    right, bias, rows = flat(b, b_outer + inner * b_inner + k + n), flat(bias, inner * m), make.rows(2)
+    batches, strides = (len(rows), inner), (a_outer, a_inner, b_outer, b_inner)
+    layout = TableProduct((*batches, m, n), (m, n, k), a_stride, batches, strides, "j", real.chain)
+    operands = left[rows[0] * a_outer :], right[rows[0] * b_outer :], bias
+    return [run(*operands, offsets((k,), (1,)), offsets((n,), (1,)), layout)]
 
 
 def _rowwise(run: Kernel, make: Samples, *arguments: Any) -> Any:
@@ -202,7 +223,10 @@ PROBES: dict[str, Callable[..., Sequence[Tensor]]] = {
     "elementwise.update": _update,
     "elementwise.fill": _fill,
     "gemm.product": _product,
+    "gemm.uncut_product": _uncut_product,
     "gemm.go_on": _go_on,
+    "gemm.continue_chains": _go_on,
+    "gemm.continue_in_order": _go_on,
     "gemm.table_product": _table_product,
     "softmax.forward": _rowwise,
     "softmax.backward": _rowwise,

@@ -24,8 +24,8 @@ Kernel = Callable[..., Any]
 
 _CPU = torch.device("cpu")
 #: Each with the position of an operand whose dtype decides.
-_ON_TENSOR_CORES = {"gemm.product": 0, "gemm.go_on": 1, "attention.forward": 0, "attention.backward": 0}
-_PRODUCTS = "gemm.product", "gemm.go_on"
+_ON_TENSOR_CORES = dict.fromkeys(("gemm.product", "gemm.uncut_product", "attention.forward", "attention.backward"), 0)
+_ON_TENSOR_CORES |= {"gemm.go_on": 1, "gemm.continue_chains": 1}
 _TOLERANCE = 4  # For those in 16 bits, in roundings of the largest result.
 
 #: For each variant on each device, what is wrong with it, or None.
@@ -70,7 +70,7 @@ def run_checked(on_cpu: Kernel, device: torch.device, args: tuple[Any, ...], kwa
     name, kernel = triton_version(on_cpu)
     args, kwargs = arguments_on(device, args, kwargs)
     key = name, device, torch.get_default_dtype(), *kwargs, *map(variant_of, (*args, *kwargs.values()))
-    if name in _PRODUCTS:
+    if name.startswith("gemm."):
         key += tuple(map(kinds_of, args))
     if key not in _verdicts:
         _verdicts[key] = _fault_of(on_cpu, device, args, kwargs)
