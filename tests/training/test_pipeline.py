@@ -14,6 +14,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from worlds import agreed, rank
 
 import samebits
+from samebits.recording import generators
+from samebits.training import streams
 
 SAMPLES = [torch.randn(2, 3 + at % 4, generator=torch.Generator().manual_seed(at)) for at in range(13)]
 
@@ -140,3 +142,17 @@ def stock_resume(folder):
 
 def test_outside_the_exact_path_another_layout_is_warned_of(tmp_path):
     assert [agreed(ranks, stock_resume, tmp_path) for ranks in (2, 2, 1)] == [False, False, True]
+
+
+def with_a_devices_generator(stages):
+    """On CUDA, dropout draws from the device's own generator: `getDefaultCUDAGenerator` in native/cuda/Dropout.cu."""
+    own, global_ones, enter = torch.Generator(), generators.global_ones, streams.enter
+    generators.global_ones = lambda: global_ones() | {"cuda:0": own}
+    streams.enter = lambda *name, **options: (enter(*name, **options), own.manual_seed(torch.initial_seed()))
+    Jitter.forward = lambda self, x: x * torch.rand((), generator=own)
+    nn.Dropout.forward = lambda self, x: x * torch.rand(x.shape, generator=own)
+    return train(stages, epochs=1)
+
+
+def test_a_stage_draws_on_from_where_its_neighbours_device_stopped():
+    assert agreed(3, with_a_devices_generator, 3) == agreed(0, with_a_devices_generator, 1)

@@ -10,14 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from samebits.errors import CheckpointError, ReproducibilityWarning
 from samebits.runtime.portability import is_portable
 from samebits.training import streams, values
 from samebits.training.feed import Feed, Turn
 from samebits.training.parallel import DataParallel
-from samebits.training.ranks import world
+from samebits.training.ranks import copy_from_first, world
 
 _STATE_VERSION = 1
 #: Digesting the model costs a pass over it.
@@ -53,8 +52,7 @@ class Accumulation:
     def __init__(self, model: torch.nn.Module, seed: int) -> None:
         if world()[1] > 1:  # As DistributedDataParallel does.
             for tensor in (*model.parameters(), *model.buffers()):
-                dist.broadcast(whole := tensor.detach().contiguous(), 0)
-                tensor.detach().copy_(whole)
+                copy_from_first(tensor)
         self._parallel, self.seed = DataParallel(model, check_every=_CHECK_EVERY), seed
         #: The one that has begun, until it has been run.
         self.turn: Turn | None = None

@@ -74,7 +74,7 @@ class DataParallel:
         def forward(index: int | None, micro_batch: Any, *received: Any, states: Any = None) -> Any:
             streams.enter("micro-batch", *batch._name, use, index, devices=True)
             if states is not None:
-                streams.set_states(states)
+                streams.set_states(states, step.device)
             # A cast kept from an earlier micro-batch would hand on its gradient later than a new one does.
             torch.clear_autocast_cache()
             result = loss_fn(micro_batch, *received)

@@ -139,7 +139,7 @@ class _Stage(DrivenStage):
             own.result = self._forward(*self._passes[number], *copies, states=own.states)
             if not self.is_last:
                 own.result = _outputs(own.result, self.stage_index)
-        own.states = streams.states()
+        own.states = streams.states(self._step.device)
 
     def get_fwd_send_ops(self, number: int) -> list[dist.P2POp]:
         if self.is_last:
@@ -172,10 +172,16 @@ class _Stage(DrivenStage):
                 pairs = [pair for *pair, has in zip(outputs, own.returning[1:], arrived, strict=True) if has]
                 if pairs:
                     roots = [x for x, _ in pairs], [shards.like(x, gradient) for x, gradient in pairs]
-            streams.set_states(own.states)
+            streams.set_states(own.states, step.device)
             step.add(self._passes[number][0], loss if count is None else (loss, count), roots)
         inputs = [each for each in own.inputs if each.requires_grad]
-        header = streams.states(), loss.item(), count, step.may_overflow, [x.grad is not None for x in inputs]
+        header = (
+            streams.states(step.device),
+            loss.item(),
+            count,
+            step.may_overflow,
+            [x.grad is not None for x in inputs],
+        )
         with torch.no_grad():
             gradients = [local(x) if x.grad is None else gradient_of(x).contiguous() for x in inputs]
         own.returning = [self._packed(header), *gradients]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -42,7 +44,8 @@ def gathered(value: T, group: Any = None) -> list[T]:
     values: list[Any] = [value] * len(members(group))
     if len(values) > 1:
         _pause_at_exit()
-        dist.all_gather_object(values, value, group)
+        with _on_own_gpu(group):
+            dist.all_gather_object(values, value, group)
     return values
 
 
@@ -52,9 +55,36 @@ def device_for(group: Any = None) -> str:
     return "cpu" if "cpu" in devices else devices[0]
 
 
+def _on_own_gpu(group: Any = None) -> contextlib.AbstractContextManager[Any]:
+    """Small messages go through the current device, and NCCL refuses ranks that have the same one."""
+    return torch.cuda.device(_own_gpu()) if device_for(group) == "cuda" else contextlib.nullcontext()
+
+
+@functools.cache
+def _own_gpu() -> int:
+    """A program that never calls `set_device`, and only moves its model, leaves every rank on the first."""
+    if (bound := dist.GroupMember.WORLD.bound_device_id) is not None:  # type: ignore[union-attr]
+        return int(bound.index)
+    count = torch.cuda.device_count()
+    usual = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % count
+    if not torch.cuda.is_initialized():
+        return usual
+    used = [index for index in range(count) if torch.cuda.memory_reserved(index)]
+    return torch.cuda.current_device() or (usual if usual in used else min(used, default=0))
+
+
+def copy_from_first(tensor: torch.Tensor) -> None:
+    """Give it the values that it has on rank 0. They travel as bytes, since no backend has every dtype."""
+    with _on_own_gpu():
+        whole = tensor.detach().to(tensor.device if tensor.is_cuda else device_for()).contiguous()
+    dist.broadcast(whole.view(-1).view(torch.uint8), 0)
+    tensor.detach().copy_(whole)
+
+
 def reduced(numbers: list[Any], op: Any, group: Any = None) -> list[Any]:
     """At each position, the sum or the extreme of the integers that the ranks have there."""
-    values = torch.tensor(numbers, device=device_for(group))
+    with _on_own_gpu(group):
+        values = torch.tensor(numbers, device=device_for(group))
     _pause_at_exit()
     dist.all_reduce(values, op, group)
     return values.tolist()
@@ -90,7 +120,8 @@ def from_first(work: Callable[[], T]) -> T:
     rank, size = world()
     box = [None if rank else _attempt(work)]
     if size > 1:
-        dist.broadcast_object_list(box)
+        with _on_own_gpu():
+            dist.broadcast_object_list(box)
     return _settled(box)[0]  # type: ignore[no-any-return]
 
 

@@ -39,19 +39,28 @@ def borrowed() -> Iterator[None]:
         borrowers.remove(token)
 
 
-def states() -> tuple[Any, ...]:
-    """Those of the three global generators of the CPU, as plain values that any checkpoint can hold."""
+def _generators_of(device: torch.device | None) -> list[torch.Generator]:
+    """The CPU's, and then that of the device if it has another."""
+    found = generators.global_ones()
+    names = ["torch"] if device is None else ["torch", f"cuda:{device.index or 0}"]
+    return [found[name] for name in names if name in found]
+
+
+def states(device: torch.device | None = None) -> tuple[Any, ...]:
+    """Those of the global generators of the CPU and of a device, as plain values that any checkpoint can hold."""
     of_numpy: Any = numpy.random.get_state()
     _, key, *rest = of_numpy
-    return random.getstate(), (key.tobytes(), *rest), generators.state_of(torch.default_generator).numpy().tobytes()
+    of_torch = (generators.state_of(each).numpy().tobytes() for each in _generators_of(device))
+    return random.getstate(), (key.tobytes(), *rest), *of_torch
 
 
-def set_states(saved: Sequence[Any]) -> None:
-    """Put back what `states` gave."""
-    (version, of_python, gauss), (key, *rest), of_torch = saved
+def set_states(saved: Sequence[Any], device: torch.device | None = None) -> None:
+    """Put back what `states` gave. The device may be another one."""
+    (version, of_python, gauss), (key, *rest), *of_torch = saved
     random.setstate((version, tuple(of_python), gauss))
     generators.set_state(numpy.random, ("MT19937", _KEY.unpack(key), *rest))
-    torch.default_generator.set_state(torch.frombuffer(bytearray(of_torch), dtype=torch.uint8))
+    for generator, state in zip(_generators_of(device), of_torch, strict=False):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 class Private:
