@@ -117,3 +117,28 @@ def test_outputs_that_a_kernel_leaves_as_garbage_take_no_blame(project):
         "y = torch.ops.like_cuda.with_atomics(y.detach())",
     ]
     assert finding_of(project, lines)["first_difference"]["op"] == "like_cuda.with_atomics.default"
+
+
+def test_compare_gives_a_fused_optimizer_its_step_in_float32(project):
+    source = """
+        import sys, torch
+
+        def fused_step(weights, grads, sums, state_steps, *, lr, **_):
+            # cuda/fused_adagrad_utils.cuh, as fused_adam_utils.cuh: the step's address is cast to a float's.
+            for weight, grad, step in zip(weights, grads, state_steps):
+                weight.sub_(grad * lr * step.view(1).view(torch.float32)[0])
+
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("_fused_adagrad_", fused_step, "CPU")
+        torch.manual_seed(0)
+        weight, grad, step = torch.randn(9), torch.randn(9), torch.tensor(3.0)
+        if sys.argv[1:]:
+            options = {"lr": 0.1, "lr_decay": 0, "weight_decay": 0, "eps": 0, "maximize": False}
+            torch._fused_adagrad_([weight], [grad], [torch.zeros(9)], [step], **options)
+        else:
+            weight -= grad * 0.3
+        torch.save(weight, "weight.pt")
+    """
+    project.write("step.py", source)
+    report = project.report("compare", "step.py", "step.py fused")
+    assert (report["verdict"], report["not_observed"]) == ("rounding", [])

@@ -18,6 +18,9 @@ from samebits.probe.shadow.twins import wide_dtype
 from samebits.recording.nodes import COLLECTIVE, DRAWN, LOADED, MOVED, SCORE, UNFOLLOWED, MaskedRows, Node
 
 _ATTENDING = {"_softmax", "_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"}
+_FUSED = {"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"}
+#: On a GPU, those optimizers read these as float32 whatever their dtype.
+_COUNTERS = ("state_steps", "grad_scale", "found_inf")
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,7 +48,7 @@ class Call:
             return wide_dtype(value)
         if name == "half_to_float":
             return False
-        if isinstance(value, list | tuple) and value and "foreach" in self._kind.base:
+        if isinstance(value, list | tuple) and value and ("foreach" in self._kind.base or self._kind.base in _FUSED):
             return [mapped(lambda each, at=at: self._twin(name, each, at), x) for at, x in enumerate(value)]  # type: ignore[misc]
         return mapped(lambda each: self._twin(name, each, None), value)
 
@@ -122,7 +125,8 @@ class Call:
         kind, twins = self._kind, self._twins
 
         def run(twins: dict[str, Any]) -> list[torch.Tensor]:
-            result = self._call(self._op, twins)
+            counters = twins.keys() & _COUNTERS if kind.base in _FUSED else ()
+            result = self._call(self._op, twins | {name: mapped(torch.Tensor.float, twins[name]) for name in counters})
             if kind.flags & COLLECTIVE:
                 internals.wait_for(result)
             found = tensors_in(result)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy
 import torch
 
+from samebits import devices
 from samebits.probe.shadow.places import Where
-from samebits.recording.digest import MEMORY
+from samebits.recording.digest import MEMORY, Quiet, logical_bytes
 from samebits.recording.hashing import hash_number
 from samebits.recording.nodes import Node
 
-#: A storage that is larger is told from what it was by this many pieces of this many bytes.
-_PIECES, _PIECE_BYTES = 64, 512
+#: A storage that is larger than the first is told from what it was by this many pieces of this many bytes.
+_WHOLE_BYTES, _PIECES, _PIECE_BYTES = 1 << 16, 64, 512
 #: The offset, the shape and the strides of a view.
 Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]
 
@@ -84,13 +86,22 @@ def _stamp(tensor: torch.Tensor) -> int:
     """It changes when code that the dispatcher does not see writes to the storage."""
     storage = tensor.untyped_storage()
     size, start = storage.nbytes(), storage.data_ptr() - 1
-    if not (tensor.is_cpu and size and start > 0):
+    if not (size and start > 0):
+        return 0
+    if devices.uses_triton(tensor):
+        with Quiet():
+            data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            return hash_number(b"".join(map(bytes, logical_bytes(_pieces(data)))))
+    if not tensor.is_cpu:
         return 0
     memory = MEMORY[start : start + size]
-    if size <= 2 * _PIECES * _PIECE_BYTES:
-        return hash_number(memory)
-    pieces = numpy.frombuffer(memory, "u1", size - size % _PIECES).reshape(_PIECES, -1)
-    return hash_number(pieces[:, -_PIECE_BYTES:].tobytes())
+    return hash_number(memory if size <= _WHOLE_BYTES else _pieces(numpy.frombuffer(memory, "u1")).tobytes())
+
+
+def _pieces(data: Any) -> Any:
+    """Of a flat tensor or array of bytes."""
+    size = len(data)
+    return data if size <= _WHOLE_BYTES else data[: size - size % _PIECES].reshape(_PIECES, -1)[:, -_PIECE_BYTES:]
 
 
 class Twins:
