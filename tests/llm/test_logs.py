@@ -74,3 +74,42 @@ def test_the_samples_of_a_task_with_choices(llm):
     assert llm("--responses", first, samples("b.jsonl", choices("-3.25")))["verdict"] == "reproducible"
     report = llm("--responses", first, samples("c.jsonl", choices("-3.26")))
     assert (report["verdict"], report["accuracy"]) == ("diverges", None)
+
+
+def batch_of(name, body):
+    line = {"id": name, "custom_id": "a", "response": {"status_code": 200, "body": body}, "error": None}
+    return write(name, [line])
+
+
+def of_responses_api(name, thought="Hm", text="Yes", **fields):
+    """As `Response` in the openai package's types/responses, which follow OpenAI's OpenAPI document."""
+    output = [
+        {"id": f"rs_{name}", "type": "reasoning", "summary": [{"type": "summary_text", "text": thought}]},
+        {"id": f"msg_{name}", "type": "message", "content": [{"type": "output_text", "text": text, "annotations": []}]},
+    ]
+    return batch_of(
+        name, {"id": f"resp_{name}", "object": "response", "status": "completed", "output": output} | fields
+    )
+
+
+def test_batches_of_the_responses_api(llm):
+    def verdict(**changes):
+        return llm("--responses", of_responses_api("first.jsonl"), of_responses_api("again.jsonl", **changes))[
+            "verdict"
+        ]
+
+    assert [verdict(), verdict(text="No"), verdict(thought="Well")] == ["reproducible", "diverges", "diverges"]
+    assert verdict(status="incomplete", incomplete_details={"reason": "max_output_tokens"}) == "reproducible"
+    assert verdict(status="incomplete", incomplete_details={"reason": "content_filter"}) == "inconclusive"
+    assert verdict(status="cancelled") == "inconclusive"
+
+
+def test_later_choices_and_calls_of_tools_count(llm):
+    def chat(name, second="B", arguments="{}"):
+        call = {"id": f"call_{name}", "type": "function", "function": {"name": "look", "arguments": arguments}}
+        messages = {"content": "A", "tool_calls": [call]}, {"content": second}
+        return batch_of(name, {"choices": [{"message": each, "finish_reason": "stop"} for each in messages]})
+
+    changes = {}, {"second": "C"}, {"arguments": '{"up": 1}'}
+    verdicts = [llm("--responses", chat("first.jsonl"), chat("again.jsonl", **each))["verdict"] for each in changes]
+    assert verdicts == ["reproducible", "diverges", "diverges"]

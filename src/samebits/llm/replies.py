@@ -18,25 +18,58 @@ _CUT_OFF = {
     "error": "the server failed while it was generating",
     "content_filter": "the server's filter withheld the reply, or the rest of it",
 }
+#: By a status of the Responses API, or its reason for being incomplete.
+_AS_FINISH_REASON = {
+    "completed": "stop",
+    "max_output_tokens": "length",
+    "content_filter": "content_filter",
+    "failed": "error",
+}
 
 
 def response_in(reply: Any) -> Response | Failure:
-    """`reply` is the JSON of a completion or of a chat completion. It may have any shape."""
+    """`reply` is the JSON of a completion, a chat completion or the Responses API. It may have any shape."""
     try:
-        choice = reply["choices"][0]
-        reason, message = choice.get("finish_reason"), choice.get("message") or {"content": choice["text"]}
-        if reason in _CUT_OFF:
-            return Failure(_CUT_OFF[reason])
-        text, reasoning = _text_and_reasoning(message)
-    except (LookupError, TypeError, AttributeError):
+        choices = [_as_choice(reply)] if reply.get("object") == "response" else reply["choices"]
+        first, *others = found = list(map(_response_of, choices))
+    except (LookupError, TypeError, AttributeError, ValueError):
         error = reply.get("error") if isinstance(reply, dict) else None
         return Failure(f"the reply is no completion: {brief(error or reply)}")
+    answers = [each for each in found if isinstance(each, Response)]
+    if not others or len(answers) < len(found):
+        return next((each for each in found if isinstance(each, Failure)), first)
+    return Response(
+        "\n".join(x.text for x in answers), reasoning="\n".join(x.reasoning for x in answers if x.reasoning)
+    )
+
+
+def _as_choice(reply: dict[str, Any]) -> dict[str, Any]:
+    """What a chat completion would have in place of a reply of the Responses API."""
+    parts = [part for item in reply["output"] for part in item.get("content") or item.get("summary") or ()]
+
+    def joined(*kinds: str) -> str:
+        return "".join(part.get("text") or part.get("refusal") or "" for part in parts if part["type"] in kinds)
+
+    calls = [{"function": item} for item in reply["output"] if item["type"] == "function_call"]
+    why = str((reply.get("incomplete_details") or {}).get("reason") or reply["status"])
+    message = {"content": joined("output_text", "refusal"), "reasoning": joined("reasoning_text", "summary_text")}
+    reason = "tool_calls" if calls and why == "completed" else _AS_FINISH_REASON.get(why, "abort")
+    return {"finish_reason": reason, "message": message | {"tool_calls": calls}}
+
+
+def _response_of(choice: dict[str, Any]) -> Response | Failure:
+    reason, message = choice.get("finish_reason", ""), choice.get("message") or {"content": choice["text"]}
+    if reason in _CUT_OFF:
+        return Failure(_CUT_OFF[reason])
+    text, reasoning = _text_and_reasoning(message)
     is_still_reasoning = reasoning and reason == "length"
     if not (text or is_still_reasoning) and (text is None or reason in _WITHOUT_TEXT):
         return Failure("the reply has no text" + _WITHOUT_TEXT.get(reason, ""))
     if not (isinstance(text, str | None) and isinstance(reasoning, str)):
         return Failure(f"the reply's content is not text: {brief(message)}")
-    return Response(text or "", reasoning=reasoning)
+    calls = (call.get("function") or {} for call in message.get("tool_calls") or ())  # Their ids are new each time.
+    text = (text or "") + "".join(f"\n{call.get('name')}({call.get('arguments')})" for call in calls)
+    return Response(text, reasoning=reasoning)
 
 
 def _text_and_reasoning(message: dict[str, Any]) -> tuple[Any, Any]:
