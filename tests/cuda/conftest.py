@@ -22,6 +22,20 @@ if not torch.cuda.is_available():
     chained_dot.install()
     simulation.install()
 
+#: The most important tests, which must have run when the time of `make gpu` is up.
+FIRST = (
+    "test_end_to_end.py",
+    "test_a_training_step",
+    "test_a_compiled_graph",
+    "left_padding",
+    "does_not_depend_on_its_batch",
+    "test_self_check.py",
+    "test_observing.py",
+    "test_digests.py",
+    "test_deterministic.py",
+    "test_the_bits_are_the_cpus",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--share", default="0/1", help="as I/N: run every Nth test, from the Ith")
@@ -29,6 +43,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     first, count = map(int, config.getoption("share").split("/"))
+    items.sort(key=lambda item: next((at for at, name in enumerate(FIRST) if name in item.nodeid), len(FIRST)))
     items[:] = items[first::count]
 
 
@@ -46,3 +61,11 @@ def launches(monkeypatch):
     found, launch = [], devices.launch
     monkeypatch.setattr(devices, "launch", lambda *args, **kwargs: (found.append(args[0]), launch(*args, **kwargs)))
     return found
+
+
+@pytest.fixture
+def simulated(project):
+    """Without a GPU, the programs that the test starts take the paths of CUDA too."""
+    if not torch.cuda.is_available():
+        folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+        project.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

@@ -1,11 +1,11 @@
 """Whole commands, on programs whose tensors take the path of CUDA tensors."""
 
 import os
-from pathlib import Path
 
 import pytest
 from both import DEVICE, needs_gpu
 
+pytestmark = pytest.mark.usefixtures("simulated")
 ON_THE_CPU = {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "DEVICE": "cpu"}
 #: Its arithmetic is exact, so that it has the same bits on any device. It prints how often it waited in each step.
 TRAIN = f"""
@@ -31,13 +31,6 @@ TRAIN = f"""
         optimizer.step()
         print(len(reads) - before)
 """
-
-
-@pytest.fixture(autouse=True)
-def simulated(project):
-    if DEVICE == "cpu":
-        folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
-        project.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.mark.parametrize("detail", [(), ("--detail", "ops", "--op-steps", "1:3")], ids=["steps", "ops"])
@@ -116,3 +109,26 @@ def test_streams_and_graphs(project):
     report = project.check("streams.py")
     assert report["verdict"] == "reproducible"
     assert any("CUDA graphs" in each for each in report["not_observed"])
+
+
+@pytest.mark.parametrize("size", [64, pytest.param(1 << 15, marks=pytest.mark.sweep)])
+def test_compare_sees_what_a_triton_kernel_writes_in_place(project, size):
+    source = f"""
+        import sys, torch, triton, triton.language as tl
+
+        @triton.jit
+        def scale(x, factor, SIZE: tl.constexpr):
+            places = x + tl.program_id(0) * SIZE + tl.arange(0, SIZE)
+            tl.store(places, tl.load(places) * factor)
+
+        torch.manual_seed(0)
+        x = torch.randn({size}).to("{DEVICE}").exp()
+        if sys.argv[1:]:
+            scale[(len(x) // 64,)](x, float(sys.argv[1]), 64)
+        else:
+            x *= 3
+        torch.save(x + 1, "x.pt")
+    """
+    project.write("scale.py", source)
+    verdicts = [project.report("compare", "scale.py", f"scale.py {factor}")["verdict"] for factor in (3, 4)]
+    assert verdicts[0] in ("identical", "rounding") and verdicts[1] == "diverges"
