@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 
 def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -113,3 +115,18 @@ def test_later_choices_and_calls_of_tools_count(llm):
     changes = {}, {"second": "C"}, {"arguments": '{"up": 1}'}
     verdicts = [llm("--responses", chat("first.jsonl"), chat("again.jsonl", **each))["verdict"] for each in changes]
     assert verdicts == ["reproducible", "diverges", "diverges"]
+
+
+@pytest.mark.parametrize("kind", ["custom", "function_call", "local_shell_call"])
+def test_so_does_any_other_kind_of_call(llm, kind):
+    def reply(name, command):
+        if kind == "local_shell_call":
+            call = {"id": name, "call_id": name, "type": kind, "action": {"type": "exec", "command": [command]}}
+            text = {"type": "message", "content": [{"type": "output_text", "text": "A"}]}
+            return batch_of(name, {"object": "response", "status": "completed", "output": [text, call]})
+        custom = {"tool_calls": [{"id": name, "type": kind, kind: {"name": "shell", "input": command}}]}
+        calls = custom if kind == "custom" else {kind: {"name": "shell", "arguments": command}}
+        return batch_of(name, {"choices": [{"message": {"content": "A"} | calls, "finish_reason": "stop"}]})
+
+    verdicts = [llm("--responses", reply("a.jsonl", "ls"), reply("b.jsonl", x))["verdict"] for x in ("ls", "pwd")]
+    assert verdicts == ["reproducible", "diverges"]

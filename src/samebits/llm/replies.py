@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from samebits.llm.responses import Failure, Response
@@ -18,6 +19,8 @@ _CUT_OFF = {
     "error": "the server failed while it was generating",
     "content_filter": "the server's filter withheld the reply, or the rest of it",
 }
+#: What is new in each call of a tool.
+_IDS = ("id", "call_id", "container_id")
 #: By a status of the Responses API, or its reason for being incomplete.
 _AS_FINISH_REASON = {
     "completed": "stop",
@@ -31,7 +34,7 @@ def response_in(reply: Any) -> Response | Failure:
     """`reply` is the JSON of a completion, a chat completion or the Responses API. It may have any shape."""
     try:
         choices = [_as_choice(reply)] if reply.get("object") == "response" else reply["choices"]
-        first, *others = found = list(map(_response_of, choices))
+        first, *others = found = [_response_of(x) for x in sorted(choices, key=lambda x: x.get("index") or 0)]
     except (LookupError, TypeError, AttributeError, ValueError):
         error = reply.get("error") if isinstance(reply, dict) else None
         return Failure(f"the reply is no completion: {brief(error or reply)}")
@@ -50,7 +53,7 @@ def _as_choice(reply: dict[str, Any]) -> dict[str, Any]:
     def joined(*kinds: str) -> str:
         return "".join(part.get("text") or part.get("refusal") or "" for part in parts if part["type"] in kinds)
 
-    calls = [{"function": item} for item in reply["output"] if item["type"] == "function_call"]
+    calls = [item for item in reply["output"] if item["type"] not in ("message", "reasoning")]
     why = str((reply.get("incomplete_details") or {}).get("reason") or reply["status"])
     message = {"content": joined("output_text", "refusal"), "reasoning": joined("reasoning_text", "summary_text")}
     reason = "tool_calls" if calls and why == "completed" else _AS_FINISH_REASON.get(why, "abort")
@@ -67,9 +70,9 @@ def _response_of(choice: dict[str, Any]) -> Response | Failure:
         return Failure("the reply has no text" + _WITHOUT_TEXT.get(reason, ""))
     if not (isinstance(text, str | None) and isinstance(reasoning, str)):
         return Failure(f"the reply's content is not text: {brief(message)}")
-    calls = (call.get("function") or {} for call in message.get("tool_calls") or ())  # Their ids are new each time.
-    text = (text or "") + "".join(f"\n{call.get('name')}({call.get('arguments')})" for call in calls)
-    return Response(text, reasoning=reasoning)
+    calls = filter(None, [*(message.get("tool_calls") or ()), message.get("function_call")])
+    shown = (json.dumps({key: x for key, x in call.items() if key not in _IDS}, sort_keys=True) for call in calls)
+    return Response("\n".join([text or "", *shown]), reasoning=reasoning)
 
 
 def _text_and_reasoning(message: dict[str, Any]) -> tuple[Any, Any]:
