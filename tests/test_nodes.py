@@ -5,6 +5,7 @@ import os
 import socket
 
 import pytest
+from support import Project
 
 TRAINING = """
     import os, random
@@ -12,7 +13,7 @@ TRAINING = """
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    torch.manual_seed(dist.get_rank())
+    torch.manual_seed(dist.get_rank() + int(open("seed.txt").read()))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(3):
@@ -42,6 +43,7 @@ def free_port():
 @pytest.fixture
 def job(project):
     project.write("train.py", TRAINING)
+    project.write("seed.txt", "0")
     project.environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     return project
 
@@ -55,14 +57,15 @@ def both_nodes(job, tmp_path):
         yield ["--", "sh", "both.sh", str(pipe), free_port()]
 
 
-def on_each_node(job, words, **env):
-    """What samebits prints on two hosts, for the words that `words` gives each."""
+def on_each_node(job, words, then=(), **env):
+    """What samebits prints on two hosts, for the words that `words` gives each. `then` is the second's project."""
     port, started = free_port(), []
     for node in "01":
         (own := job.home / node).mkdir(parents=True, exist_ok=True)
         agent = ["torchrun", "--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
         folders = {"SAMEBITS_HOME": str(own), "TMPDIR": str(own)}
         started.append(job.start(*words(node), "--", *agent, "train.py", env=env | folders))
+        job = then or job
     return [process.communicate(timeout=600)[0] for process in started]
 
 
@@ -95,7 +98,10 @@ def test_the_recordings_of_the_hosts_are_one_run(job):
     first = differing["findings"][0]["first_difference"]
     assert (differing["verdict"], first["step"], first["rank"]) == ("diverges", 1, 1)
     assert job.report("diff", "--steps", "1", "a-*.sbr", "b-*.sbr")["verdict"] == "reproducible"
-    assert job.report("diff", "a-*.sbr", "a-0.sbr")["verdict"] == "diverges"
+    assert differing["next_commands"][-1] == "samebits diff 'ops-a-*.sbr' 'ops-b-*.sbr'"
+    for sides in (["a-*.sbr", "a-0.sbr"], ["a-0.sbr", "a-*.sbr"]):
+        assert job.report("diff", *sides)["reason"].startswith("a-0.sbr has nothing of rank 1")
+    assert "in quotes" in job.samebits("diff", "a-0.sbr", "a-1.sbr", "alone.sbr").stderr
     mixed = job.samebits("diff", "?-*.sbr", "alone.sbr")
     assert mixed.returncode == 2 and "is not one run" in mixed.stdout
 
@@ -110,3 +116,16 @@ def test_a_check_of_one_node_says_that_it_misses_the_others(job):
     for report in map(json.loads, on_each_node(job, lambda node: ["check", "--json"])):
         assert (report["verdict"], report["runs"]) == ("reproducible", 2)
         assert any("the ranks on other nodes" in what for what in report["not_observed"])
+    for report in map(json.loads, on_each_node(job, lambda node: ["check", "--json", "--timeout=60"], FAULT="1")):
+        assert "--max-runs" not in str(report) and not any(each["proved"] for each in report["findings"])
+
+
+@pytest.mark.sweep
+def test_a_file_that_differs_on_the_second_host_is_named(job, tmp_path_factory):
+    other = Project(tmp_path_factory.mktemp("other"))
+    other.environment = job.environment
+    other.write("train.py", TRAINING), other.write("seed.txt", "5")
+    on_each_node(job, lambda node: ["record", "-o", f"a-{node}.sbr"])
+    on_each_node(job, lambda node: ["record", "-o", str(job.folder / f"b-{node}.sbr")], then=other)
+    findings = {each["cause"]: each["evidence"] for each in job.report("diff", "a-*.sbr", "b-*.sbr")["findings"]}
+    assert "seed.txt on the host of rank 1" in findings["data-change"]

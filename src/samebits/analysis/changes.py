@@ -92,8 +92,9 @@ def changes(recordings: tuple[SbrRecording, SbrRecording], complete: list[bool])
         seeds = {recording.pins and (recording.pins.seed, recording.pins.seed_per_rank) for recording in recordings}
         cause = causes.CODE_CHANGE if len(seeds) > 1 else None
         found.append(Change("pins", pins(recordings[0]), pins(recordings[1]), cause))
-    if command(recordings[0]) != command(recordings[1]):
-        found.append(Change("command", command(recordings[0]), command(recordings[1]), causes.CODE_CHANGE))
+    for first, second in zip(*(map(command, (each, *each.hosts)) for each in recordings), strict=False):
+        if first != second:
+            return [*found, Change("command", first, second, causes.CODE_CHANGE)]
     return found
 
 

@@ -97,8 +97,6 @@ def check(
         from samebits.commands.check import check as run_check
         from samebits.probe.follow.names import is_one_node_of_several
 
-        # An experiment needs every rank, and the checks on the other nodes would each choose their own.
-        is_partial = is_one_node_of_several(command)
         shown = target.removeprefix("-- ")
         announcement = f"samebits will run {shown} several times, and restore the files that it changes after each run"
         with report.trials(command, announcement, pins=pins, prepare=prepare, timeout=timeout) as (runner, progress):
@@ -110,14 +108,10 @@ def check(
                 steps=steps,
                 vary=asked,
                 ignore=ignore,
-                max_runs=runs if is_partial else max_runs,
+                max_runs=max_runs,
+                is_one_node=is_one_node_of_several(command),
                 details=report.needs_details,
                 tell=progress.announce,
-            )
-        if is_partial:
-            outcome.not_observed.append(
-                f"the ranks on other nodes, so the check stops after {runs} runs; to find a cause, give it a command "
-                "that starts all nodes, such as srun torchrun"
             )
         outcome.offer_cures(target, is_pinned=pins is not None, is_portable=pins is not None and pins.portable)
         if pins is not None:

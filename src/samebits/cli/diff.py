@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from samebits.analysis.findings import Outcome
 
 
-@click.command(cls=ConfiguredCommand, short_help="Compare two recordings, or two checkpoints.")
+@click.command(
+    cls=ConfiguredCommand,
+    context_settings={"allow_extra_args": True},
+    short_help="Compare two recordings, or two checkpoints.",
+)
 @click.argument("a")
 @click.argument("b")
 @reporting.scope_options
@@ -30,6 +34,10 @@ def diff(a: str, b: str, as_json: bool, html: str | None, **scope: Any) -> None:
 
     Exit status: 0 same, 1 different, 2 could not tell.
     """
+    if extra := click.get_current_context().args:
+        raise click.UsageError(
+            f"diff takes two names, but got {2 + len(extra)}; put a pattern such as 'a-*.sbr' in quotes"
+        )
     report = reporting.Report("diff", as_json, html)
 
     def work() -> Outcome:

@@ -34,6 +34,7 @@ from samebits.recording.sbr.reader import SbrRecording
 #: One thread, or no vector instructions, may take this many times as long as the control, and a minute more.
 _PATIENCE = 100
 _MOST_LISTED = 5
+_START_ALL = "give check a command that starts all nodes, such as srun torchrun"
 
 
 class Vary(NamedTuple):
@@ -52,6 +53,7 @@ def check(
     vary: Sequence[Vary] = (),
     ignore: Sequence[str] = (),
     max_runs: int | None = None,
+    is_one_node: bool = False,
     details: bool = False,
     tell: Callable[[str], None] = lambda news: None,
 ) -> Outcome:
@@ -59,7 +61,9 @@ def check(
 
     An interruption raises `Interrupted`, which has what is known by then.
     """
-    trials, outcome = Trials(run_trial, Ignored(ignore), max_runs), Outcome()
+    trials, outcome = Trials(run_trial, Ignored(ignore), runs if is_one_node else max_runs), Outcome()
+    if is_one_node:  # An experiment needs every rank, and the checks on the other nodes would each choose their own.
+        outcome.not_observed.append(f"the ranks on other nodes; to cover them, {_START_ALL}")
     halves = {each.axis: axes.half(each.axis, "experiment") for each in vary}
     replacing = {axis: half.replaces_rerun for axis, half in halves.items() if hasattr(half, "replaces_rerun")}
     plan = Plan().but(steps=steps, secret=secrets.token_hex(16), epoch=time.time(), axes=list(halves), sbr=details)
@@ -71,7 +75,10 @@ def check(
         if vary:
             _vary(trials, vary, outcome, tell)
     except OutOfRuns:
-        _stop(outcome, explainer, vary, f"--max-runs stopped the check after {len(trials.all)} runs")
+        if is_one_node:
+            _stop(outcome, explainer, vary, "a further run would need the ranks on other nodes", _START_ALL)
+        else:
+            _stop(outcome, explainer, vary, f"--max-runs stopped the check after {len(trials.all)} runs")
     except KeyboardInterrupt as interruption:
         if not trials.all[1:]:  # Nothing is known.
             raise
@@ -80,10 +87,12 @@ def check(
     return _concluded(trials, outcome, details=details)
 
 
-def _stop(outcome: Outcome, explainer: Explainer | None, vary: Sequence[Vary], why: str) -> None:
+def _stop(
+    outcome: Outcome, explainer: Explainer | None, vary: Sequence[Vary], why: str, fix: str = "let the check run on"
+) -> None:
     """A difference stands, but runs that agree so far prove nothing."""
     if explainer:
-        explainer.stop(why)
+        explainer.stop(why, fix)
     outcome.axes += [AxisVerdict(each.label, NOT_TESTED, why) for each in vary[max(0, len(outcome.axes) - 1) :]]
     if outcome.findings:
         outcome.verdict = DIVERGES

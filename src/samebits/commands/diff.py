@@ -24,7 +24,7 @@ from samebits.recording.facts import ITSELF_FAILED
 from samebits.recording.model import READOUT, STEP
 from samebits.recording.sbr.reader import SbrRecording
 
-_MOST_RANKS_SEARCHED, _MOST_RANKS, _MOST_LISTED = 8, 1 << 20, 5
+_MOST_RANKS_SEARCHED, _MOST_LISTED = 8, 5
 
 
 def diff(a: SbrRecording, b: SbrRecording, scope: Scope, *, details: bool) -> Outcome:
@@ -34,7 +34,7 @@ def diff(a: SbrRecording, b: SbrRecording, scope: Scope, *, details: bool) -> Ou
     if comparison.first_of(LACKING) and not (comparison.by_lane() or comparison.first_of(READOUT_ONLY)):
         outcome.notes.append("the second recording may have more results than the first, but not fewer")
     if zoom := zoom_commands(comparison, outcome, [a, b]):
-        outcome.next_commands = [*zoom, shlex.join(["samebits", "diff", zoomed_path(a.label), zoomed_path(b.label)])]
+        outcome.next_commands = [*zoom, shlex.join(["samebits", "diff", zoomed_path(a), zoomed_path(b)])]
     return outcome
 
 
@@ -49,6 +49,8 @@ def conclude(comparison: Comparison[ByOrder], *, has_ended: bool, details: bool)
     outcome.not_observed, outcome.notes = _blind_spots(matching), matching.ignored.notes()
     if any(change.name == "samebits/digest" for change in outcome.changes):
         outcome.reason = "the two were digested differently; install xxhash wherever the program runs, and record again"
+    elif reason := _missing_host(matching):
+        outcome.reason = reason
     elif comparison.first is not None and not our_fault(matching):  # It may be a pin that gave way.
         _explain(comparison, comparison.first, outcome)
     elif (reason := _why_inconclusive(matching, comparison.results)) is not None:
@@ -99,20 +101,28 @@ def _blind_spots(matching: ByOrder) -> list[str]:
         found.append(f"everything after the first {matching.limit:,} steps (--steps)")
     if not matching.has_readouts:
         found.append("the values that the program reads out of tensors (--ignore-readouts)")
-    if absent := _absent_ranks(matching.recordings):
-        found.append(
-            f"rank{'s' if absent[1:] else ''} {listed(absent, _MOST_LISTED)}, of which neither run has a result here"
-        )
+    if absent := matching.reference.absent_ranks() & matching.other.absent_ranks():
+        found.append(f"{_ranks_in_words(absent)}, of which neither run has a result here")
     for every in sorted({recording.options.every for recording in matching.recordings} - {1}):
         found.append(f"the state at the steps that --every {every} passes over")
     return list(dict.fromkeys(found))
 
 
-def _absent_ranks(recordings: tuple[SbrRecording, SbrRecording]) -> list[str]:
-    """Those of the job that were on other hosts."""
-    sizes = [size for each in recordings for size in each.conditions.get("ranks/world size", ()) if size.isdecimal()]
-    present = {lane.rank for each in recordings for lane in each.lanes.values()}
-    return [str(rank) for rank in range(min(max(map(int, sizes), default=0), _MOST_RANKS)) if rank not in present]
+def _ranks_in_words(ranks: set[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {listed(list(map(str, sorted(ranks))), _MOST_LISTED)}"
+
+
+def _missing_host(matching: ByOrder) -> str | None:
+    """Why the two cannot be compared, if one lacks ranks that its job had, and that train in the other."""
+    for ours, theirs, is_complete in zip(
+        matching.recordings, matching.recordings[::-1], matching.complete, strict=True
+    ):
+        if is_complete and (ranks := ours.absent_ranks() & {lane.rank for lane in theirs.stepping_lanes()}):
+            return (
+                f"{ours.label} has nothing of {_ranks_in_words(ranks)}; if each host has a recording of its own, "
+                "give diff all of them, as a pattern in quotes"
+            )
+    return None
 
 
 def _explain(comparison: Comparison[ByOrder], earliest: Difference, outcome: Outcome) -> None:
@@ -154,9 +164,12 @@ def _first_unseen(matching: ByOrder, difference: Difference) -> int:
     return step + 1
 
 
-def zoomed_path(path: str) -> str:
-    """The name to give a recording when it is made again, with ops."""
-    stem, suffix = os.path.splitext(path)
+def zoomed_path(recording: SbrRecording, host: SbrRecording | None = None) -> str:
+    """The name to give it, or one of its hosts, when it is recorded again, with ops."""
+    if recording.hosts:  # Its pattern must not match the new files.
+        folder, name = os.path.split(host.path if host else recording.label)
+        return os.path.join(folder, f"ops-{name}")
+    stem, suffix = os.path.splitext(recording.path)
     return f"{stem}-ops{suffix}"
 
 
@@ -170,8 +183,8 @@ def zoom_commands(comparison: Comparison[ByOrder], outcome: Outcome, recordings:
         return []
     steps = f"{start}:{difference.step}" if start < difference.step else f"{start}"
     commands = []
-    for each in (host for recording in recordings for host in (recording, *recording.hosts)):
-        words = f"samebits record -o {shlex.quote(zoomed_path(each.path))} --detail ops --op-steps {steps}"
+    for run, each in ((x, host) for x in recordings for host in (x, *x.hosts)):
+        words = f"samebits record -o {shlex.quote(zoomed_path(run, each))} --detail ops --op-steps {steps}"
         commands.append(" ".join(filter(None, [words, changes.pins(each), changes.command(each)])))
     return commands
 

@@ -61,7 +61,7 @@ def verify(
         if outcome.verdict != DIVERGES and (reason := why_it_broke(ending, other.steps(), "the program")):
             outcome.verdict, outcome.reason, outcome.output = INCONCLUSIVE, reason, ending.output
         if zoom := zoom_commands(comparison, outcome, [reference]):
-            again = f"samebits verify {shlex.quote(zoomed_path(reference.path))} {changes.command(other)}"
+            again = f"samebits verify {shlex.quote(zoomed_path(reference))} {changes.command(other)}"
             outcome.next_commands = [*zoom, again]
         result = "agrees with the recording" if outcome.verdict == REPRODUCIBLE else outcome.verdict
         outcome.details.experiments = [Experiment(1, "to verify", result)]

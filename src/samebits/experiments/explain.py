@@ -66,13 +66,13 @@ class Explainer:
         self._open = None
         self._outcome.not_observed += breakdowns(self._trials, self._earlier_trials)
 
-    def stop(self, why: str) -> None:
+    def stop(self, why: str, fix: str) -> None:
         """Report what is known of the difference that has no cause yet."""
         if divergence := self._open or (None if self._outcome.findings else self._divergence):
             first, names = self._trials.describe(divergence, with_size=False), self._likeliest[:_MOST_NAMED]
             evidence = "; ".join(attribute.name_of([use]) for use in names)
             evidence = f"{why}; the likeliest suspects were {evidence}" if names else why
-            meaning, fix = "the runs differ, and the search for the cause did not end", "let the check run on"
+            meaning = "the runs differ, and the search for the cause did not end"
             self._outcome.findings.append(Finding(UNKNOWN, False, None, meaning, evidence, fix, first))
 
     def _add(self, finding: Finding) -> None:

@@ -18,7 +18,7 @@ def open_run(pattern: str) -> SbrRecording:
     """The hosts count in the order of their ranks, since their names change from job to job."""
     with contextlib.ExitStack() as stack:
         hosts = [stack.enter_context(contextlib.closing(SbrRecording(path))) for path in paths_of(pattern)]
-        first, *others = sorted(hosts, key=lambda host: max((lane.rank for lane in host.lanes.values()), default=0))
+        first, *others = sorted(hosts, key=lambda host: host.last_rank)
         first.label = pattern
         for other in others:
             first.take_in(other)

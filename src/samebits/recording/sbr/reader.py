@@ -23,6 +23,7 @@ from samebits.recording.sbr.layout import FRAME, HEADER, KEY, OPS_HEAD, RESULTS_
 
 #: Something that differs may be made a few steps before it is used.
 _STEPS_BACK = 8
+_MOST_RANKS = 1 << 20
 #: The time of an event is its step, shifted by this, plus the number of ops that the step has had.
 _STEP_SHIFT = 32
 _SAVE_IN_JSON = f'"{SAVE}"'.encode()
@@ -125,7 +126,7 @@ class SbrRecording:
         """Add what another host has recorded of the same run. Neither can `catch_up` afterwards."""
         self.hosts.append(host)
         if (host.pins, host.options) != (self.pins, self.options):
-            raise SamebitsError(f"{self.label} is not one run: {host.path} was recorded with other options")
+            raise SamebitsError(f"{self.label} is not one run: {self.path} and {host.path} have other options")
         for name, lane in host.lanes.items():
             if (namesake := self.lanes.get(name)) is not None and lane.is_main and lane.steps and namesake.steps:
                 raise SamebitsError(f"{self.label} is not one run: {host.path} and another both have rank {lane.rank}")
@@ -142,7 +143,11 @@ class SbrRecording:
             self.variables.setdefault(name, []).extend(notes)
         for note in host.written.values():
             self._take_written(note)
-        self.files = host.files | self.files
+        for (role, path), note in host.files.items():
+            known = self.files.setdefault((role, path), note)
+            if any(known[key] != note[key] for key in ("size", "sample", "sha256")):
+                own = f"{path} on the host of rank {host.last_rank}"
+                self.files[role, own] = note | {"path": own}
         self.blind_spots |= host.blind_spots
         self.saved += host.saved
         self.last_paths |= host.last_paths
@@ -152,6 +157,15 @@ class SbrRecording:
     @property
     def is_complete(self) -> bool:
         return set(self.processes.values()) == {"finished"}
+
+    @property
+    def last_rank(self) -> int:
+        return max((lane.rank for lane in self.lanes.values()), default=0)
+
+    def absent_ranks(self) -> set[int]:
+        """Those of the job that it has nothing of, as if they were on another host."""
+        sizes = (int(size) for size in self.conditions.get("ranks/world size", ()) if size.isdecimal())
+        return set(range(min(max(sizes, default=0), _MOST_RANKS))) - {lane.rank for lane in self.lanes.values()}
 
     def main_lanes(self) -> dict[str, int]:
         return {name: lane.rank for name, lane in self.lanes.items() if lane.is_main}
