@@ -36,7 +36,7 @@ def diff(a: str, b: str, as_json: bool, html: str | None, **scope: Any) -> None:
     """
     if extra := click.get_current_context().args:
         raise click.UsageError(
-            f"diff takes two names, but got {2 + len(extra)}; put a pattern such as 'a-*.sbr' in quotes"
+            f"diff takes two names, but also got {extra[0]}; put a pattern such as 'a-*.sbr' in quotes"
         )
     report = reporting.Report("diff", as_json, html)
 
