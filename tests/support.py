@@ -1,8 +1,10 @@
 """What the tests share, beside fixtures."""
 
+import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -21,6 +23,11 @@ def swept(values, *, but):
     """Parameters of which `make test` runs a few, and `make sweep` the others."""
     assert set(but) <= set(values)
     return [pytest.param(value, marks=[] if value in but else [pytest.mark.sweep]) for value in values]
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class Project:

@@ -2,10 +2,9 @@
 
 import json
 import os
-import socket
 
 import pytest
-from support import Project
+from support import Project, free_ports
 
 TRAINING = """
     import os, random
@@ -35,11 +34,6 @@ BOTH_NODES = """
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
-
-
 @pytest.fixture
 def job(project):
     project.write("train.py", TRAINING)
@@ -54,12 +48,12 @@ def both_nodes(job, tmp_path):
     os.mkfifo(pipe := tmp_path / "turns")
     with open(pipe, "r+b", buffering=0) as turns:
         turns.write(b"0\n")
-        yield ["--", "sh", "both.sh", str(pipe), free_port()]
+        yield ["--", "sh", "both.sh", str(pipe), str(free_ports(1)[0])]
 
 
 def on_each_node(job, words, then=(), **env):
     """What samebits prints on two hosts, for the words that `words` gives each. `then` is the second's project."""
-    port, started = free_port(), []
+    port, started = str(free_ports(1)[0]), []
     for node in "01":
         (own := job.home / node).mkdir(parents=True, exist_ok=True)
         agent = ["torchrun", "--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]

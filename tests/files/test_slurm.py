@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from support import free_ports
 from waiting import wait_for
 
 pytestmark = pytest.mark.sweep
@@ -52,11 +53,6 @@ TRAINING = """
         torch.save(model.state_dict(), "model.pt")
     dist.destroy_process_group()
 """
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from support import free_ports
 
 KEY = "a-key-that-is-secret"
 
@@ -141,11 +142,6 @@ def test_an_interrupted_job_resumes(project, llm, server, number):
     assert server.seen.total() == 10
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def test_no_server(llm, server):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
@@ -157,7 +153,7 @@ def test_no_server(llm, server):
 def test_a_real_server(llm, server, tmp_path):
     from models import saved
 
-    folder, port = saved("llama", tmp_path / "model"), free_port()
+    folder, port = saved("llama", tmp_path / "model"), free_ports(1)[0]
     command = [Path(sys.executable).with_name("transformers"), "serve", folder, "--host=127.0.0.1", f"--port={port}"]
     with subprocess.Popen([*command, "--device=cpu"]) as real:
         try:
