@@ -11,7 +11,7 @@ from samebits import causes
 from samebits.analysis.findings import Change
 from samebits.masking import masked
 from samebits.probe.sbr.variables import NOT_SET, WITHHELD
-from samebits.recording.sbr.reader import SbrRecording
+from samebits.recording.sbr.reader import SbrRecording, file_identity, same_bytes
 
 #: The first pattern that matches a condition's name gives its cause.
 _CAUSES = {
@@ -145,12 +145,12 @@ def _files(
 ) -> Iterator[Change]:
     a, b = ({path: note for (kind, path), note in recording.files.items() if kind == role} for recording in recordings)
     for path in sorted(a.keys() & b.keys()):
-        if not _same_bytes(a[path], b[path]):
+        if not same_bytes(a[path], b[path]):
             yield Change(f"{role}/{path}", digest_words(a[path]), digest_words(b[path]), cause)
     # A file that was only moved is no change.
-    moved = {_identity(note) for note in a.values()} & {_identity(note) for note in b.values()}
+    moved = {file_identity(note) for note in a.values()} & {file_identity(note) for note in b.values()}
     lone = [
-        {path: note for path, note in ours.items() if path not in theirs and _identity(note) not in moved}
+        {path: note for path, note in ours.items() if path not in theirs and file_identity(note) not in moved}
         for ours, theirs in ((a, b), (b, a))
     ]
     if role == "data" and any("data files beyond" in what for each in recordings for what in each.blind_spots):
@@ -160,14 +160,6 @@ def _files(
             for path, note in sorted(lone[side].items()):
                 words = digest_words(note)
                 yield Change(f"{role}/{path}", None if side else words, words if side else None, cause)
-
-
-def _identity(note: dict[str, Any]) -> tuple[int, str]:
-    return note["size"], note["sample"] or note["sha256"]
-
-
-def _same_bytes(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    return a["sha256"] == b["sha256"] if a["sha256"] and b["sha256"] else _identity(a) == _identity(b)
 
 
 def digest_words(note: dict[str, Any]) -> str:

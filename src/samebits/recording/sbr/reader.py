@@ -145,7 +145,7 @@ class SbrRecording:
             self._take_written(note)
         for (role, path), note in host.files.items():
             known = self.files.setdefault((role, path), note)
-            if any(known[key] != note[key] for key in ("size", "sample", "sha256")):
+            if not same_bytes(known, note):
                 own = f"{path} on the host of rank {host.last_rank}"
                 self.files[role, own] = note | {"path": own}
         self.blind_spots |= host.blind_spots
@@ -371,3 +371,13 @@ class SbrRecording:
                     time = (step << _STEP_SHIFT) + len(found) + 1
                     found.append(Op(name, step, op, str(crc), len(found), name, time, lane.rank, file, line, *rest))
         return found
+
+
+def file_identity(note: dict[str, Any]) -> tuple[int, str]:
+    """What every `file` note has, even of a file that was too large to read whole."""
+    return note["size"], note["sample"] or note["sha256"]
+
+
+def same_bytes(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """As far as two `file` notes can tell."""
+    return a["sha256"] == b["sha256"] if a["sha256"] and b["sha256"] else file_identity(a) == file_identity(b)
