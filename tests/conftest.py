@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import pytest
 from recorded_program import OPS, TRAIN
 
@@ -17,3 +20,16 @@ def recorded(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def pipe_with(tmp_path):
+    """Gives the path of a named pipe that holds these bytes. No check restores one, so runs can count through it."""
+    with contextlib.ExitStack() as stack:
+
+        def make(name, data):
+            os.mkfifo(path := tmp_path / name)
+            stack.enter_context(open(path, "r+b", buffering=0)).write(data)
+            return str(path)
+
+        yield make

@@ -110,17 +110,23 @@ data = users["user"].to_pylist()
         ("group_by().aggregate() of pyarrow", "on one thread"),
         ('group_by("user")', 'group_by("user", use_threads=False)'),
     ),
+    # Each run is held up in a later trial than the one before, or two could get equally far.
     "a time limit": Program(
         """
-import optuna
+import optuna, os, time
+def score(trial):
+    if trial.number == turn:
+        time.sleep(1)
+    return trial.suggest_float("rate", 0, 1)
+turn = os.read(os.open(os.environ["TURNS"], os.O_RDONLY), 1)[0]
 study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
 optuna.logging.disable_default_handler()
-study.optimize(lambda trial: trial.suggest_float("rate", 0, 1), timeout=0.5)  # origin
+study.optimize(score, timeout=1)  # origin
 data = torch.nn.Tanh()(torch.tensor([trial.value for trial in study.trials])).tolist()
 """,
         "clock",
         ("optimize() of optuna", "in place of a time limit"),
-        ("timeout=0.5", "n_trials=20"),
+        ("timeout=1", "n_trials=20"),
     ),
     # Every microsecond counts here, so the times that are played must be the very ones that the library saw.
     "the times that a library measures": Program(
@@ -209,6 +215,11 @@ data = (model(torch.ones(2)) * model[0].scale).tolist()
 }
 
 
+@pytest.fixture(autouse=True)
+def turns(project, pipe_with):
+    project.environment["TURNS"] = pipe_with("turns", bytes(range(3, 100)))
+
+
 def only_finding(project, source):
     project.write("train.py", source)
     report = project.check("train.py")
@@ -260,6 +271,48 @@ def test_a_librarys_pool_is_listed_as_not_forced(project):
     project.write("train.py", START + source + END)
     [line] = project.check("train.py")["not_observed"]
     assert line.startswith("the order of the tasks that tqdm gives to a pool")
+
+
+#: Each runs until its time is up. The verdict may depend on luck, but what is listed does not.
+TIME_LIMITS = {
+    "optuna": """
+import optuna, time
+study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+study.optimize(lambda trial: time.sleep(0.05) or 1.0, n_trials=2, timeout=600)
+study.optimize(lambda trial: time.sleep(0.05) or 1.0, timeout=0.2)  # limit
+data = [study.best_value]
+""",
+    "transformers": """
+from transformers import GPT2Config, GPT2LMHeadModel
+import time
+model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=9, eos_token_id=None)).eval()
+model.register_forward_hook(lambda *_: time.sleep(0.3))
+tokens = model.generate(torch.ones(1, 1, dtype=int), max_time=0.2)  # limit
+data = tokens.tolist()
+""",
+    "lightning": """
+import lightning, time
+class Slow(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+    def training_step(self, batch):
+        time.sleep(2)
+        return self.weight.sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+trainer = lightning.Trainer(max_time={"seconds": 2}, logger=False, enable_checkpointing=False, accelerator="cpu")
+trainer.fit(model := Slow(), [0.0] * 9)  # limit
+data = model.weight.tolist()
+""",
+}
+
+
+@pytest.mark.parametrize("library", swept(TIME_LIMITS, but=["optuna"]))
+def test_only_a_time_limit_that_runs_out_is_listed_as_not_forced(project, library):
+    project.write("train.py", START + TIME_LIMITS[library] + END)
+    [line] = [what for what in project.check("--max-runs=2", "train.py")["not_observed"] if "time limit" in what]
+    assert f"the time limit of {library} at train.py:{project.line('train.py', '# limit')}:" in line
 
 
 @pytest.mark.parametrize("choices", swept([2, 3, 4, 6], but=[3]))

@@ -203,6 +203,11 @@ class Session:
         """Report a blind spot, once."""
         self.report_once(NotObserved(what))
 
+    def cannot_force(self, what: str) -> None:
+        """The same, unless the run is only recorded: only a check forces anything."""
+        if self.plan.inputs.has_knobs and not self.plan.output.passive:
+            self.cannot_observe(what)
+
     def _tell_fault(self, fault: ProbeFault) -> None:
         self._has_fault |= fault.is_needed
         if self.is_launched:

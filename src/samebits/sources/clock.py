@@ -23,6 +23,7 @@ from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import replace, wrap
 from samebits.runtime.readings import CLOCK, OWN_CLOCK, readings_of
 from samebits.runtime.session import Session, now
+from samebits.sources._time_limits import TimeLimits
 
 WHAT = "the clock"
 IN_PROCESS = True
@@ -78,7 +79,7 @@ def install(session: Session) -> None:
 
 class _Clock:
     def __init__(self, session: Session) -> None:
-        self._session, self._tape = session, readings_of(session)
+        self._session, self._tape, self._limits = session, readings_of(session), TimeLimits(session)
         self._controlled = "clock" in session.plan.inputs.control
         self._tick = max(1, round(session.plan.inputs.tick / _UNIT)) * _UNIT
         self._time, self._localtime = time.time, time.localtime
@@ -95,6 +96,8 @@ class _Clock:
         is_own, shown, shift = sites.owner(frame) == sites.USER, real, 0.0
         if is_own:
             shown, shift = self._turn(sites.site_of(frame), real, unit, wall=clock == _WALL)
+        else:
+            self._limits.see_reading()
         if self._tape.is_playing:  # Once a line's readings run out, time goes on from the last that was played.
             shown = real + type(real)(self._lags.get(clock, 0) * unit)
         elif shift:

@@ -77,13 +77,7 @@ def meets_rivals(submitter: Lane, kind: object) -> bool:
 
 def note_luck() -> None:
     """The program has handed tasks to several worker processes."""
-    note_unforced("what a pool's worker keeps from task to task: which one takes a task is not forced")
-
-
-def note_unforced(what: str) -> None:
-    """Report a blind spot, unless the run is only recorded: only a check forces anything."""
-    if sessions[-1].plan.inputs.has_knobs and not sessions[-1].plan.output.passive:
-        sessions[-1].cannot_observe(what)
+    sessions[-1].cannot_force("what a pool's worker keeps from task to task: which one takes a task is not forced")
 
 
 def note_out_of_reach(workers: str) -> None:

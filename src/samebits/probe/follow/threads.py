@@ -8,7 +8,7 @@ from typing import Any
 
 from samebits import variables
 from samebits.probe.follow import joblib_tasks, ray_tasks, sent_code
-from samebits.probe.follow.tasks import Task, new_lane, note_luck, note_unforced, sessions
+from samebits.probe.follow.tasks import Task, new_lane, note_luck, sessions
 from samebits.recording.model import BACKGROUND, MAIN, TASK
 from samebits.runtime import sites
 from samebits.runtime.imports import when_imported, wrap_on_import
@@ -61,7 +61,7 @@ def _note_luck(pool: Any, role: str) -> None:
     if role == MAIN and route == sites.DIRECT:
         note_luck()
     elif site and route == sites.THROUGH_LIBRARY and (library := sites.library_called(sites.caller())) not in _KNOWN:
-        note_unforced(
+        session.cannot_force(
             f"the order of the tasks that {library} gives to a pool: it is not forced, so luck can hide a race"
         )
 
