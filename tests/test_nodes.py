@@ -1,7 +1,6 @@
 """Jobs of two torchrun agents on loopback, which share nothing but the project's folder."""
 
 import json
-import os
 
 import pytest
 from support import Project, free_ports
@@ -22,8 +21,7 @@ TRAINING = """
     torch.save(model.state_dict(), f"model-{dist.get_rank()}.pt")
     dist.destroy_process_group()
 """
-#: The agents swap their ranks from run to run, as a rendezvous may make them. The count goes through a pipe, which no
-#: check restores.
+#: The agents swap their ranks from run to run, as a rendezvous may make them.
 BOTH_NODES = """
     read first < "$1"
     echo $((1 - first)) > "$1"
@@ -39,16 +37,16 @@ def job(project):
     project.write("train.py", TRAINING)
     project.write("seed.txt", "0")
     project.environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    # The first agent may take its store away while the second still waits at the exit barrier. That one then logs a
+    # traceback and ends well (`_exit_barrier` in torch/distributed/elastic/agent/server/api.py).
+    project.environment["LOGLEVEL"] = "CRITICAL"
     return project
 
 
 @pytest.fixture
-def both_nodes(job, tmp_path):
+def both_nodes(job, pipe_with):
     job.write("both.sh", BOTH_NODES)
-    os.mkfifo(pipe := tmp_path / "turns")
-    with open(pipe, "r+b", buffering=0) as turns:
-        turns.write(b"0\n")
-        yield ["--", "sh", "both.sh", str(pipe), str(free_ports(1)[0])]
+    return ["--", "sh", "both.sh", pipe_with("turns", b"0\n"), str(free_ports(1)[0])]
 
 
 def on_each_node(job, words, then=(), **env):
@@ -65,7 +63,8 @@ def on_each_node(job, words, then=(), **env):
 
 def test_one_script_that_starts_both(job, both_nodes):
     before = job.snapshot()
-    assert job.check(*both_nodes)["verdict"] == "reproducible"
+    report = job.check(*both_nodes)
+    assert report["verdict"] == "reproducible" and "other nodes" not in str(report)
     assert job.snapshot() == before
     assert "side by side" not in job.record("a.sbr", "--pinned", *both_nodes).stderr
     assert job.report("verify", "a.sbr", *both_nodes)["verdict"] == "reproducible"
@@ -112,6 +111,20 @@ def test_a_check_of_one_node_says_that_it_misses_the_others(job):
         assert any("the ranks on other nodes" in what for what in report["not_observed"])
     for report in map(json.loads, on_each_node(job, lambda node: ["check", "--json", "--timeout=60"], FAULT="1")):
         assert "--max-runs" not in str(report) and not any(each["proved"] for each in report["findings"])
+
+
+def test_so_does_a_check_of_one_rank_that_any_launcher_has_started(job, pipe_with):
+    # Each run has a port of its own, so that no rank meets the store of the run before.
+    take_port = "    os.environ['MASTER_PORT'] = os.read(os.open(os.environ['PORTS'], os.O_RDONLY), 5).decode()\n"
+    job.write("train.py", TRAINING.replace("    dist.init", take_port + "    dist.init"))
+    ports, started = b"".join(b"%05d" % port for port in free_ports(2)), []
+    for rank in "01":
+        env = {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "PORTS": pipe_with(rank, ports)}
+        started.append(job.start("check", "--json", "train.py", env=env | {"SAMEBITS_HOME": str(job.home / rank)}))
+    for process in started:
+        report = json.loads(process.communicate(timeout=600)[0])
+        assert report["verdict"] == "reproducible"
+        assert any("the ranks on other nodes" in what for what in report["not_observed"])
 
 
 @pytest.mark.sweep

@@ -95,7 +95,6 @@ def check(
     def work() -> Outcome:
         from samebits.commands.check import Vary
         from samebits.commands.check import check as run_check
-        from samebits.probe.follow.names import is_one_node_of_several
 
         shown = target.removeprefix("-- ")
         announcement = f"samebits will run {shown} several times, and restore the files that it changes after each run"
@@ -109,7 +108,6 @@ def check(
                 vary=asked,
                 ignore=ignore,
                 max_runs=max_runs,
-                is_one_node=is_one_node_of_several(command),
                 details=report.needs_details,
                 tell=progress.announce,
             )

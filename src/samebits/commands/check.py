@@ -25,7 +25,7 @@ from samebits.experiments.breakdowns import breakdowns
 from samebits.experiments.explain import Explainer, news_of
 from samebits.experiments.trials import OutOfRuns, RunTrial, Trial, Trials
 from samebits.experiments.variants import AxisCheck, CannotVary
-from samebits.experiments.verdict import reach_verdict
+from samebits.experiments.verdict import START_ALL, reach_verdict
 from samebits.listing import listed
 from samebits.plan import Plan
 from samebits.recording.model import FILE
@@ -34,7 +34,6 @@ from samebits.recording.sbr.reader import SbrRecording
 #: One thread, or no vector instructions, may take this many times as long as the control, and a minute more.
 _PATIENCE = 100
 _MOST_LISTED = 5
-_START_ALL = "give check a command that starts all nodes, such as srun torchrun"
 
 
 class Vary(NamedTuple):
@@ -53,7 +52,6 @@ def check(
     vary: Sequence[Vary] = (),
     ignore: Sequence[str] = (),
     max_runs: int | None = None,
-    is_one_node: bool = False,
     details: bool = False,
     tell: Callable[[str], None] = lambda news: None,
 ) -> Outcome:
@@ -61,9 +59,7 @@ def check(
 
     An interruption raises `Interrupted`, which has what is known by then.
     """
-    trials, outcome = Trials(run_trial, Ignored(ignore), runs if is_one_node else max_runs), Outcome()
-    if is_one_node:  # An experiment needs every rank, and the checks on the other nodes would each choose their own.
-        outcome.not_observed.append(f"the ranks on other nodes; to cover them, {_START_ALL}")
+    trials, outcome = Trials(run_trial, Ignored(ignore), max_runs), Outcome()
     halves = {each.axis: axes.half(each.axis, "experiment") for each in vary}
     replacing = {axis: half.replaces_rerun for axis, half in halves.items() if hasattr(half, "replaces_rerun")}
     plan = Plan().but(steps=steps, secret=secrets.token_hex(16), epoch=time.time(), axes=list(halves), sbr=details)
@@ -75,8 +71,8 @@ def check(
         if vary:
             _vary(trials, vary, outcome, tell)
     except OutOfRuns:
-        if is_one_node:
-            _stop(outcome, explainer, vary, "a further run would need the ranks on other nodes", _START_ALL)
+        if trials.lacks_ranks:
+            _stop(outcome, explainer, vary, "a further run would need the ranks on other nodes", START_ALL)
         else:
             _stop(outcome, explainer, vary, f"--max-runs stopped the check after {len(trials.all)} runs")
     except KeyboardInterrupt as interruption:

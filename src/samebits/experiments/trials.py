@@ -133,6 +133,13 @@ class Trials:
         self.experiments: list[Experiment] = []
         #: How long an experiment may take. A pin can make a program wait for ever.
         self.patience: float | None = None
+        #: Whether the job has ranks that these runs neither see nor steer.
+        self.lacks_ranks = False
+
+    def allow(self, more: int) -> None:
+        """At most this many further runs."""
+        most = len(self.all) + more
+        self._most = most if self._most is None else min(most, self._most)
 
     def run(
         self,

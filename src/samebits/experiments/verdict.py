@@ -19,6 +19,7 @@ from samebits.recording.facts import (
     BackgroundWork,
     Conflict,
     FirstCallRace,
+    Joined,
     NotObserved,
     Process,
     UnobservedProcess,
@@ -33,6 +34,7 @@ Replacing = dict[str, Callable[[ScratchRecording, ScratchRecording], bool]]
 
 #: An experiment may take this many times as long as the first run, and a minute more.
 _PATIENCE = 5
+START_ALL = "give check a command that starts all nodes, such as srun torchrun"
 _FIRST_CALL = (
     "on Intel processors, a race in MKL before 2025 now and then spoils a process's first exp, sqrt or tanh of a large "
     "tensor; these runs ruled it out, as samebits run and samebits.seed do; otherwise call torch.ones(1).exp() first"
@@ -51,6 +53,11 @@ def reach_verdict(trials: Trials, plan: Plan, runs: int, outcome: Outcome, repla
     _list_blind_spots(first.recording, plan, outcome)
     if _is_unusable(first.recording, "the program", outcome):
         return None
+    joined = first.recording.facts(Joined)
+    trials.lacks_ranks = len({each.rank for each in joined}) < max((each.ranks for each in joined), default=0)
+    if trials.lacks_ranks:  # An experiment needs every rank, and the checks on other nodes would each choose their own.
+        trials.allow(runs - 1)
+        outcome.not_observed.append(f"the ranks on other nodes; to cover them, {START_ALL}")
     _ignore_saves(trials, first.recording)
     crashed_on_leftovers = None
     for setting in range(1, runs):

@@ -8,6 +8,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from samebits import marks
+from samebits.recording.facts import Joined
 from samebits.runtime import patching
 from samebits.runtime.faults import current_part, guarded
 from samebits.runtime.imports import when_imported, wrap_on_import
@@ -22,12 +23,26 @@ def observe_results(session: Session) -> None:
         saves.observe(session)
         _connect_marks_to_torch()
         when_imported("torch", lambda _: _observe_torch(session))
+        _note_ranks(session)
     if session.plan.observe.ops:
         from samebits.probe.lines import tracer
 
         with session.probe.part("the values that lines assign"):
             tracer.observe(session)
     patching.on_undo(session.probe.switch_off)  # The finalizers of arrays may outlive a check in process.
+
+
+def _note_ranks(session: Session) -> None:
+    """So that a check can tell whether it has seen all of a job."""
+
+    @patching.transparent
+    def join(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        distributed = sys.modules["torch.distributed"]
+        if distributed.get_backend() != "fake":  # That one only pretends to have other ranks.
+            session.report(Joined(distributed.get_rank(), distributed.get_world_size()))
+
+    wrap_on_import("torch.distributed.distributed_c10d", "init_process_group", join)
 
 
 def _connect_marks_to_torch() -> None:

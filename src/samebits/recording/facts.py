@@ -85,6 +85,13 @@ class Started(NamedTuple):
     arguments: str | None
 
 
+class Joined(NamedTuple):
+    """A process has become a rank of a job of this many."""
+
+    rank: int
+    ranks: int
+
+
 class ReachedLimit(NamedTuple):
     """A process has got to --steps, and this many ranks are to."""
 

@@ -21,7 +21,7 @@ _FLAGS_THAT_DROP_THE_PROBE = re.compile(r"-[a-zB-DF-HJ-RT-VYZ]*[EIS]\w*")
 #: What tells ranks apart under launchers that don't set RANK: Slurm, MPI and Lightning.
 _RANK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "NODE_RANK", "LOCAL_RANK")
 #: Programs and modules that start the ranks of one node.
-LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
+_AGENTS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate")
 
 
 def introduce() -> Lane:
@@ -77,13 +77,6 @@ def drops_the_probe(words: list[str]) -> bool:
     return is_python and any(map(_FLAGS_THAT_DROP_THE_PROBE.fullmatch, flags))
 
 
-def is_one_node_of_several(words: list[str]) -> bool:
-    """Whether this command is a launcher that waits for others like it, which it does not start itself."""
-    is_launcher = os.path.basename(words[0]) in LAUNCHERS or (words[1:2] == ["-m"] and words[2] in LAUNCHERS)
-    nodes = re.search(r" --(?:nnodes|num[-_]machines)[ =](\d+)", " ".join(words))
-    return is_launcher and nodes is not None and int(nodes[1]) > 1
-
-
 def _ranks(environment: Mapping[str, str]) -> str:
     names = ["RANK"] if "RANK" in environment else [name for name in _RANK_VARIABLES if name in environment]
     return ",".join(f"{name}={environment[name]}" for name in names).replace(" ", "")
@@ -110,7 +103,7 @@ def _stream() -> str:
     is_first = not (again := claims.first_free(f"stream {stream} {program}"))
     if "/" in stream:  # Children that a library starts behind our back are all offered one stream.
         return stream if is_first else f"{stream}+{again}"
-    if not (is_first or is_rank or program in LAUNCHERS) and claims.is_held(f"stream {stream} {program} {again - 1}"):
+    if not (is_first or is_rank or program in _AGENTS) and claims.is_held(f"stream {stream} {program} {again - 1}"):
         tell_once(
             f"copies of {program[:40]} run side by side with the same seeds; if they are workers, give each a RANK"
         )
