@@ -40,6 +40,7 @@ def test_all_run_with_one_digest_for_any_threads_and_instruction_set():
 @pytest.mark.parametrize("options", [(), ("--bfloat16",)], ids=["float32", "bfloat16"])
 def test_compiled_equals_eager(options):
     compiled = outcomes(*options, "--compiled")
+    print(f"{sum('error' not in each for each in compiled.values())} of {len(compiled)} run")
     assert digests(compiled) == digests(outcomes(*options))
     assert sum(each.get("calls", {}).get("compiled", 0) > 0 for each in compiled.values()) >= 20
 

@@ -1,6 +1,7 @@
 """PyTorch's own database of ops as an outside suite. See opinfo.py."""
 
 import json
+from collections import Counter
 
 import pytest
 from bits import HERE, run_python
@@ -12,6 +13,7 @@ def outcomes(*arguments, **environment):
     # Some entries list their samples by iterating a set of strings.
     found = json.loads(run_python(HERE / "opinfo.py", *arguments, PYTHONHASHSEED="0", **environment).stdout)
     assert not {name: each["detail"] for name, each in found.items() if each["outcome"] == "wrong"}
+    print(*arguments, len(found), dict(Counter(each["outcome"] for each in found.values())))
     return found
 
 
