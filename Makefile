@@ -5,6 +5,8 @@ TORCH := torch==2.13.0
 #: The oldest and the newest Python and PyTorch that samebits is for.
 MATRIX := python-3.10-torch-2.9.0 python-3.14-torch-2.14.1
 CONDA ?= micromamba
+#: Holds PyTorch, its libraries and the portable kernels to AVX2.
+AVX2 := SAMEBITS_VECTORS=256 ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
 
 .PHONY: demo quick test test-cuda matrix sweep gpu bench docs reference lint chromium slurm
 
@@ -51,13 +53,18 @@ bench: .venv/dev-installed
 	$(BIN)/python benchmarks/run_cost.py
 	$(BIN)/python benchmarks/record_cost.py
 	$(BIN)/python benchmarks/portable_speed.py
+	$(AVX2) $(BIN)/python benchmarks/portable_speed.py matmul
 	$(BIN)/python benchmarks/model_speed.py
+	$(AVX2) $(BIN)/python benchmarks/model_speed.py llama convnext lstm gpt cnn mlp
+	$(BIN)/python benchmarks/accuracy.py
+	$(AVX2) $(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/training_speed.py
 	$(BIN)/python benchmarks/sharded_speed.py
 	$(BIN)/python benchmarks/sharded_traffic.py
 	$(BIN)/python benchmarks/framework_speed.py
 	$(BIN)/python benchmarks/llm_speed.py
 	$(BIN)/python benchmarks/llm_agreement.py
+	$(BIN)/python benchmarks/doctor_cost.py
 
 # A broken link or anchor is a warning, and a warning fails the build. Open build/site/index.html.
 docs: .venv/dev-installed

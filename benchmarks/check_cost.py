@@ -5,6 +5,7 @@ slows both alike. Each is charged the wall time of its own turns, with start-up,
 """
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -89,6 +90,13 @@ def memory():
         print(f"mlp, {steps} steps: samebits {peaks[check.pid]:.0f} MiB, the program {max(peaks.values()):.0f} MiB")
 
 
+def demo():
+    command = [SAMEBITS, "check", "--json", Path(WORKLOADS).parents[1] / "examples/digits.py"]
+    start = time.perf_counter()
+    runs = [json.loads(subprocess.run(command, capture_output=True).stdout)["runs"] for _ in range(ROUNDS)]
+    print(f"examples/digits.py: {max(runs)} runs, {(time.perf_counter() - start) / ROUNDS:.0f} s")
+
+
 def start_up():
     seconds = []
     for _ in range(21):
@@ -102,5 +110,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["SAMEBITS_HOME"] = os.path.join(folder, "home")
-        for part in sys.argv[1:] or ("gpt", "cnn", "memory", "help"):
-            {"memory": memory, "help": start_up}.get(part, lambda name=part: time_of_runs(name))()
+        for part in sys.argv[1:] or ("gpt", "cnn", "demo", "memory", "help"):
+            {"demo": demo, "memory": memory, "help": start_up}.get(part, lambda name=part: time_of_runs(name))()
