@@ -219,7 +219,9 @@ def test_hardware(monkeypatch):
     allowed, stock = cores(), torch.Tensor.softmax
 
     def faulty(x, dim):
-        (y := stock(x, dim)).view(torch.uint8)[0, 0] ^= cores() == allowed[-1:]
+        y = stock(x, dim)
+        if x.dim() > 1:  # Not the one inside the group of samplers.
+            y.view(torch.uint8)[0, 0] ^= cores() == allowed[-1:]
         return y
 
     with monkeypatch.context() as patch:
