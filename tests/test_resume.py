@@ -224,11 +224,12 @@ BY_EPOCH = """
 """
 
 
-@sweep
-@pytest.mark.parametrize("arguments", [["--steps=5", "train.py"], ["train.py", "thread"], ["train.py", "careless"]])
+@pytest.mark.parametrize(
+    "arguments", swept(["--steps=5 train.py", "train.py thread", "train.py careless"], but=["--steps=5 train.py"])
+)
 def test_a_shuffling_loader(project, arguments):
     project.write("train.py", BY_EPOCH)
-    report = project.check("--vary", "resume", *arguments)
+    report = project.check("--vary", "resume", *arguments.split())
     found = [(each["explanation"].partition(" is not")[0], each["proved"]) for each in report["findings"]]
     assert found == [("PyTorch's global generator", True)] * ("careless" in arguments)
     assert axis(report)[1].startswith("stopped and resumed at step 3")

@@ -44,10 +44,13 @@ def sort_out(trials: Trials, trial: Trial) -> Trial:
 
 
 def without_leftovers(trials: Trials, first: Trial, second: Trial) -> Trial:
-    """Run `second` again as if no run had come before. It sorts out noise too, if it can keep every seed of that."""
+    """Run `second` again as if no run had come before. It sorts out noise too, if that had the seeds of the first.
+
+    Others may have come from the files, as when a sampler takes one from a generator that was restored.
+    """
     purpose = "for the verdict, without the first run's files"
     ours, theirs = (readings_in(trial.recording, SEED) for trial in (first, second))
-    if all(len(seeds) <= len(theirs.get(place, [])) for place, seeds in ours.items()):
+    if all(seeds == theirs.get(place, [])[: len(seeds)] for place, seeds in ours.items()):
         return _play_readings(trials, first, second, {}, purpose)
     return sort_out(trials, trials.run(second.plan.but(leftovers={}), purpose, first, stance=Stance.DOUBTING))
 
