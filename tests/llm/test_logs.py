@@ -117,6 +117,16 @@ def test_later_choices_and_calls_of_tools_count(llm):
     assert verdicts == ["reproducible", "diverges", "diverges"]
 
 
+def test_so_does_a_later_choice_that_is_only_a_call(llm):
+    def chat(name, arguments):
+        call = {"id": f"call_{name}", "type": "function", "function": {"name": "look", "arguments": arguments}}
+        calling = {"message": {"content": None, "tool_calls": [call]}, "finish_reason": "tool_calls"}
+        return batch_of(name, {"choices": [{"message": {"content": "A"}, "finish_reason": "stop"}, calling]})
+
+    verdicts = [llm("--responses", chat("a.jsonl", "{}"), chat("b.jsonl", each))["verdict"] for each in ("{}", "[]")]
+    assert verdicts == ["reproducible", "diverges"]
+
+
 @pytest.mark.parametrize("kind", ["custom", "function_call", "local_shell_call"])
 def test_so_does_any_other_kind_of_call(llm, kind):
     def reply(name, command):

@@ -34,7 +34,8 @@ def response_in(reply: Any) -> Response | Failure:
     """`reply` is the JSON of a completion, a chat completion or the Responses API. It may have any shape."""
     try:
         choices = [_as_choice(reply)] if reply.get("object") == "response" else reply["choices"]
-        first, *others = found = [_response_of(x) for x in sorted(choices, key=lambda x: x.get("index") or 0)]
+        ordered = sorted(choices, key=lambda x: x.get("index") or 0)
+        first, *others = found = [_response_of(x, is_alone=len(choices) == 1) for x in ordered]
     except (LookupError, TypeError, AttributeError, ValueError):
         error = reply.get("error") if isinstance(reply, dict) else None
         return Failure(f"the reply is no completion: {brief(error or reply)}")
@@ -60,17 +61,17 @@ def _as_choice(reply: dict[str, Any]) -> dict[str, Any]:
     return {"finish_reason": reason, "message": message | {"tool_calls": calls}}
 
 
-def _response_of(choice: dict[str, Any]) -> Response | Failure:
+def _response_of(choice: dict[str, Any], *, is_alone: bool) -> Response | Failure:
     reason, message = choice.get("finish_reason", ""), choice.get("message") or {"content": choice["text"]}
     if reason in _CUT_OFF:
         return Failure(_CUT_OFF[reason])
     text, reasoning = _text_and_reasoning(message)
+    calls = list(filter(None, [*(message.get("tool_calls") or ()), message.get("function_call")]))
     is_still_reasoning = reasoning and reason == "length"
-    if not (text or is_still_reasoning) and (text is None or reason in _WITHOUT_TEXT):
+    if not (text or is_still_reasoning or (calls and not is_alone)) and (text is None or reason in _WITHOUT_TEXT):
         return Failure("the reply has no text" + _WITHOUT_TEXT.get(reason, ""))
     if not (isinstance(text, str | None) and isinstance(reasoning, str)):
         return Failure(f"the reply's content is not text: {brief(message)}")
-    calls = filter(None, [*(message.get("tool_calls") or ()), message.get("function_call")])
     shown = (json.dumps({key: x for key, x in call.items() if key not in _IDS}, sort_keys=True) for call in calls)
     return Response("\n".join([text or "", *shown]), reasoning=reasoning)
 
