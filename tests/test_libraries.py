@@ -315,6 +315,13 @@ def test_only_a_time_limit_that_runs_out_is_listed_as_not_forced(project, librar
     assert f"the time limit of {library} at train.py:{project.line('train.py', '# limit')}:" in line
 
 
+@pytest.mark.sweep
+def test_one_that_only_changes_the_number_of_steps_is_the_cause(project):
+    step = "    torch.nn.Linear(1, 1)(torch.ones(1)).backward()\n    return trial"
+    source = PROGRAMS["a time limit"].source.replace("    return trial", step).rpartition("data =")[0]
+    assert only_finding(project, START + source)["cause"] == "clock"
+
+
 @pytest.mark.parametrize("choices", swept([2, 3, 4, 6], but=[3]))
 def test_a_default_that_a_library_draws_on_import(project, choices):
     project.write(

@@ -113,18 +113,28 @@ def test_a_check_of_one_node_says_that_it_misses_the_others(job):
         assert "--max-runs" not in str(report) and not any(each["proved"] for each in report["findings"])
 
 
-def test_so_does_a_check_of_one_rank_that_any_launcher_has_started(job, pipe_with):
-    # Each run has a port of its own, so that no rank meets the store of the run before.
+def checks_of_each_rank(job, pipe_with, source):
+    """Each run has a port of its own, so that no rank meets the store of the run before."""
     take_port = "    os.environ['MASTER_PORT'] = os.read(os.open(os.environ['PORTS'], os.O_RDONLY), 5).decode()\n"
-    job.write("train.py", TRAINING.replace("    dist.init", take_port + "    dist.init"))
+    job.write("train.py", source.replace("    dist.init", take_port + "    dist.init"))
     ports, started = b"".join(b"%05d" % port for port in free_ports(2)), []
     for rank in "01":
         env = {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "PORTS": pipe_with(rank, ports)}
         started.append(job.start("check", "--json", "train.py", env=env | {"SAMEBITS_HOME": str(job.home / rank)}))
-    for process in started:
-        report = json.loads(process.communicate(timeout=600)[0])
+    return [json.loads(process.communicate(timeout=600)[0]) for process in started]
+
+
+def test_so_does_a_check_of_one_rank_that_any_launcher_has_started(job, pipe_with):
+    for report in checks_of_each_rank(job, pipe_with, TRAINING):
         assert report["verdict"] == "reproducible"
         assert any("the ranks on other nodes" in what for what in report["not_observed"])
+
+
+def test_a_rank_that_another_has_resumed_does_not_diverge(job, pipe_with):
+    resume = "dist.broadcast_object_list(done := [3 * os.path.exists('model-0.pt')])\n    for step in range(done[0], 3)"
+    source = TRAINING.replace("for step in range(3)", resume).replace("torch.save", "dist.get_rank() or torch.save")
+    for report in checks_of_each_rank(job, pipe_with, source):
+        assert report["verdict"] == "inconclusive" and "--prepare" in report["reason"]
 
 
 @pytest.mark.sweep

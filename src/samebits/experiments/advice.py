@@ -15,7 +15,7 @@ from samebits.experiments.lines import DifferingLine, call_at, first_differing_l
 from samebits.experiments.trials import Divergence
 from samebits.listing import listed
 from samebits.probe.lines.facts import Call, Reached
-from samebits.recording.facts import THROUGH_IMPORT, Use
+from samebits.recording.facts import THROUGH_IMPORT, TimeLimit, Use
 from samebits.recording.scratch import ScratchRecording
 from samebits.sources import entropy, given_seeds, native, numpy_random, python_random, torch_random
 from samebits.sources.memory import Unwritten
@@ -92,6 +92,14 @@ def _by_wording(finding: Finding, line: DifferingLine) -> Finding | None:
                 meaning = f"{call} seems to {what}, to judge by `{found[0]}`"
                 return replace(finding, cause=cause, origin=call.site, meaning=meaning, fix=fix)
     return None
+
+
+def for_time_limit(finding: Finding, recording: ScratchRecording) -> Finding:
+    """One that has no lead yet gets a library's time limit that ran out, if there is one."""
+    if finding.cause != causes.UNKNOWN or finding.origin or not (limits := recording.facts(TimeLimit)):
+        return finding
+    meaning = f"{limits[0].library} works here until its time is up, and may get further in one run than in another"
+    return replace(finding, cause=causes.CLOCK, origin=limits[0].site, meaning=meaning, fix=NO_TIME_LIMIT)
 
 
 def for_threads(finding: Finding, call: Call, *, is_reordered: bool) -> Finding:

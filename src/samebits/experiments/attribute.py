@@ -15,7 +15,7 @@ from samebits.experiments.trials import Divergence
 from samebits.experiments.verdict import notable_caches
 from samebits.listing import listed
 from samebits.plan import EVERYWHERE, STRICTLY
-from samebits.recording.facts import THROUGH_IMPORT, Process, Source, Started, Unpinned, Use
+from samebits.recording.facts import THROUGH_IMPORT, Process, Source, Started, TimeLimit, Unpinned, Use
 from samebits.recording.model import IN_PLACE, WORKER, Site
 from samebits.recording.scratch import ScratchRecording
 from samebits.sources._seeds import LateSeed
@@ -167,8 +167,8 @@ def unexplained(first: FirstDifference, why: str, verdict_run: ScratchRecording,
         return Finding(causes.LEFTOVER_STATE, False, None, meaning, evidence, fix, first)
     meaning = "the difference is rare, or comes from outside the program: a database, the network, a changed file"
     finding = Finding(causes.UNKNOWN, False, None, meaning, evidence, _look_at(first), first)
-    if line is None:
-        return finding
+    if line is None or verdict_run.facts(TimeLimit):
+        return advice.for_time_limit(finding, verdict_run)
     finding = advice.for_line(
         dataclasses.replace(finding, evidence=f"{evidence}; this line is only the likeliest"), line
     )

@@ -19,6 +19,7 @@ from samebits.experiments.lines import DifferingLine, call_at, first_differing_l
 from samebits.experiments.trials import Divergence, Trials
 from samebits.plan import Plan
 from samebits.probe.lines.facts import Call, Work
+from samebits.recording.facts import TimeLimit
 from samebits.recording.scratch import ScratchRecording
 from samebits.runtime.readings import CLOCK, readings_in
 from samebits.sources import environment, native, single_workers
@@ -52,7 +53,7 @@ def try_pins(trials: Trials, finding: Finding, divergence: Divergence, turned: P
     if (guess := _if_workers_are_at_fault(finding, divergence, line)) and (found := pins.one_thread(guess, turned)):
         return found
     if line is None or line.call is None or not line.call.is_installed:
-        return finding
+        return advice.for_time_limit(finding, divergence.first.recording)
     is_known = line.is_reordered or (line.threaded and line.threaded.threads_parameter)  # So is the fix.
     if is_known or finding.cause not in (causes.UNKNOWN, causes.SCHEDULING_ORDER):
         return finding
@@ -73,6 +74,7 @@ def _timed_call(divergence: Divergence, line: DifferingLine | None) -> Call | No
     """A call that kept reading the clock. Most do so only for a log, so something else must speak for it too."""
     recording = divergence.first.recording
     timed = [work.site for work in recording.facts(Work) if work.readings > 1]
+    timed += [limit.site for limit in recording.facts(TimeLimit)]
     calls = [call for site in timed if (call := call_at(recording, site)) and call.functions]
     on_the_way = [line.call, *line.earlier] if line else []
     if feeding := next((call for call in calls if call in on_the_way), None):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 from samebits import causes
-from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, shown_path, shown_site
-from samebits.experiments import noise
+from samebits.analysis.findings import DIVERGES, INCONCLUSIVE, REPRODUCIBLE, Outcome, at_site, shown_path, shown_site
+from samebits.experiments import noise, resuming
 from samebits.experiments.harmless import lacking_result, note_differences
 from samebits.experiments.trials import Divergence, Trial, Trials
 from samebits.outputs.files import Files, FileScope
@@ -22,11 +21,13 @@ from samebits.recording.facts import (
     Joined,
     NotObserved,
     Process,
+    Resumed,
+    TimeLimit,
     UnobservedProcess,
     Use,
     Wrote,
 )
-from samebits.recording.model import FINAL, MAIN, READOUT, STEP, Site
+from samebits.recording.model import FINAL, MAIN, OUTPUT, Site
 from samebits.recording.scratch import Ending, ScratchRecording
 
 #: By axis: whether that takes the place of a second run which has found the first one's files, and differs.
@@ -35,6 +36,7 @@ Replacing = dict[str, Callable[[ScratchRecording, ScratchRecording], bool]]
 #: An experiment may take this many times as long as the first run, and a minute more.
 _PATIENCE = 5
 START_ALL = "give check a command that starts all nodes, such as srun torchrun"
+_START_ANEW = "move the checkpoint away, or remove it before each run with --prepare"
 _FIRST_CALL = (
     "on Intel processors, a race in MKL before 2025 now and then spoils a process's first exp, sqrt or tanh of a large "
     "tensor; these runs ruled it out, as samebits run and samebits.seed do; otherwise call torch.ones(1).exp() first"
@@ -51,7 +53,7 @@ def reach_verdict(trials: Trials, plan: Plan, runs: int, outcome: Outcome, repla
     trials.tolerance.has_timer = _has_only_a_timer(first.recording)
     outcome.compared = first.recording.result_counts()
     _list_blind_spots(first.recording, plan, outcome)
-    if _is_unusable(first.recording, "the program", outcome):
+    if _is_unusable(first.recording, "the program", outcome) or _has_nothing_left_to_do(first.recording, outcome):
         return None
     joined = first.recording.facts(Joined)
     trials.lacks_ranks = len({each.rank for each in joined}) < max((each.ranks for each in joined), default=0)
@@ -62,8 +64,12 @@ def reach_verdict(trials: Trials, plan: Plan, runs: int, outcome: Outcome, repla
     crashed_on_leftovers = None
     for setting in range(1, runs):
         varied = plan.but(default=setting, leftovers=first.recording.ending.changes if setting == 1 else {})
-        to_the_end = bool(varied.start.leftovers) or plan.output.sbr
+        to_the_end = bool(varied.start.leftovers) or plan.output.sbr or trials.lacks_ranks
         second = trials.run(varied, "for the verdict", first, to_the_end=to_the_end, stance=Stance.DOUBTING)
+        if trials.lacks_ranks and resuming.seems_to_resume(first.recording, second.recording):
+            # The files may be those of another node, and only its check could take them away.
+            outcome.verdict, outcome.reason = INCONCLUSIVE, f"the second run seems to resume; {_START_ANEW}"
+            return None
         other, is_rerun = _settle(trials, first, second, outcome, replacing)
         if is_rerun and second.recording.ending.how == "failed":
             crashed_on_leftovers = second
@@ -99,7 +105,37 @@ def _settle(trials: Trials, first: Trial, second: Trial, outcome: Outcome, repla
         other = noise.sort_out(trials, second)
         if other is second or other.broke or not _has_skipped_work(first, other, trials.files):
             return other, False
-    return noise.without_leftovers(trials, first, second), True
+    clean = noise.without_leftovers(trials, first, second)
+    if clean.divergence or clean.broke:
+        return clean, True
+    return _differing_over_caches(trials, first, second) or clean, True
+
+
+def _differing_over_caches(trials: Trials, first: Trial, second: Trial) -> Trial | None:
+    """A run that resumes overwrites whatever a stale cache has done to its start. So one more gets only the caches."""
+    has_resumed = second.divergence is not None or second.recording.steps() < first.recording.steps()
+    caches = resuming.caches_of(first, second) if has_resumed else {}
+    if not caches or caches.keys() == first.recording.ending.kept_files().keys():
+        return None
+    plan, purpose = second.plan.but(leftovers=caches), "for the verdict, with the first run's files but no checkpoint"
+    trial = trials.run(plan, purpose, first, to_the_end=True, stance=Stance.DOUBTING)
+    if trial.recording.ending.how == "failed" or resuming.seems_to_resume(first.recording, trial.recording):
+        return None  # Those files were a part of the checkpoint after all.
+    trial = noise.sort_out(trials, trial)
+    return trial if trial.divergence else None
+
+
+def _has_nothing_left_to_do(first: ScratchRecording, outcome: Outcome) -> bool:
+    """Tells of a checkpoint that was there before the check. Runs that only load and save it are bound to agree."""
+    if (resumed := resuming.from_older_checkpoint(first)) is None:
+        return False
+    how = f"the program resumes{at_site(resumed.site)} from a checkpoint that was there before the check"
+    if first.steps() or OUTPUT in first.result_counts():
+        what = "the earlier training" if first.steps() else "any training"
+        outcome.not_observed.append(f"{what}: {how}; to check it, {_START_ANEW}")
+        return False
+    outcome.verdict, outcome.reason = INCONCLUSIVE, f"{how}, and takes no step; {_START_ANEW}"
+    return True
 
 
 def _ignore_saves(trials: Trials, recording: ScratchRecording) -> None:
@@ -134,10 +170,12 @@ def _needs_clean_rerun(trials: Trials, first: Trial, second: Trial, outcome: Out
                 f"a second run over a finished run's files, since --vary {axis} takes its place"
             )
             return True
-    has_resumed = second.divergence is not None and _resumed_to_same_end(first.recording, second.recording)
+    has_resumed = second.divergence is not None and resuming.has_resumed_well(first.recording, second.recording)
     if not (has_resumed or _has_skipped_work(first, second, trials.files)):
         return False
-    if second.recording.steps() < first.recording.steps():
+    if has_resumed and first.recording.ending.how == "limit":
+        outcome.notes.append("a second run resumes from the first one's files, and repeats the steps that they share")
+    elif second.recording.steps() < first.recording.steps():
         outcome.notes.append("a second run resumes from the first one's files, and ends on the same results")
     return True
 
@@ -147,23 +185,6 @@ def _has_skipped_work(first: Trial, other: Trial, files: FileScope) -> bool:
     if other.divergence or not other.found_leftovers:
         return False
     return bool(lacking_result(first.recording, other.recording)) or Files(first.run, other.run, files).has_unwritten
-
-
-def _resumed_to_same_end(first: ScratchRecording, second: ScratchRecording) -> bool:
-    """Whether `second` took fewer steps, and everything from its last step on is something that `first` ended with."""
-    if second.steps() >= first.steps():
-        return False
-    wanted: set[str] = set()
-    last_step = functools.lru_cache(64)(lambda recording, lane: recording.steps(lane) - 1)
-    for result in second.results():
-        last = last_step(second, result.lane)
-        if result.step > last or (result.step == last and result.kind == STEP):
-            wanted.update(result.part_digests)
-    for result in first.results():
-        last = last_step(first, result.lane)
-        if result.step >= last or (result.step == 0 and result.kind == READOUT):
-            wanted.difference_update(result.part_digests)
-    return not wanted
 
 
 def _is_unusable(recording: ScratchRecording, who: str, outcome: Outcome) -> bool:
@@ -228,9 +249,14 @@ def blind_spots(recording: ScratchRecording, plan: Plan) -> list[str]:
 
 def _list_blind_spots(recording: ScratchRecording, plan: Plan, outcome: Outcome) -> None:
     found = blind_spots(recording, plan)
-    if plan.observe.steps is not None and recording.ending.how == "finished" and not recording.steps():
+    is_stepless = recording.ending.how == "finished" and not (recording.steps() or recording.facts(Resumed))
+    if plan.observe.steps is not None and is_stepless:
         outcome.notes.append("--steps had no effect, because the program takes no steps; samebits.step() marks one")
     found += [f"what a first run adds to the cache {shown_path(cache)}" for cache in notable_caches(recording)]
+    found += [
+        f"what fits into the time limit of {library}{at_site(site)}: a library's clock is not varied by force"
+        for library, site in recording.facts(TimeLimit)
+    ]
     outcome.not_observed += found
     outcome.notes += [fact.text for fact in recording.facts(Conflict)]
 

@@ -92,6 +92,22 @@ class Joined(NamedTuple):
     ranks: int
 
 
+class Resumed(NamedTuple):
+    """An optimizer was given a saved state before any step."""
+
+    time: int
+    site: Site | None
+    #: Accelerate loads an empty one, to move the optimizer to its device.
+    has_state: bool
+
+
+class TimeLimit(NamedTuple):
+    """A call into a library has gone on for about as long as its limit allows."""
+
+    library: str
+    site: Site
+
+
 class ReachedLimit(NamedTuple):
     """A process has got to --steps, and this many ranks are to."""
 
@@ -147,6 +163,8 @@ class Wrote(NamedTuple):
     is_monitor: bool
     #: Whether it keeps what the file had.
     appends: bool
+    #: Whether its process had taken no step yet.
+    is_early: bool
 
     @property
     def key(self) -> str:

@@ -6,7 +6,8 @@ import dis
 import functools
 from types import CodeType, FrameType
 
-from samebits.recording.model import Site, label_of
+from samebits.recording.facts import TimeLimit
+from samebits.recording.model import Site
 from samebits.runtime import sites
 from samebits.runtime.session import Session, now
 from samebits.sources._libraries import library_frames
@@ -35,10 +36,7 @@ class TimeLimits:
         seconds = (now() - self._first_readings.setdefault(site, now())) / 1e9
         limits = _arguments(frames[-1]) + [value for frame in frames[:2] for value in _attributes(frame)]
         if any(isinstance(limit, int | float) and 0 < _NEARLY * limit <= seconds for limit in limits):
-            self._session.cannot_force(
-                f"what fits into the time limit of {sites.library_called(frames[-1])} at {label_of(site)}: "
-                "a library's clock is not varied, so runs can get equally far by luck"
-            )
+            self._session.report_once(TimeLimit(sites.library_called(frames[-1]), site))
 
 
 def _arguments(frame: FrameType) -> list[object]:

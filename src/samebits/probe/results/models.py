@@ -14,12 +14,13 @@ from samebits import marks
 from samebits import torch_internals as internals
 from samebits.probe.results.collector import Results
 from samebits.probe.results.contents import Part, parts_of, tensor_part, tensor_parts
+from samebits.recording.facts import Resumed
 from samebits.recording.model import BACKGROUND, BEFORE, FINAL, MAIN, OUTPUT, STEP, TASK, WORKER, label_of
 from samebits.runtime import patching, sites
 from samebits.runtime.faults import guarded
 from samebits.runtime.imports import when_imported
 from samebits.runtime.patching import before, on_undo, replace, transparent, wrap
-from samebits.runtime.session import Lane, Session
+from samebits.runtime.session import Lane, Session, now
 from samebits.runtime.sinks import VALUES
 
 #: SHA-256 is slow, and some programs copy a model at every step. This many get one before the end, and as many then.
@@ -35,6 +36,7 @@ def observe(session: Session, results: Results) -> None:
     wrap(torch.nn.Module, "__call__", models.call)
     wrap(torch.autograd, "backward", models.backward)
     wrap(torch.optim.Optimizer, "add_param_group", before(models.optimize))
+    wrap(torch.optim.Optimizer, "load_state_dict", before(models.resume))
     on_undo(register_optimizer_step_pre_hook(guarded(models.before_optimizer_step)).remove)
     on_undo(register_optimizer_step_post_hook(guarded(models.after_optimizer_step)).remove)
     module, cls, methods = internals.SHAPE_REHEARSAL
@@ -96,6 +98,10 @@ class _Models:
 
     def optimize(self, *_: object, **__: object) -> None:
         self._has_optimizer = True
+
+    def resume(self, optimizer: object, state_dict: Any = None, *_: object, **__: object) -> None:
+        if self._session.is_launched and not self._session.lane.step and isinstance(state_dict, dict):
+            self._session.report(Resumed(now(), sites.trace_back()[0], bool(state_dict.get("state"))))
 
     def before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if patching.traced():

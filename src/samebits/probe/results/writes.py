@@ -50,9 +50,8 @@ class Writes:
         thread = threading.current_thread()
         is_aside = lane.role == BACKGROUND and not session.plan.observe.background
         is_monitor = is_aside and thread.ident in self._monitors
-        wrote = Wrote(
-            path, lane.name, None if route == sites.THROUGH_IMPORT else site, library, is_log, is_monitor, appends
-        )
+        site = None if route == sites.THROUGH_IMPORT else site
+        wrote = Wrote(path, lane.name, site, library, is_log, is_monitor, appends, not session.main.step)
         if session.first_time(wrote):
             session.report(wrote)
             if is_aside and not is_monitor:
