@@ -52,6 +52,20 @@ for kind in ("zip", "xztar"):
 """
 
 
+#: The check looks at the run between any result and the next thing that the probe has to say.
+SLOW_FACTS = """
+from samebits.recording.streams import StreamWriter
+write_fact = StreamWriter.write_fact
+StreamWriter.write_fact = lambda *arguments: (time.sleep(0.3), write_fact(*arguments))
+"""
+
+
+def test_a_run_is_not_stopped_for_a_stamp_that_it_has_yet_to_declare(project):
+    duration = "now = time.time()\ntorch.tensor(time.process_time()).item()\n"  # So that a third run is made.
+    project.write("train.py", START + duration + SLOW_FACTS + "torch.tensor(now, dtype=torch.float64).item()")
+    assert project.check("train.py")["verdict"] == "reproducible"
+
+
 def test_a_clean_program_with_every_kind_of_log_takes_three_runs(project):
     project.write("train.py", START + LOGS)
     report = project.check("train.py")

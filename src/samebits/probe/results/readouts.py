@@ -52,9 +52,10 @@ def observe(session: Session, results: Results) -> None:
             weakref.finalize(value, part.guard(lambda: write(tensor_part("", tensor))))
         else:
             results.shown(READOUT, tensor, "")
-            results.add(READOUT, parts := tensor_part("", tensor), site)
-            for each in parts:
+            parts = tensor_part("", tensor)
+            for each in parts:  # First, since a check compares each result as soon as it arrives.
                 note_stamps(session, each.digest, tensor if isinstance(value, str | list) else value)
+            results.add(READOUT, parts, site)
 
     def reader(name: str) -> Callable[..., Any]:
         @transparent
