@@ -8,9 +8,8 @@ from samebits.analysis.compare import Comparison
 from samebits.analysis.match.by_offset import ByOffset
 from samebits.experiments.trials import Trial
 from samebits.files.caches import is_within
-from samebits.plan import leftover_knob
 from samebits.recording.facts import Resumed, Wrote
-from samebits.recording.model import READOUT, SAVE, STEP
+from samebits.recording.model import READOUT, SAVE, STEP, Result
 from samebits.recording.scratch import ScratchRecording
 
 
@@ -22,6 +21,11 @@ def from_older_checkpoint(first: ScratchRecording) -> Resumed | None:
     return None if earliest and work and work.time < earliest.time else earliest
 
 
+def first_step(recording: ScratchRecording) -> Result | None:
+    """The state after it, which tells where a run has started."""
+    return next((result for result in recording.results() if result.kind == STEP), None)
+
+
 def has_resumed_well(first: ScratchRecording, second: ScratchRecording) -> bool:
     """Whether `second` started at a later point of `first`, and went on as that did."""
     return _goes_on_alike(first, second) if first.ending.how == "limit" else _ends_alike(first, second)
@@ -29,7 +33,7 @@ def has_resumed_well(first: ScratchRecording, second: ScratchRecording) -> bool:
 
 def _goes_on_alike(first: ScratchRecording, second: ScratchRecording) -> bool:
     """`first` was stopped by --steps, so they share only the steps after its last checkpoint."""
-    if (start := next((result for result in second.results() if result.kind == STEP), None)) is None:
+    if (start := first_step(second)) is None:
         return False
     later = (each.step for each in first.results() if each.kind == STEP and each.lane == start.lane and each.step)
     offset = next((step for step in later if start.equals(first.result(start._replace(step=step).key))), None)
@@ -60,8 +64,7 @@ def seems_to_resume(first: ScratchRecording, second: ScratchRecording) -> bool:
 
 def caches_of(first: Trial, second: Trial) -> dict[str, str | None]:
     """As leftovers: the files that `first` wrote before its first step, and that `second` found and did not write."""
-    seen = {use.knob for use in second.recording.uses() if use.weight > 1}
-    found = [path for path in second.plan.carried() if leftover_knob(path) in seen]
+    found = second.found_leftovers
     ours, theirs = (trial.recording.facts(Wrote) for trial in (first, second))
     early = {each.path for each in ours if each.is_early and not each.is_log}
     early -= {each.path for each in ours if not each.is_early} | {each.path for each in theirs}

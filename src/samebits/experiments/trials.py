@@ -51,10 +51,11 @@ class Trial:
         return Run(self.plan, self.recording)
 
     @property
-    def found_leftovers(self) -> bool:
-        """Whether the program was seen to look at a file that an earlier run left."""
-        knobs = set(map(leftover_knob, self.plan.carried()))
-        return bool(knobs) and any(use.knob in knobs and use.weight > 1 for use in self.recording.uses())
+    def found_leftovers(self) -> list[str]:
+        """The paths that an earlier run left, and that the program was seen to look at."""
+        carried = self.plan.carried()
+        seen = {use.knob for use in self.recording.uses() if use.weight > 1} if carried else set()
+        return [path for path in carried if leftover_knob(path) in seen]
 
     def as_other_side(self, difference: Difference) -> Difference | None:
         """With its own value in the place of the other side's, if it has one."""
@@ -206,7 +207,8 @@ class Trials:
 
     def matching(self, reference: Trial, other: Trial, stance: Stance = Stance.EXPERIMENT) -> WithFiles:
         """The policy by which this check compares two trials that have ended."""
-        return WithFiles((reference.run, other.run), self.tolerance, self.files, stance, skipping=other.found_leftovers)
+        skipping = bool(other.found_leftovers)
+        return WithFiles((reference.run, other.run), self.tolerance, self.files, stance, skipping=skipping)
 
     def compare(self, reference: Trial, other: Trial, stance: Stance = Stance.EXPERIMENT) -> Divergence | None:
         """None if they agree, or if our probe failed in either."""

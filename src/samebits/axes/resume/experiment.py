@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from samebits.axes.resume.losses import Search
 from samebits.axes.resume.probe import Restore
+from samebits.experiments.resuming import first_step
 from samebits.experiments.trials import Trial
 from samebits.experiments.variants import AxisCheck, CannotVary, insist_on_usable
 from samebits.experiments.verdict import why_it_broke
@@ -27,7 +28,7 @@ def vary(check: AxisCheck) -> str:
 
 def replaces_rerun(first: ScratchRecording, second: ScratchRecording) -> bool:
     """Whether the first run has a checkpoint, and the second, over its files, did not start as it did."""
-    step = _first_step(second)
+    step = first_step(second)
     return bool(_checkpoints(first)) and not (step and step.equals(first.result(step.key)))
 
 
@@ -78,12 +79,8 @@ def _checkpoints(unbroken: ScratchRecording) -> dict[int, Result]:
 
 def _offset(unbroken: ScratchRecording, resumed: ScratchRecording, saved_at: int) -> int:
     """The step of the unbroken run that the resumed one starts with. A program may go back further than it saved."""
-    if first := _first_step(resumed):
+    if first := first_step(resumed):
         for step in range(saved_at, -1, -1):
             if first.equals(unbroken.result(first._replace(step=step).key)):
                 return step
     return saved_at
-
-
-def _first_step(recording: ScratchRecording) -> Result | None:
-    return next((result for result in recording.results() if result.kind == STEP), None)

@@ -131,7 +131,7 @@ class _Submitter:
     def call_actor(self, handle: Any, *_: object, **__: object) -> None:
         is_free = handle._ray_allow_out_of_order_execution or self._session.lane is not self._session.main
         if is_free and sites.calling_owner(*_FRONT) == sites.USER:
-            tasks.sessions[-1].cannot_force("the order of the calls of a Ray actor that has several callers or threads")
+            self._session.cannot_force("the order of the calls of a Ray actor that has several callers or threads")
 
     def _is_in_reach(self) -> bool:
         node = _this_worker().node
